@@ -1,0 +1,7 @@
+"""Prefect blocks: the store, the targets and the Hub token. Importing this registers them."""
+
+from prefect_finetune.blocks.huggingface import HuggingFaceCredentials
+from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.blocks.targets import DockerTarget, EcsTarget, LocalTarget
+
+__all__ = ["DockerTarget", "EcsTarget", "FinetuneStore", "HuggingFaceCredentials", "LocalTarget"]

@@ -1,0 +1,1 @@
+"""What a Prefect server needs for these flows: blocks, work pools and deployments."""

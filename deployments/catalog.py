@@ -1,0 +1,41 @@
+"""The deployments that prefect.yaml defines."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from prefect.utilities.importtools import import_object
+
+from prefect_finetune.errors import InputError
+from prefect_finetune.flows.form import FormFlow
+
+PREFECT_FILE = Path(__file__).with_name("prefect.yaml")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    name: str
+    flow: FormFlow
+    parameters: dict[str, Any]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.flow.name}/{self.name}"
+
+
+def deployments() -> list[Deployment]:
+    return [
+        Deployment(entry["name"], import_object(entry["entrypoint"]), entry.get("parameters") or {})
+        for entry in yaml.safe_load(PREFECT_FILE.read_text())["deployments"]
+    ]
+
+
+def find_deployment(name: str) -> Deployment:
+    """By `flow/name`, or by either half if that is unambiguous."""
+    known = deployments()
+    matches = [entry for entry in known if name in (entry.full_name, entry.name, entry.flow.name)]
+    if len(matches) == 1:
+        return matches[0]
+    names = [entry.full_name for entry in matches or known]
+    raise InputError(f'"{name}" does not name one deployment. Choose from: {", ".join(names)}.')

@@ -1,0 +1,83 @@
+"""Creating or updating what a server needs. Every function here is safe to repeat."""
+
+import os
+import subprocess
+import sys
+from typing import Any
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
+from prefect.workers.process import ProcessWorker
+
+from prefect_finetune import blocks
+from prefect_finetune.blocks import FinetuneStore, LocalTarget
+from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
+from prefect_finetune.blocks.targets import LOCAL, LOCAL_POOL, RemoteTarget
+from prefect_finetune.deployments.catalog import PREFECT_FILE
+from prefect_finetune.errors import InputError, TargetError
+from prefect_finetune.flows.job import job
+
+
+def prefect_environment() -> dict[str, str]:
+    """For a Prefect command that must use the same API and settings as this process."""
+    return {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
+
+
+def install_blocks() -> FinetuneStore:
+    """Register the block types, and make the configured store the default one."""
+    for name in blocks.__all__:
+        getattr(blocks, name).register_type_and_schema(_sync=True)
+    if not find(LocalTarget, LOCAL):
+        save(LocalTarget(), LOCAL)
+    wanted, default = FinetuneStore.from_setting(), find(FinetuneStore, DEFAULT_NAME)
+    if wanted and (default is None or default.uri != wanted.uri):
+        return save(wanted, DEFAULT_NAME)
+    return FinetuneStore.current()
+
+
+def install_deployments() -> None:
+    _ensure_pool(LOCAL_POOL, ProcessWorker.type, ProcessWorker.get_default_base_job_template())
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "prefect",
+        "--no-prompt",
+        "deploy",
+        "--all",
+        "--prefect-file",
+        str(PREFECT_FILE),
+    ]
+    done = subprocess.run(command, env=prefect_environment(), cwd=PREFECT_FILE.parent, capture_output=True, text=True)
+    if done.returncode:
+        cause = " ".join((done.stderr or done.stdout).strip().splitlines()[-3:])
+        raise TargetError(f"`prefect deploy --all` failed on {PREFECT_FILE}: {cause}")
+
+
+def install_target(target: RemoteTarget) -> None:
+    """The target's work pool, and the deployment that its jobs are runs of."""
+    _ensure_pool(target.pool, target.worker_type, target.job_template())
+    RunnerDeployment.from_flow(
+        job, name=target.name, work_pool_name=target.pool, entrypoint_type=EntrypointType.MODULE_PATH
+    ).apply()
+
+
+def _ensure_pool(name: str, worker_type: str, template: dict[str, Any]) -> None:
+    """Create a pool. One that exists keeps its template, with whatever its owners have added to it."""
+    with get_client(sync_client=True) as client:
+        try:
+            pool = client.read_work_pool(name)
+        except ObjectNotFound:
+            client.create_work_pool(WorkPoolCreate(name=name, type=worker_type, base_job_template=template))
+            return
+    have = pool.base_job_template.get("variables", {}).get("properties", {})
+    needed = {"resource_requirements", "shared_memory"} & template["variables"]["properties"].keys()
+    if pool.type != worker_type or needed - have.keys():
+        raise InputError(
+            f'The work pool "{name}" exists, but is not a {worker_type} pool that can run these jobs. '
+            "Delete it, or give the target another work_pool."
+        )

@@ -1,0 +1,15 @@
+"""The download step alone."""
+
+from typing import Any
+
+from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.flows.form import form_flow
+from prefect_finetune.spec.parameters import DataSource, DownloadParameters, Sampling
+from prefect_finetune.tasks import download
+from prefect_finetune.tasks.report import report_dataset
+
+
+@form_flow("download", DownloadParameters)
+def dataset(p: DownloadParameters, store: FinetuneStore) -> dict[str, Any]:
+    """Put a dataset in the store, for later runs to use as data=@ID."""
+    return report_dataset(download(p.part(DataSource), p.part(Sampling), store, p.refresh), store)

@@ -1,0 +1,3 @@
+from prefect_finetune.cli import main
+
+main()

@@ -1,0 +1,106 @@
+"""The `prefect-finetune` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+from pathlib import Path
+
+import click
+
+from prefect_finetune import __version__
+from prefect_finetune.cli.options import json_option, parameter_option, parse_parameters
+from prefect_finetune.cli.output import reporting
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def main() -> None:
+    """Fine-tune Hugging Face models on your own machines, with Prefect."""
+
+
+@main.command()
+@click.argument("name")
+@parameter_option
+@json_option
+@click.option("--verbose", "-v", is_flag=True, help="Also show Prefect's and the libraries' messages.")
+def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) -> None:
+    """Run a deployment's flow here and now, with no server to set up.
+
+    \b
+    prefect-finetune run demo
+    prefect-finetune run glue -p task=rte -p gpus=2
+    prefect-finetune run evaluate/model -p model=@3f9a -p task=rte --json
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.run import run_flow
+
+        run_flow(name, parse_parameters(parameters), output, verbose)
+
+
+@main.command()
+@click.option("--port", type=click.IntRange(1, 65535), help="The server's port on loopback. [default: 4200]")
+def up(port: int | None) -> None:
+    """Start a Prefect server (or use PREFECT_API_URL), install the deployments and run the workers.
+
+    Then, in another terminal: prefect deployment run finetune/glue --param gpus=2
+    """
+    with reporting(as_json=False) as output:
+        from prefect_finetune.cli.up import serve
+
+        serve(port, output)
+
+
+@main.command()
+@click.argument("ref")
+@click.option("--output", "-o", "folder", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@json_option
+def pull(ref: str, folder: Path, as_json: bool) -> None:
+    """Copy a model, a dataset or predictions out of the store, checking every file.
+
+    REF is an id, the start of one, or a flow run's name. Plain transformers loads a pulled model.
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.pull import pull_artifact
+
+        pull_artifact(ref, folder, output)
+
+
+@main.group()
+def target() -> None:
+    """Manage the places where jobs run."""
+
+
+@target.command("add")
+@click.argument("kind", type=click.Choice(["ecs", "docker", "local"]))
+@click.argument("name")
+@parameter_option
+@json_option
+def target_add(kind: str, name: str, parameters: tuple[str, ...], as_json: bool) -> None:
+    """Save a target, or change fields of one, and create its work pool. Each -p sets a field of its block.
+
+    \b
+    prefect-finetune target add ecs aws -p cluster=gpus -p image=IMAGE
+    prefect-finetune target add docker box -p image=IMAGE -p max_gpus=2
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.targets import add
+
+        add(kind, name, parse_parameters(parameters), output)
+
+
+@target.command("ls")
+@json_option
+def target_ls(as_json: bool) -> None:
+    """List the targets."""
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.targets import list_all
+
+        list_all(output)
+
+
+@target.command("rm")
+@click.argument("name")
+@json_option
+def target_rm(name: str, as_json: bool) -> None:
+    """Remove a target and its deployment. Its work pool, its runs and its machines stay."""
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.targets import remove
+
+        remove(name, output)

@@ -1,0 +1,63 @@
+"""Standard output holds a command's result and nothing else; the exit status says how it ended."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, causes, naming_full_disks
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: TextIO
+    as_json: bool
+
+    def line(self, text: str = "") -> None:
+        print(text, file=sys.stderr if self.as_json else self.stream, flush=True)
+
+    def table(self, rows: Sequence[dict[str, str]]) -> None:
+        lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for cells in lines:
+            self.line("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+
+    def result(self, value: dict[str, Any]) -> None:
+        if self.as_json:
+            print(json.dumps(value, indent=2, allow_nan=False), file=self.stream, flush=True)
+
+
+def _expected(error: BaseException) -> FinetuneError | None:
+    if isinstance(error, FinetuneError):
+        return error
+    if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "TerminationSignal":
+        return Interrupted("Stopped. The same command continues from where it got to.")
+    for cause in causes(error):
+        if type(cause).__module__.startswith("httpx") or type(cause).__name__ == "PrefectHTTPStatusError":
+            return TargetError(f"The Prefect API failed: {cause}. Check PREFECT_API_URL and its server.")
+    return None
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[Output]:
+    # Libraries and child processes write to descriptor 1 directly, so it is the descriptor that moves.
+    with os.fdopen(os.dup(1), "w") as stream:
+        os.dup2(2, 1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        output = Output(stream, as_json)
+        try:
+            with naming_full_disks("the Prefect home or the temporary folder"):
+                yield output
+        except BaseException as error:
+            known = _expected(error)
+            kind, message = (known.kind, str(known)) if known else (type(error).__name__, str(error))
+            output.result({"error": {"kind": kind, "message": message}})
+            if known is None:
+                raise
+            print(f"Error: {known}", file=sys.stderr)
+            sys.exit(known.exit_status)

@@ -1,0 +1,93 @@
+"""Finding a Prefect API, or starting one on loopback."""
+
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from prefect_finetune.deployments.install import prefect_environment
+from prefect_finetune.errors import InputError, TargetError
+from prefect_finetune.launch.processes import start_tethered, stop_trees
+
+_START_SECONDS = 180
+
+
+def loopback_api(port: int) -> str:
+    return f"http://127.0.0.1:{port}/api"
+
+
+def answers(api_url: str) -> bool:
+    try:
+        return httpx.get(f"{api_url}/health", timeout=5, trust_env=False).json() is True
+    except (httpx.HTTPError, ValueError):
+        return False
+
+
+def require_configured_api() -> None:
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            raise TargetError(
+                f"Cannot reach the Prefect API at {client.api_url} ({error}). "
+                "Start it with `prefect-finetune up`, or unset PREFECT_API_URL to run without a server."
+            )
+
+
+def _claim_port(port: int) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError as error:
+            raise InputError(f"Port {port} cannot be used ({error.strerror}). Choose another with --port.") from None
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run a server on the database in the Prefect home, and make it this process's API. Port 0 is any."""
+    home = Path(get_current_settings().home)
+    home.mkdir(parents=True, exist_ok=True)
+    log_file = home / "finetune-server.log"
+    with ExitStack() as stack:
+        # Servers that start together on a new database would each try to create its tables.
+        with FileLock(home / "finetune-server.lock"), log_file.open("a") as log:
+            port = _claim_port(port)
+            stack.enter_context(temporary_settings({PREFECT_API_URL: loopback_api(port)}))
+            arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port)]
+            environment = prefect_environment()
+            if temporary:
+                # As Prefect's own temporary server: no UI, no scheduler, no analytics.
+                arguments += ["--no-ui", "--analytics-off"]
+                environment["PREFECT__SERVER_EPHEMERAL"] = "1"
+            server = start_tethered("prefect", arguments, environment, log)
+            stack.callback(stop_trees, [server], 10)
+            deadline = time.monotonic() + _START_SECONDS
+            while not answers(loopback_api(port)):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    cause = "".join(log_file.read_text(errors="replace").strip().splitlines()[-1:])
+                    raise TargetError(f"The Prefect server did not start: {cause} Its log is {log_file}.")
+                time.sleep(0.2)
+        # Logs and task states are sent in the background, and need the server until they are through.
+        stack.callback(APILogWorker.drain_all, timeout=10)
+        stack.callback(EventsWorker.drain_all, timeout=10)
+        yield server
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    """The configured API or, without one, a temporary server whose runs the UI of `up` shows too."""
+    if get_current_settings().api.url:
+        require_configured_api()
+        yield
+    else:
+        with own_server(0, temporary=True):
+            yield

@@ -1,0 +1,91 @@
+"""The Hugging Face Hub: turning a name into a commit, and its failures into plain words."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from huggingface_hub import HfApi, constants
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RevisionNotFoundError,
+    RevisionResolutionError,
+)
+from huggingface_hub.utils import httpx
+
+from prefect_finetune.errors import FinetuneError, HubError, InputError, causes, naming_full_disks
+
+_TIMEOUT_SECONDS = 20
+_TOKEN_REMEDY = "set HF_TOKEN or save a huggingface-credentials block named default"
+
+
+@dataclass(frozen=True)
+class Repo:
+    kind: Literal["model", "dataset"]
+    name: str
+    token: str | None = field(default=None, repr=False)
+
+    def pin(self, revision: str | None) -> str:
+        """The commit that a revision stands for now. A remembered answer counts only in offline mode."""
+        if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+            return revision
+        api = HfApi(token=self.token)
+
+        def remembered(refresh: bool = False) -> str:
+            return api.resolve_revision(
+                self.name, repo_type=self.kind, revision=revision, local_files_only=not refresh
+            ).resolved
+
+        with self.explained():
+            if constants.is_offline_mode():
+                return remembered()
+            commit = str(api.repo_info(self.name, repo_type=self.kind, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
+            try:
+                stale = remembered() != commit
+            except RevisionResolutionError:
+                stale = True
+            if stale:
+                remembered(refresh=True)
+            return commit
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            with naming_full_disks("the Hugging Face cache (HF_HOME moves it) or the temporary folder"):
+                yield
+        except FinetuneError:
+            raise
+        except Exception as error:
+            for cause in causes(error):
+                if known := self._explain(cause):
+                    raise known from error
+            raise
+
+    def _explain(self, error: BaseException) -> FinetuneError | None:
+        parameter, revision = ("model", "revision") if self.kind == "model" else ("data", "data_revision")
+        subject = f'{parameter}: "{self.name}"'
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        if isinstance(error, RevisionNotFoundError):
+            return InputError(f'{revision}: "{self.name}" has no such branch, tag or commit. Check it on the Hub.')
+        if isinstance(error, GatedRepoError):
+            return InputError(f"{subject} is gated. Accept its terms on the Hub, then {_TOKEN_REMEDY}.")
+        if isinstance(error, HFValidationError):
+            return InputError(f"{subject} is neither a folder here nor a valid Hub id. Check the path.")
+        if status in (401, 403, 404):
+            return InputError(
+                f"{subject} is neither a folder here nor a {self.kind} that the Hub will serve (HTTP {status}). "
+                f"Check the name; if it is private, {_TOKEN_REMEDY}."
+            )
+        if constants.is_offline_mode() and isinstance(error, RevisionResolutionError | OSError):
+            return HubError(f"{subject} is not on this machine and HF_HUB_OFFLINE is set. Unset it for one run.")
+        if status or isinstance(error, httpx.TransportError | LocalEntryNotFoundError | ConnectionError):
+            cause = f"HTTP {status}" if status else f"{type(error).__name__}: {str(error).partition('. ')[0]}"
+            return HubError(
+                f"Cannot reach the Hub at {constants.ENDPOINT} for {self.name} ({cause}). Check the network, "
+                "give a folder instead, or set HF_HUB_OFFLINE=1 to use what this machine already has."
+            )
+        return None

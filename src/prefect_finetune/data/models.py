@@ -1,0 +1,86 @@
+"""Base models: from the Hub, a folder or the store."""
+
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from prefect_finetune.data.hub import Repo
+from prefect_finetune.data.paths import local_folder, refuse_revision
+from prefect_finetune.errors import InputError
+from prefect_finetune.keys import digest, file_digest
+from prefect_finetune.spec.parameters import ModelChoice
+from prefect_finetune.spec.references import ModelSource, is_weights
+from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.artifacts import MANIFEST
+from prefect_finetune.store.index import resolve
+
+_DESCRIPTION = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes"]
+# In order of preference. The engine reads the second kind with torch's restricted unpickler.
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
+
+
+def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str | None) -> ModelSource:
+    name, trust = choice.model, choice.trust_remote_code
+    if name.startswith("@"):
+        refuse_revision("revision", choice.revision, name)
+        return stored_model(resolve(store, name, "model"), trust)
+    if folder := local_folder("model", name, base_folder):
+        refuse_revision("revision", choice.revision, name)
+        files = _require_complete(name, model_files(folder, trust), weights=True)
+        version = digest({file_name: file_digest(file) for file_name, file in files.items()})
+        return ModelSource(kind="folder", name=name, version=version, folder=str(folder), trust_remote_code=trust)
+    commit = Repo("model", name, token).pin(choice.revision)
+    return ModelSource(kind="hub", name=name, version=commit, trust_remote_code=trust)
+
+
+def stored_model(artifact: Artifact, trust_remote_code: bool) -> ModelSource:
+    return ModelSource(
+        kind="stored",
+        name=f"@{artifact.id}",
+        version=artifact.id,
+        artifact=artifact.path,
+        max_length=artifact.details["training"]["max_length"],
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def _patterns(code: bool) -> list[str]:
+    return [*_DESCRIPTION, "*.py"] if code else _DESCRIPTION
+
+
+def model_files(folder: Path, code: bool) -> dict[str, Path]:
+    """The files that make up the model in a folder: one form of the weights, and what describes them."""
+    present = {file.name: file for file in sorted(folder.iterdir()) if file.is_file() and file.name != MANIFEST}
+    weights = [pattern for pattern in _WEIGHTS if any(fnmatch(name, pattern) for name in present)]
+    patterns = _patterns(code) + weights[:1]
+    return {name: file for name, file in present.items() if any(fnmatch(name, p) for p in patterns)}
+
+
+def _require_complete(name: str, files: dict[str, Path], weights: bool) -> dict[str, Path]:
+    remedy = "Choose a model that transformers wrote with save_pretrained."
+    if "config.json" not in files:
+        raise InputError(f'model: "{name}" has no config.json. {remedy}')
+    if weights and not any(map(is_weights, files)):
+        raise InputError(f'model: "{name}" has no model.safetensors or pytorch_model.bin. {remedy}')
+    return files
+
+
+def on_this_machine(model: ModelSource, token: str | None, weights: bool = True) -> ModelSource:
+    """The same model with files that the engine can reach: a Hub model is downloaded to the usual cache."""
+    if model.folder or model.artifact:
+        return model
+    for pattern in _WEIGHTS if weights else ["config.json"]:
+        with Repo("model", model.name, token).explained():
+            folder = snapshot_download(
+                model.name,
+                revision=model.version,
+                token=token,
+                allow_patterns=[*_patterns(model.trust_remote_code), pattern],
+                ignore_patterns=["*/*"],
+            )
+        files = model_files(Path(folder), model.trust_remote_code)
+        if any(map(is_weights, files)):
+            break
+    _require_complete(model.name, files, weights)
+    return model.model_copy(update={"folder": folder})

@@ -1,0 +1,55 @@
+"""One rank's process: read the job, run it, and report how it ended."""
+
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from prefect_finetune.engine.session import Session
+from prefect_finetune.errors import EngineCrash, FinetuneError, OutOfMemory, naming_full_disks
+from prefect_finetune.spec.jobs import JOB, Done, Failure, Job
+
+_MODULES = {"check": "check", "train": "train", "evaluate": "evaluation"}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def _runner(job: Job) -> Callable[[Any, Session], dict[str, Any]]:
+    # These imports make millions of objects and no garbage; collecting meanwhile only costs time.
+    gc.disable()
+    module = import_module(f"prefect_finetune.engine.{_MODULES[job.kind]}")
+    gc.freeze()
+    gc.enable()
+    return module.run  # type: ignore[no-any-return]
+
+
+def describe(error: Exception) -> Failure:
+    if isinstance(error, FinetuneError):
+        return Failure(kind=error.kind, message=str(error))
+    known: FinetuneError
+    if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
+        known = OutOfMemory("Out of memory. Lower micro_batch_tokens (the result stays the same) or max_length.")
+    else:
+        known = EngineCrash(f"The engine failed with {type(error).__name__}: {error}")
+    return Failure(kind=known.kind, message=str(known), traceback="".join(traceback.format_exception(error)))
+
+
+def main() -> None:
+    job_file = Path(sys.argv[1])
+    job = JOB.validate_json(job_file.read_bytes())
+    session = Session.attach(job_file.parent)
+    try:
+        with naming_full_disks(f"the working folder, {session.folder} (TMPDIR moves it)"):
+            result = _runner(job)(job, session)
+    except Exception as error:
+        session.send(describe(error))
+        os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective
+    session.report(Done(result=result))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

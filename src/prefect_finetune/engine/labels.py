@@ -1,0 +1,40 @@
+"""Matching a model's outputs to a dataset's labels by name, never by position."""
+
+import re
+
+from prefect_finetune.errors import InputError
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
+def match(model_labels: list[str], data_labels: list[str] | None) -> list[int] | None:
+    """For each of the data's labels, the model's output of that name. None if the two sets differ."""
+    if data_labels is None:
+        return [0] if len(model_labels) == 1 else None
+    for spelling in (str, _plain):
+        outputs, wanted = [spelling(name) for name in model_labels], [spelling(name) for name in data_labels]
+        if sorted(outputs) == sorted(wanted) and len(set(wanted)) == len(wanted):
+            return [outputs.index(name) for name in wanted]
+    return None
+
+
+def require_match(
+    model: str, own: list[str] | None, given: list[str] | None, data_labels: list[str] | None
+) -> list[int]:
+    """The match for scoring a model as it is. `given` stands in for the model's `own` names."""
+    if own is None:
+        raise InputError(f'model: "{model}" has no classification head to score. Fine-tune it first.')
+    if len(own) != len(data_labels or [0]):
+        raise InputError(
+            f'model: "{model}" has {len(own)} outputs ({", ".join(own)}) and the task needs '
+            f"{len(data_labels or [0])}. Choose a model that was trained for this task."
+        )
+    if (outputs := match(given or own, data_labels)) is None:
+        name, names = ("model_labels", given) if given else (f'model: the labels of "{model}"', own)
+        raise InputError(
+            f"{name} ({', '.join(names)}) are not the data's ({', '.join(data_labels or ['a score'])}). "
+            "Set model_labels to the data's names, in the order of the model's outputs."
+        )
+    return outputs

@@ -1,0 +1,159 @@
+"""The training loop. The number of ranks changes who computes a row, and nothing else."""
+
+import math
+import shutil
+import time
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+
+from prefect_finetune.engine.batches import Indices, Schedule, deal
+from prefect_finetune.engine.inference import logits_of
+from prefect_finetune.engine.model import Classifier
+from prefect_finetune.engine.objective import summed_loss
+from prefect_finetune.engine.rows import Rows
+from prefect_finetune.engine.scoring import TaskMetric
+from prefect_finetune.engine.session import Session
+from prefect_finetune.engine.state import TrainingState
+from prefect_finetune.engine.strategy import sum_over_ranks
+from prefect_finetune.errors import Interrupted, NonFiniteLoss
+from prefect_finetune.spec.jobs import Progress, TrainJob
+from prefect_finetune.spec.references import EpochRecord, StepRecord, describe_figures
+from prefect_finetune.store.checkpoints import Checkpoints
+
+NON_FINITE_PATIENCE = 3
+
+
+@dataclass
+class Loop:
+    job: TrainJob
+    session: Session
+    accelerator: Accelerator
+    model: Classifier
+    state: TrainingState
+    schedule: Schedule
+    train: Rows
+    validation: dict[str, Rows]
+    checkpoints: Checkpoints
+
+    def run(self) -> None:
+        state, every = self.state, self.job.checkpointing
+        saved_at, failures = time.monotonic(), 0
+        durations: deque[float] = deque(maxlen=50)
+        self._evaluate_if_due()
+        while state.done < self.schedule.steps:
+            started = time.monotonic()
+            if every.checkpoint_steps:
+                due = (state.done + 1) % every.checkpoint_steps == 0
+            else:
+                due = started - saved_at >= every.checkpoint_seconds
+            lr = self.schedule.lr(state.done)
+            local_loss = self._accumulate(state.done)
+            # Clocks and signals differ between ranks, so wishes to save or stop are summed with the loss.
+            wishes = local_loss.new_tensor([due, self.session.stop_requested])
+            loss, save, stop = sum_over_ranks(self.accelerator, torch.cat([local_loss, wishes])).tolist()
+            grad_norm, sound = self._update(loss, lr)
+
+            record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
+            state.position.steps.append(record)
+            durations.append(time.monotonic() - started)
+            state.position.seconds += durations[-1]
+            speed, total = len(durations) / sum(durations), self.schedule.steps
+            self.session.report(Progress(unit="step", done=state.done, total=total, per_second=speed, loss=record.loss))
+
+            failures = 0 if sound else failures + 1
+            if failures >= NON_FINITE_PATIENCE or (failures and state.done == total):
+                raise self._diverged()
+            if failures:
+                self.session.warn(f"Step {state.done} gave a non-finite loss or gradient and was skipped.")
+            if stop or (save and state.done < total):
+                self._save()
+                saved_at = time.monotonic()
+            if stop:
+                raise Interrupted(f"Stopped after step {state.done} of {total}. Run it again to resume there.")
+            self._evaluate_if_due()
+
+    def _accumulate(self, step: int) -> torch.Tensor:
+        """Leave the global batch's mean gradient on every rank. Returns this rank's part of the mean loss: [1]."""
+        accelerator, batch = self.accelerator, self.schedule.batch(step)
+        hands = deal(batch, self.train.lengths, accelerator.num_processes, self.job.hardware.micro_batch_tokens)
+        calls = max(map(len, hands))
+        own: list[tuple[Indices, float]] = [(rows, 1 / len(batch)) for rows in hands[accelerator.process_index]]
+        # Every rank must make the same number of calls, so a short hand is filled with rows of no weight.
+        own += [(batch[:1], 0.0)] * (calls - len(own))
+
+        self.state.wrapped.train()
+        torch.manual_seed(self.schedule.dropout_seed(step, accelerator.process_index))
+        total = torch.zeros(1, device=accelerator.device)
+        for call, (rows, weight) in enumerate(own, start=1):
+            with nullcontext() if call == calls else accelerator.no_sync(self.state.wrapped):
+                logits = self.state.wrapped(**self.train.inputs(rows, accelerator.device)).logits
+                labels = torch.from_numpy(self.train.labels[rows]).to(accelerator.device)
+                loss = summed_loss(self.job.dataset.info, logits[:, self.model.outputs], labels) * weight
+                accelerator.backward(loss * accelerator.num_processes)  # DDP averages; a sum is wanted
+            total += loss.detach()
+        return total
+
+    def _update(self, loss: float, lr: float) -> tuple[float, bool]:
+        """Clip and step. Returns the gradient's norm, and whether the step was sound."""
+        optimizer, scaled = self.state.optimizer, self.accelerator.scaler is not None
+        limit = self.job.recipe.max_grad_norm or math.inf
+        grad_norm = float(self.accelerator.clip_grad_norm_(self.state.parameters.values(), limit))
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        # In fp16 an overflowing gradient is routine: the scaler skips that step and lowers its scale.
+        sound = math.isfinite(loss) and (scaled or math.isfinite(grad_norm))
+        if sound or scaled:
+            optimizer.step()
+        optimizer.zero_grad()
+        return grad_norm, sound
+
+    def _diverged(self) -> NonFiniteLoss:
+        return NonFiniteLoss(
+            f"The loss is not finite (NaN or infinite) at step {self.state.done}, so no model was stored. "
+            f"Lower lr (it is {self.job.recipe.lr:g}), or set precision=fp32."
+        )
+
+    def _evaluate_if_due(self) -> None:
+        done, epochs = self.state.done, self.state.position.epochs
+        if not self.schedule.ends_epoch(done) or (epochs and epochs[-1].step == done):
+            return
+        metric, scores = TaskMetric(self.job.dataset.info, self.session.folder), {}
+        epoch = round(done / self.schedule.steps_per_epoch, 2)
+        for split, rows in self.validation.items():
+            logits = logits_of(self.accelerator, self.model, rows, self.job.hardware.micro_batch_tokens)
+            if not logits.isfinite().all():
+                raise self._diverged()
+            scores[split] = metric.score(logits, rows.labels)
+            self.session.note(f"Epoch {epoch:g}, {split}: {describe_figures(scores[split])}")
+        epochs.append(EpochRecord(step=done, epoch=epoch, scores=scores))
+
+    def _save(self) -> None:
+        if self.accelerator.is_main_process:
+            folder = self.session.folder / "saving"
+            self.state.write(folder)
+            self.checkpoints.save(self.state.done, folder)
+            shutil.rmtree(folder)
+        self.accelerator.wait_for_everyone()
+        self.session.note(f"Saved a checkpoint at step {self.state.done}.")
+
+    def resume(self) -> int | None:
+        """Continue from the newest whole checkpoint, if there is one, and return its step."""
+        folder, step = self.session.folder / "resuming", None
+        if self.accelerator.is_main_process:
+            step = self.checkpoints.fetch_newest(folder, self.session.warn)
+        step = int(sum_over_ranks(self.accelerator, torch.tensor([step or 0])))
+        if step:
+            self.state.read(folder)
+            self.session.note(f"Resuming from the checkpoint of step {step}.")
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process:
+            shutil.rmtree(folder, ignore_errors=True)
+        return step or None
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,0 +1,174 @@
+"""Loading a model with a head that fits the data, and exporting it for plain transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from prefect_finetune.engine import labels
+from prefect_finetune.engine.session import Session
+from prefect_finetune.errors import InputError
+from prefect_finetune.spec.parameters import Recipe, Scoring
+from prefect_finetune.spec.references import ModelSource, Objective
+
+# transformers marks "no limit" with a huge number.
+_NO_LIMIT = 1_000_000
+
+
+@dataclass
+class Classifier:
+    network: Any
+    tokenizer: Any
+    max_length: int
+    outputs: list[int]
+    """For each of the data's labels, the network's output that stands for it."""
+
+    def export(self, folder: Path) -> None:
+        # With this, `truncation=True` in plain transformers cuts rows where training did.
+        self.tokenizer.model_max_length = self.max_length
+        self.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+class ModelFiles:
+    """A model's folder. Opening it reads the configuration and the tokenizer, and no weights."""
+
+    def __init__(self, source: ModelSource, folder: Path) -> None:
+        self.source = source
+        self.folder = folder
+        self._trust = {"trust_remote_code": source.trust_remote_code}
+        with self._explained():
+            self.config = AutoConfig.from_pretrained(folder, **self._trust)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, **self._trust)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise self._refusal("has no tokenizer files. Save its tokenizer beside it.")
+        self._settle_padding()
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(f'model: "{self.source.name}" {problem}')
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                raise self._refusal(
+                    "needs its own Python code, which is not run by default. "
+                    "Read that code, then set trust_remote_code=true."
+                ) from error
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise self._refusal(
+                f"cannot be loaded as a text classifier: {cause}. Check its files or choose another."
+            ) from error
+
+    def _settle_padding(self) -> None:
+        if self.tokenizer.pad_token is None:
+            if self.tokenizer.eos_token is None:
+                raise self._refusal("has neither a padding nor an end token. Add one to its tokenizer.")
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        # Decoders find a row's last token by this id.
+        self.config.pad_token_id = self.tokenizer.pad_token_id
+        # Padding on the left shifts positions, so a row's output would depend on its neighbours' lengths.
+        # Only models that read the last position (XLNet) need it.
+        if getattr(self.config, "summary_type", None) != "last":
+            self.tokenizer.padding_side = "right"
+
+    @property
+    def head_labels(self) -> list[str] | None:
+        """The names of the outputs, if the weights come with a classification head."""
+        if not any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ()):
+            return None
+        return [str(self.config.id2label[index]) for index in range(self.config.num_labels)]
+
+    def length(self, asked: int | None, objective: Objective) -> int:
+        """The row length to use. Builds the model without weights, which also proves that it can be built."""
+        with self._explained(), torch.device("meta"):
+            skeleton = AutoModelForSequenceClassification.from_config(self.config, **self._trust)
+        limit = getattr(self.config, "max_position_embeddings", None) or -1
+        limit = limit if limit > 0 else _NO_LIMIT
+        positions = getattr(getattr(skeleton.base_model, "embeddings", None), "position_embeddings", None)
+        if (reserved := getattr(positions, "padding_idx", None)) is not None:
+            limit -= reserved + 1  # RoBERTa's positions start after its padding index
+        if asked is None:
+            return int(min(limit, self.tokenizer.model_max_length))
+        if asked > limit:
+            raise InputError(f'max_length: "{self.source.name}" reads at most {limit} tokens. Lower it.')
+        texts = len(objective.text_columns)
+        if asked < (least := self.tokenizer.num_special_tokens_to_add(pair=texts > 1) + texts):
+            raise InputError(f"max_length: {asked} leaves no room for text. Raise it to at least {least}.")
+        return asked
+
+    def outputs_for(self, objective: Objective, scoring: Scoring) -> list[int]:
+        return labels.require_match(self.source.name, self.head_labels, scoring.model_labels, objective.labels)
+
+    def _network(self) -> tuple[Any, list[str]]:
+        """The network in fp32, and the names of the weights that its files did not supply."""
+        with self._explained():
+            network, report = AutoModelForSequenceClassification.from_pretrained(
+                self.folder,
+                config=self.config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                weights_only=True,
+                **self._trust,
+            )
+        return network, sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+
+    def _require(self, missing: list[str]) -> None:
+        if missing:
+            raise self._refusal(
+                f"lacks {len(missing)} of its weights, such as {missing[0]}. "
+                "Check that its config.json belongs to its weights."
+            )
+
+    def for_scoring(self, objective: Objective, scoring: Scoring) -> Classifier:
+        outputs = self.outputs_for(objective, scoring)
+        max_length = self.length(scoring.max_length or self.source.max_length, objective)
+        network, missing = self._network()
+        self._require(missing)
+        return Classifier(network, self.tokenizer, max_length, outputs)
+
+    def for_training(self, objective: Objective, recipe: Recipe, session: Session) -> Classifier:
+        max_length = self.length(recipe.max_length, objective)
+        old = self.head_labels
+        kept = labels.match(old, objective.labels) if old else None
+        names = objective.labels or ["score"]
+        outputs = kept or list(range(len(names)))
+        self.config.id2label = dict(sorted(zip(outputs, names, strict=True)))
+        self.config.label2id = dict(zip(names, outputs, strict=True))
+        self.config.problem_type = "single_label_classification" if objective.labels else "regression"
+        if recipe.dropout is not None:
+            _set_dropout(self.config, recipe.dropout)
+
+        torch.manual_seed(recipe.seed)  # a new head is the same on every rank, whatever their number
+        network, missing = self._network()
+        body = f"{network.base_model_prefix}."
+        self._require([name for name in missing if kept or (name.startswith(body) and "pooler" not in name)])
+        if kept:
+            session.note(f"Keeping the model's head, matched by name: {self.config.id2label}.")
+        elif old:
+            session.warn(f"The model's labels ({', '.join(old)}) are not the data's, so it gets a new head.")
+            _renew_output_layer(network, len(names))
+        return Classifier(network, self.tokenizer, max_length, outputs)
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    for name, value in config.to_dict().items():
+        if ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float):
+            setattr(config, name, rate)
+
+
+def _renew_output_layer(network: Any, outputs: int) -> None:
+    body = set(network.base_model.modules())
+    layers = [layer for layer in network.modules() if isinstance(layer, torch.nn.Linear) and layer not in body]
+    layer = next(layer for layer in reversed(layers) if layer.out_features == outputs)
+    torch.nn.init.normal_(layer.weight, std=getattr(network.config, "initializer_range", 0.02))
+    if layer.bias is not None:
+        torch.nn.init.zeros_(layer.bias)

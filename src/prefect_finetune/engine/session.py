@@ -1,0 +1,69 @@
+"""A rank's ties to the process that launched it: events go out, a request to stop comes in."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from prefect_finetune.spec.jobs import LAUNCHER_VARIABLE, STOP_FILE, Event, Note
+
+
+class Session:
+    def __init__(self, folder: Path, send: Callable[[Event], object], rank: int = 0) -> None:
+        self.folder = folder
+        self.send = send
+        self.rank = rank
+        self._signalled = False
+
+    @classmethod
+    def attach(cls, folder: Path) -> Self:
+        """Keep standard output for events, and end with the launcher."""
+        events = os.dup(sys.stdout.fileno())
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        if launcher := os.environ.get(LAUNCHER_VARIABLE):
+            threading.Thread(target=_end_with, args=(int(launcher), folder), daemon=True).start()
+        rank = int(os.environ.get("RANK", 0))
+        return cls(folder, lambda event: os.write(events, f"{event.model_dump_json()}\n".encode()), rank)
+
+    def report(self, event: Event) -> None:
+        """Send an event that every rank has, once."""
+        if self.rank == 0:
+            self.send(event)
+
+    def note(self, message: str) -> None:
+        self.report(Note(message=message))
+
+    def warn(self, message: str) -> None:
+        self.report(Note(message=message, level="warning"))
+
+    def defer_signals(self) -> None:
+        """From now on, SIGTERM and SIGINT only ask to stop, which the loop does after a checkpoint."""
+
+        def remember(*_: object) -> None:
+            self._signalled = True
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, remember)
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._signalled or (self.folder / STOP_FILE).exists()
+
+
+def _end_with(launcher: int, folder: Path) -> None:
+    # torchrun gives each rank a session of its own, so no signal to the launcher's group arrives here.
+    # A dead launcher no longer holds the key's lock, so there is no last checkpoint.
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(launcher)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.25)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)

@@ -1,0 +1,107 @@
+"""Failures that a person can act on. Each is shown as one line, with its cause and remedy."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class FinetuneError(Exception):
+    """An expected failure. Its class name is its kind, which is how it crosses processes."""
+
+    exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(line.strip() for line in message.splitlines() if line.strip()))
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+
+class InputError(FinetuneError):
+    """A parameter, setting or file from the user is wrong."""
+
+    exit_status = 2
+
+
+class HubError(FinetuneError):
+    """The Hugging Face Hub did not answer."""
+
+
+class StoreError(FinetuneError):
+    """The store could not be read or written."""
+
+
+class DamagedArtifact(FinetuneError):
+    """A stored file disagrees with its manifest."""
+
+
+class DiskFull(FinetuneError):
+    """A disk or a quota has no room left."""
+
+
+class NonFiniteLoss(FinetuneError):
+    """Training diverged."""
+
+
+class OutOfMemory(FinetuneError):
+    """The device could not hold a micro-batch."""
+
+
+class Interrupted(FinetuneError):
+    """The job stopped on request or lost its machine. Running it again resumes it."""
+
+
+class EngineCrash(FinetuneError):
+    """The engine ended in a way that it could not explain."""
+
+
+class TargetError(FinetuneError):
+    """The Prefect API, a work pool or its infrastructure could not run the job."""
+
+
+def from_kind(kind: str, message: str) -> FinetuneError:
+    """Rebuild an error that another process reported."""
+    kinds = {cls.__name__: cls for cls in FinetuneError.__subclasses__()}
+    return kinds.get(kind, FinetuneError)(message)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The remedy for a name that is not among `choices`."""
+    choices = list(choices)
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from: {', '.join(choices)}."
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception and those behind it, outermost first."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # Libraries written in Rust or C++ keep only the system's text, in an exception type of their own.
+    texts = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
+    return any(text in str(cause) for cause in causes(error) for text in texts)
+
+
+@contextmanager
+def naming_full_disks(place: object) -> Iterator[None]:
+    """Report running out of room as `DiskFull`, whichever library noticed it."""
+    try:
+        yield
+    except DiskFull:
+        raise
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        raise DiskFull(
+            f"No space left on the disk that holds {place}. Free some space there and run again; "
+            "finished steps and checkpoints are kept."
+        ) from error

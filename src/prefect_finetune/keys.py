@@ -1,0 +1,55 @@
+"""Cache keys: a hash of a stage's version, its recipe and the ids of its inputs.
+
+A key never holds a path, a time, a run id or a compute setting. Unset values are left out, so a new
+optional parameter leaves existing keys alone.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from prefect_finetune.spec.jobs import Key
+from prefect_finetune.spec.parameters import Recipe, Sampling, Scoring
+from prefect_finetune.spec.references import ModelSource
+
+# Raise a stage's version when the same inputs come to give a different result.
+VERSIONS = {"download": 1, "stage": 1, "fine-tune": 1, "evaluate": 1}
+
+
+def digest(value: Any) -> str:
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _key(stage: str, **inputs: Any) -> Key:
+    inputs = {name: value for name, value in inputs.items() if value is not None}
+    return Key(stage=stage, digest=digest([stage, VERSIONS[stage], inputs])[:32], inputs=inputs)
+
+
+def download_key(task: str, content: str, sampling: Sampling) -> Key:
+    return _key("download", task=task, data=content, **sampling.model_dump())
+
+
+def stage_key(model: ModelSource) -> Key:
+    return _key("stage", model=model.version, trust_remote_code=model.trust_remote_code or None)
+
+
+def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe) -> Key:
+    values = recipe.model_dump(exclude={"epochs"} if recipe.max_steps else None)
+    return _key("fine-tune", dataset=dataset_id, **stage_key(model).inputs, **values)
+
+
+def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring) -> Key:
+    values = scoring.model_dump() | {"max_length": scoring.max_length or model.max_length}
+    return _key("evaluate", dataset=dataset_id, **stage_key(model).inputs, **values)
+
+
+def candidates(key: Key, rehearsal: bool) -> list[Key]:
+    """The keys that may serve a run, its own first. Real work serves a rehearsal, never the reverse."""
+    return [_key(key.stage, **key.inputs, rehearsal=True), key] if rehearsal else [key]

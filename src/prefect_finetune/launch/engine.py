@@ -1,0 +1,166 @@
+"""Running one engine job under torchrun, and relaying what it reports."""
+
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from pydantic import ValidationError
+
+from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, OutOfMemory, from_kind
+from prefect_finetune.launch.hardware import threads_per_rank
+from prefect_finetune.launch.processes import stop_trees
+from prefect_finetune.spec.jobs import EVENT, LAUNCHER_VARIABLE, STOP_FILE, Done, Event, Failure, Job, Note, Progress
+
+STOP_SECONDS = 120
+"""How long an engine that is asked to stop may take over its last checkpoint."""
+_SECONDS_AFTER_FAILURE = 5
+
+# Set by a surrounding launcher, these would make the engine take itself for one of that launcher's ranks.
+_FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "PET_", "OMPI_COMM_WORLD_", "PMI_", "MV2_COMM_WORLD_")
+_FOREIGN_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def command(job: Job, job_file: Path) -> list[str]:
+    # -P keeps the working folder off the module path, where a user's datasets/ or evaluate.py would be found.
+    python, engine = [sys.executable, "-P"], ["-m", "prefect_finetune.engine", str(job_file)]
+    if job.kind == "check":
+        return python + engine
+    options = [f"--nproc-per-node={job.hardware.world_size}", f"--log-dir={job_file.parent / 'torchrun'}"]
+    return [*python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *options, *engine]
+
+
+def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN) and k not in _FOREIGN_NAMES}
+    defaults = {
+        "OMP_NUM_THREADS": str(threads_per_rank(job.hardware.world_size)),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    fixed = {LAUNCHER_VARIABLE: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if job.hardware.device == "cpu":
+        fixed |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+    return defaults | inherited | dict(extra) | fixed
+
+
+class _Engine:
+    def __init__(self, process: "subprocess.Popen[str]", listen: Callable[[Event], None]) -> None:
+        self.process = process
+        self.listen = listen
+        self.training = False
+        self.done: Done | None = None
+        self.failures: list[Failure] = []
+        self.output: deque[str] = deque(maxlen=200)
+        self._lines: queue.Queue[str | None] = queue.Queue()
+        self._open_pipes = 2
+        for pipe in (process.stdout, process.stderr):
+            threading.Thread(target=self._read, args=(pipe,), daemon=True).start()
+
+    def _read(self, pipe: IO[str]) -> None:
+        with pipe:
+            for line in pipe:
+                self._lines.put(line)
+        self._lines.put(None)
+
+    def relay(self, keep_going: Callable[[], bool]) -> None:
+        """Pass events on until the engine has ended, has failed, or is no longer wanted."""
+        deadline = None
+        while self._open_pipes and keep_going() and (deadline is None or time.monotonic() < deadline):
+            with suppress(queue.Empty):
+                self._take(self._lines.get(timeout=0.2))
+            if deadline is None and (self.failures or self.process.poll() is not None):
+                deadline = time.monotonic() + _SECONDS_AFTER_FAILURE
+
+    def _take(self, line: str | None) -> None:
+        if line is None:
+            self._open_pipes -= 1
+            return
+        try:
+            event = EVENT.validate_json(line)
+        except ValidationError:
+            self.output.append(line.rstrip())
+            self.listen(Note(message=line.rstrip(), level="debug"))
+            return
+        if isinstance(event, Failure):
+            self.failures.append(event)
+        elif isinstance(event, Done):
+            self.done = event
+        else:
+            self.training |= isinstance(event, Progress) and event.unit == "step"
+            self.listen(event)
+
+    def stop(self, folder: Path) -> None:
+        """Let a training engine checkpoint and end by itself."""
+        if self.training and not self.failures:
+            (folder / STOP_FILE).touch()
+            deadline = time.monotonic() + STOP_SECONDS
+            self.relay(lambda: time.monotonic() < deadline)
+
+    def error(self) -> FinetuneError:
+        # When one rank fails, the others fail on the broken connection; the one with a reason counts.
+        if explained := [failure for failure in self.failures if failure.kind != EngineCrash.__name__]:
+            return from_kind(explained[0].kind, explained[0].message)
+        output = "\n".join(self.output)
+        if "SIGKILL" in output or self.process.returncode == -9:
+            return OutOfMemory(
+                "The engine was killed (SIGKILL), most often for lack of memory. "
+                "Lower micro_batch_tokens or processes, and run again to resume."
+            )
+        if self.failures:
+            self.listen(Note(message=self.failures[0].traceback or "", level="warning"))
+            return EngineCrash(self.failures[0].message)
+        if "SIGTERM" in output or "got signal" in output:
+            return Interrupted("The engine was stopped by a signal. Run it again to resume.")
+        self.listen(Note(message=output, level="warning"))
+        return EngineCrash(f"The engine ended with status {self.process.returncode}; its output is in the log.")
+
+
+def run_engine(
+    job: Job,
+    listen: Callable[[Event], None],
+    extra_environment: Mapping[str, str] | None = None,
+    reason_to_stop: Callable[[], FinetuneError | None] = lambda: None,
+) -> dict[str, Any]:
+    """Run a job to its end and return its result.
+
+    If this process is interrupted, or `reason_to_stop` gives one, training saves a checkpoint first.
+    """
+    with tempfile.TemporaryDirectory(prefix="prefect-finetune-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / "job.json").write_text(job.model_dump_json())
+        process = subprocess.Popen(
+            command(job, folder / "job.json"),
+            env=environment(job, extra_environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C comes here alone, and is passed on as a request
+        )
+        engine = _Engine(process, listen)
+
+        def keep_going() -> bool:
+            if reason := reason_to_stop():
+                raise reason
+            return True
+
+        try:
+            engine.relay(keep_going)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout=1)
+        except BaseException:
+            engine.stop(folder)
+            raise
+        finally:
+            stop_trees([process], grace=0)
+    if engine.done is None:
+        raise engine.error()
+    return dict(engine.done.result)

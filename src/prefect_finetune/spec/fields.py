@@ -1,0 +1,78 @@
+"""Field types for values typed on a command line, and one-line messages for those that do not fit."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from prefect_finetune.errors import InputError, suggest
+
+
+def _text(value: Any) -> Any:
+    # `--param` parses JSON, so a revision such as 1234567 arrives as a number.
+    if isinstance(value, float):
+        raise ValueError("""it was read as a number, which can lose digits. Quote it, as in '"1.10"'""")
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty. Give a value or leave the parameter out")
+    return str(value) if type(value) is int else value
+
+
+def _names(value: Any) -> Any:
+    if isinstance(value, str):
+        separator = r"\s*,\s*" if "," in value else r"\s+"
+        return [name for name in re.split(separator, value.strip()) if name]
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[Text], BeforeValidator(_names)]
+
+GroupT = TypeVar("GroupT", bound="Group")
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+
+class Group(Spec):
+    """Parameters that a person sets. A deployment's form is several groups side by side."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, values: Any) -> Any:
+        for name, value in values.items() if isinstance(values, Mapping) else ():
+            field = cls.model_fields.get(name)
+            if isinstance(value, bool) and field is not None and field.annotation is not bool:
+                raise ValueError(f"{name}: {json.dumps(value)} is not valid here. {field.description}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(explain(error, cls)) from None
+
+    def part(self, group: type[GroupT]) -> GroupT:
+        """The values of one group. Fields that this form does not show take the group's defaults."""
+        return group.model_validate(self.model_dump(include=set(group.model_fields)))
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> str:
+    return " ".join(_explain(problem, model) for problem in error.errors())
+
+
+def _explain(problem: ErrorDetails, model: type[BaseModel]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return reason
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f'"{name}" is not a parameter of this deployment. {suggest(name, model.model_fields)}'
+    if problem["type"] == "missing":
+        return f"{name}: a value is required. {model.model_fields[name].description}"
+    given = json.dumps(problem["input"], default=str, ensure_ascii=False)
+    return f"{name}: {given} is not valid: {reason.replace('Input should', 'it should')}."

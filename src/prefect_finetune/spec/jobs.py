@@ -1,0 +1,92 @@
+"""What `launch` asks of the engine, and what the engine reports back as lines of JSON."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue, TypeAdapter
+
+from prefect_finetune.spec.fields import Spec
+from prefect_finetune.spec.parameters import Checkpointing, Recipe, Scoring
+from prefect_finetune.spec.references import DatasetRef, ModelSource
+
+LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
+STOP_FILE = "stop"
+"""Creating this file beside the job's asks the engine to checkpoint and stop."""
+
+
+class Key(Spec):
+    """The name of a piece of work, with what went into it so that a miss can be explained."""
+
+    stage: str
+    digest: str
+    inputs: dict[str, JsonValue]
+
+
+class Hardware(Spec):
+    device: Literal["cpu", "cuda"] = "cpu"
+    world_size: int = 1
+    emulated: bool = False
+    micro_batch_tokens: int = 8192
+
+
+class _Job(Spec):
+    store: str
+    dataset: DatasetRef
+    model: ModelSource
+    hardware: Hardware = Hardware()
+
+
+class CheckJob(_Job):
+    """Find what would fail a job, from the model's configuration and tokenizer alone."""
+
+    kind: Literal["check"] = "check"
+    scoring: Scoring
+    needs_head: bool
+
+
+class TrainJob(_Job):
+    kind: Literal["train"] = "train"
+    key: Key
+    recipe: Recipe
+    checkpointing: Checkpointing = Checkpointing()
+    flow_run: str | None = None
+
+
+class EvaluateJob(_Job):
+    kind: Literal["evaluate"] = "evaluate"
+    key: Key
+    scoring: Scoring
+
+
+Job = CheckJob | TrainJob | EvaluateJob
+JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
+
+
+class Note(Spec):
+    event: Literal["note"] = "note"
+    message: str
+    level: Literal["debug", "info", "warning"] = "info"
+
+
+class Progress(Spec):
+    event: Literal["progress"] = "progress"
+    unit: Literal["step", "row"]
+    done: int
+    total: int
+    per_second: float
+    loss: float | None = None
+
+
+class Failure(Spec):
+    event: Literal["failure"] = "failure"
+    kind: str
+    message: str
+    traceback: str | None = None
+
+
+class Done(Spec):
+    event: Literal["done"] = "done"
+    result: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+Event = Note | Progress | Failure | Done
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

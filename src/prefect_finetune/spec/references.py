@@ -1,0 +1,138 @@
+"""The small JSON values that tasks return and pass to each other."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+DATASET_FILE = "dataset.json"
+TRAINING_FILE = "training.json"
+
+Scores = dict[str, dict[str, int | float | None]]
+"""Split name -> figure name -> value. An undefined figure, such as a constant's correlation, is None."""
+
+
+class Record(BaseModel):
+    """Stored with artifacts, so fields added by a later version are ignored rather than refused."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Objective(Record):
+    """What a dataset asks of a model."""
+
+    task: str
+    text_columns: list[str]
+    labels: list[str] | None
+    """Class names by index; None for a regression."""
+    metrics: list[str]
+    """The headline metric comes first."""
+
+
+class Split(Record):
+    rows: int
+    labelled: int
+
+
+class DatasetInfo(Objective):
+    """Each split is `<name>.parquet`: the text columns, `label` (null where unknown) and `idx`."""
+
+    splits: dict[str, Split]
+
+    @property
+    def held_out(self) -> list[str]:
+        return [name for name in self.splits if name != "train"]
+
+    @property
+    def validation(self) -> list[str]:
+        return [name for name in self.held_out if name.startswith("validation") and self.splits[name].labelled]
+
+
+class Training(Record):
+    steps: int
+    world_size: int
+    device: str
+    device_name: str
+    strategy: str
+    precision: str
+    emulated: bool
+    seconds: float
+    resumed_from_step: int | None
+    max_length: int
+
+    @property
+    def hardware(self) -> str:
+        if self.emulated:
+            return f"{self.world_size} x emulated GPU (a rehearsal on CPU processes) in {self.precision}"
+        return f"{self.world_size} x {self.device_name} in {self.precision}"
+
+
+class StepRecord(Record):
+    step: int
+    lr: float
+    loss: float | None
+    grad_norm: float | None
+    """Before clipping. None, like the loss, where it was not finite."""
+
+
+class EpochRecord(Record):
+    step: int
+    epoch: float
+    scores: Scores
+
+
+class History(Record):
+    steps: list[StepRecord] = []
+    epochs: list[EpochRecord] = []
+
+
+class Reference(Record):
+    id: str
+    uri: str
+    cached: bool = False
+
+    def brief(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Reference.model_fields))
+
+
+class DatasetRef(Reference):
+    info: DatasetInfo
+
+
+class ModelRef(Reference):
+    training: Training
+
+
+class EvaluationRef(Reference):
+    metrics: Scores
+    baseline: Scores
+    """The same metrics for always giving the training rows' most common label, or their mean."""
+    predictions: dict[str, int]
+    """Rows per split, labelled or not."""
+
+
+class ModelSource(Record):
+    """A model to start from or to score, pinned to its content."""
+
+    kind: Literal["hub", "folder", "stored"]
+    name: str
+    version: str
+    """A Hub commit, a digest of the folder's files, or an artifact's id."""
+    trust_remote_code: bool = False
+    artifact: str | None = None
+    """Where the store holds its files, if it does: `models/<id>` or `bases/<id>`."""
+    folder: str | None = None
+    """Where this machine holds its files, if it does."""
+    max_length: int | None = None
+    """The length that a stored model was trained with."""
+
+
+def is_weights(file_name: str) -> bool:
+    return file_name.endswith((".safetensors", ".bin"))
+
+
+def describe_figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+
+
+def describe_figures(figures: dict[str, int | float | None]) -> str:
+    return ", ".join(f"{name} {describe_figure(value)}" for name, value in figures.items())

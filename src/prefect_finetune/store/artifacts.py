@@ -1,0 +1,157 @@
+"""Artifacts: files first, then a manifest of their sizes and checksums. Only the manifest proves one exists."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError, field_validator
+
+from prefect_finetune.errors import DamagedArtifact, FinetuneError, StoreError
+from prefect_finetune.keys import digest, file_digest
+from prefect_finetune.store.backend import Backend
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_DAMAGE_NOTE = ".damaged"
+
+Kind = Literal["dataset", "model", "base", "evaluation", "checkpoint"]
+
+
+class FileEntry(BaseModel):
+    size: int
+    sha256: str
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    kind: Kind
+    id: str
+    created: datetime
+    files: dict[str, FileEntry]
+    details: dict[str, Any]
+
+    @field_validator("files")
+    @classmethod
+    def _stay_inside(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
+        for name in files:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise ValueError(f"{name} leads outside the artifact")
+        return files
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: str
+    uri: str
+    manifest: Manifest
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.manifest.details
+
+
+def content_id(kind: Kind, files: dict[str, FileEntry]) -> str:
+    return digest([kind, {name: entry.sha256 for name, entry in files.items()}])[:20]
+
+
+class Store:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.uri = backend.uri
+
+    def read_record(self, path: str) -> dict[str, Any] | None:
+        """A small JSON record, or None if it is missing or torn."""
+        try:
+            record = json.loads(self.backend.read(path) or b"")
+        except ValueError:
+            return None
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            return None
+        if record["format"] > FORMAT:
+            raise StoreError(
+                f"{self.uri}/{path} is in store format {record['format']}, and this version reads up to "
+                f"{FORMAT}. Upgrade prefect-finetune."
+            )
+        return record
+
+    def write_record(self, path: str, record: dict[str, Any]) -> None:
+        self.backend.write(path, json.dumps({"format": FORMAT, **record}, indent=1).encode())
+
+    def _manifest(self, path: str) -> Manifest | None:
+        try:
+            manifest = Manifest.model_validate(self.read_record(f"{path}/{MANIFEST}"))
+        except ValidationError:
+            return None
+        return manifest if manifest.id == content_id(manifest.kind, manifest.files) else None
+
+    def publish(self, kind: Kind, files: dict[str, Path], details: dict[str, Any], path: str | None = None) -> Artifact:
+        """Store files, by default under an id made from their content.
+
+        Publishing the same content again repairs the files and keeps the first manifest.
+        """
+        entries = {
+            name: FileEntry(size=file.stat().st_size, sha256=file_digest(file)) for name, file in sorted(files.items())
+        }
+        artifact_id = content_id(kind, entries)
+        path = path or f"{kind}s/{artifact_id}"
+        try:
+            for name, file in files.items():
+                self.backend.upload(file, f"{path}/{name}")
+            manifest = self._manifest(path)
+            if manifest is None or manifest.files != entries:
+                created = datetime.now(UTC)
+                manifest = Manifest(kind=kind, id=artifact_id, created=created, files=entries, details=details)
+                self.write_record(f"{path}/{MANIFEST}", manifest.model_dump(mode="json"))
+        except BaseException:
+            with suppress(FinetuneError):
+                if self.backend.read(f"{path}/{MANIFEST}") is None:
+                    self.backend.delete(path)
+            raise
+        self.backend.delete(f"{path}/{_DAMAGE_NOTE}")
+        return Artifact(path, f"{self.uri}/{path}", manifest)
+
+    def load(self, path: str) -> Artifact:
+        """The artifact at `path`, once its manifest and the sizes of its files are seen to agree."""
+        manifest = self._manifest(path)
+        if manifest is None:
+            raise DamagedArtifact(f"{path} has no valid manifest")
+        sizes = self.backend.sizes(path)
+        if _DAMAGE_NOTE in sizes:
+            raise DamagedArtifact(f"{path} failed a checksum when it was last read")
+        for name, entry in manifest.files.items():
+            if name not in sizes:
+                raise DamagedArtifact(f"{path} has lost {name}")
+            if sizes[name] != entry.size:
+                raise DamagedArtifact(f"{path} has {sizes[name]:,} of the {entry.size:,} bytes of {name}")
+        return Artifact(path, f"{self.uri}/{path}", manifest)
+
+    def fetch(self, artifact: Artifact, folder: Path, names: list[str] | None = None) -> Path:
+        """Copy an artifact's files into `folder` and check their checksums."""
+        for name in artifact.manifest.files if names is None else names:
+            file = folder / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self.backend.download(f"{artifact.path}/{name}", file)
+            except FileNotFoundError:
+                raise DamagedArtifact(f"{artifact.uri} has lost {name}. Run again to rebuild it.") from None
+            if file_digest(file) != artifact.manifest.files[name].sha256:
+                file.unlink()
+                # Sizes alone would keep calling it a hit. A reader without write access leaves no note.
+                with suppress(FinetuneError):
+                    self.backend.write(f"{artifact.path}/{_DAMAGE_NOTE}", name.encode())
+                raise DamagedArtifact(
+                    f"{artifact.uri}/{name} does not match its checksum. "
+                    "Repeat the run that made it, and it will be rebuilt."
+                )
+        return folder
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}

@@ -1,0 +1,45 @@
+"""Checkpoints live under the key of their training, so starting that work again resumes it."""
+
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from prefect_finetune.errors import DamagedArtifact
+from prefect_finetune.spec.jobs import Key
+from prefect_finetune.store.artifacts import Store, files_in
+
+
+class Checkpoints:
+    def __init__(self, store: Store, key: Key) -> None:
+        self.store = store
+        self.root = f"checkpoints/{key.digest}"
+        # In each folder's name, so that a writer that outlives its lock cannot mix files with the next.
+        self._writer = uuid.uuid4().hex[:8]
+        self._fallback: str | None = None
+
+    def save(self, step: int, folder: Path) -> None:
+        """Publish a checkpoint. The last one known to be whole stays; older ones go."""
+        name = f"{step:09d}-{self._writer}"
+        self.store.publish("checkpoint", files_in(folder), {"step": step}, f"{self.root}/{name}")
+        for other in self.store.backend.folders(self.root):
+            if other < name and other != self._fallback:
+                self.store.backend.delete(f"{self.root}/{other}")
+        self._fallback = name
+
+    def fetch_newest(self, folder: Path, warn: Callable[[str], None]) -> int | None:
+        """Copy the newest whole checkpoint into `folder` and return its step, or None if there is none."""
+        for name in reversed(self.store.backend.folders(self.root)):
+            try:
+                checkpoint = self.store.load(f"{self.root}/{name}")
+                self.store.fetch(checkpoint, folder)
+            except DamagedArtifact as error:
+                step = name.partition("-")[0].lstrip("0")
+                cause = str(error).partition(". ")[0]
+                warn(f"The checkpoint of step {step} is unusable ({cause}); falling back to what came before.")
+                continue
+            self._fallback = name
+            return int(checkpoint.details["step"])
+        return None
+
+    def clear(self) -> None:
+        self.store.backend.delete(self.root)

@@ -1,0 +1,107 @@
+"""Ways to find an artifact: by the key of the work that made it, by id, or by a flow run's name."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from prefect_finetune.errors import DamagedArtifact, InputError
+from prefect_finetune.spec.jobs import Key
+from prefect_finetune.store.artifacts import MANIFEST, Artifact, Kind, Store
+
+_NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation")
+_ARTIFACT_PATH = re.compile(r"[a-z]+/[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Lookup:
+    artifact: Artifact | None
+    reason: str = ""
+    """Why there is no artifact."""
+
+
+def _key_path(key: Key) -> str:
+    return f"keys/{key.stage}/{key.digest}.json"
+
+
+def _latest_path(key: Key) -> str:
+    return f"keys/{key.stage}/latest.json"
+
+
+def _run_path(name: str) -> str:
+    return f"runs/{quote(name, safe='')[:200]}.json"
+
+
+def _pointed_at(store: Store, path: str) -> str | None:
+    target = str((store.read_record(path) or {}).get("artifact"))
+    return target if _ARTIFACT_PATH.fullmatch(target) else None
+
+
+def point(store: Store, key: Key, artifact: Artifact) -> None:
+    for path in (_key_path(key), _latest_path(key)):
+        store.write_record(path, {"artifact": artifact.path, "inputs": key.inputs})
+
+
+def look_up(store: Store, keys: list[Key]) -> Lookup:
+    """The sound artifact of the first key that has one, or the reason why none has."""
+    damage = None
+    for key in keys:
+        if path := _pointed_at(store, _key_path(key)):
+            try:
+                return Lookup(store.load(path))
+            except DamagedArtifact as error:
+                damage = damage or f"the stored copy is damaged: {error}"
+    return Lookup(None, damage or _novelty(store, keys[0]))
+
+
+def _novelty(store: Store, key: Key) -> str:
+    before = (store.read_record(_latest_path(key)) or {}).get("inputs")
+    if not isinstance(before, dict):
+        return "the store holds no earlier result of this step"
+    changes = [
+        f"{name} ({_show(before.get(name))} -> {_show(key.inputs.get(name))})"
+        for name in {**key.inputs, **before}
+        if before.get(name) != key.inputs.get(name)
+    ]
+    if changes and before.get("rehearsal") and {**key.inputs, "rehearsal": True} == before:
+        return "the stored result is a rehearsal on emulated GPUs, which never serves a real run"
+    return f"it differs from the latest result in {', '.join(changes)}" if changes else "its key is gone"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, str):
+        return value[:12] if re.fullmatch(r"[0-9a-f]{20,}", value) else value
+    return "unset" if value is None else json.dumps(value)
+
+
+def name_run(store: Store, run_name: str, path: str) -> None:
+    """Let a flow run's name stand for its main output."""
+    store.write_record(_run_path(run_name), {"artifact": path})
+
+
+def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
+    """The artifact that a flow run's name, an id or a unique prefix of an id stands for."""
+    name = reference.removeprefix("@")
+    paths = [path] if (path := _pointed_at(store, _run_path(name))) else _with_prefix(store, name)
+    if not paths:
+        raise InputError(
+            f'"{name}" is not an id or a run name in the store at {store.uri}. '
+            "Use the id or the name that a finished run printed."
+        )
+    wanted = [path for path in paths if kind is None or path.startswith(f"{kind}s/")]
+    if not wanted:
+        raise InputError(f'"{name}" stands for {paths[0]}, which is not a {kind}. Give the id of a {kind}.')
+    if len(wanted) > 1:
+        raise InputError(f'"{name}" could be {" or ".join(wanted[:5])}. Give more of the id.')
+    try:
+        return store.load(wanted[0])
+    except DamagedArtifact as error:
+        raise DamagedArtifact(f"{error}. Repeat the run that made it, and it will be rebuilt.") from None
+
+
+def _with_prefix(store: Store, prefix: str) -> list[str]:
+    if not re.fullmatch(r"[0-9a-f]+", prefix):
+        return []
+    paths = [f"{kind}s/{name}" for kind in _NAMED_KINDS for name in store.backend.folders(f"{kind}s", prefix)]
+    return [path for path in paths if store.backend.read(f"{path}/{MANIFEST}") is not None]

@@ -1,0 +1,89 @@
+"""A lock for object stores, built on conditional writes.
+
+The holder keeps rewriting one object. A waiter takes over once that object has stayed the same for the
+whole term by the waiter's own clock, so machines need not agree on the time.
+"""
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from prefect_finetune.errors import StoreError
+
+TERM_SECONDS = 30.0
+_RENEWALS_PER_TERM = 6
+
+
+class Versioned(Protocol):
+    def read_versioned(self, path: str) -> tuple[bytes, str] | None:
+        """An object's content and version, or None if there is none."""
+
+    def write_if(self, path: str, content: bytes, version: str | None) -> str | None:
+        """Replace that version (None: create). Returns the new version, or None if it did not match."""
+
+
+class Lease:
+    def __init__(self, objects: Versioned, path: str, term: float = TERM_SECONDS) -> None:
+        self.objects = objects
+        self.path = path
+        self.term = term
+        self.name = uuid.uuid4().hex
+
+    def _read(self) -> tuple[str | None, str | None]:
+        """The holder and the object's version."""
+        if (found := self.objects.read_versioned(self.path)) is None:
+            return None, None
+        try:
+            return json.loads(found[0])["holder"], found[1]
+        except (ValueError, KeyError, TypeError):
+            return None, found[1]
+
+    def _write(self, holder: str | None, version: str | None) -> bool:
+        # A version is a hash of the content, so each write has to differ from the last.
+        content = json.dumps({"holder": holder, "nonce": uuid.uuid4().hex}).encode()
+        return self.objects.write_if(self.path, content, version) is not None
+
+    def _acquire(self, on_wait: Callable[[], None]) -> None:
+        watched, since = None, time.monotonic()
+        while True:
+            holder, version = self._read()
+            if holder == self.name:  # our write arrived and its answer was lost
+                return
+            expired = version == watched and time.monotonic() - since > self.term
+            if holder is None or expired:
+                if self._write(self.name, version):
+                    return
+            elif version != watched:
+                if watched is None:
+                    on_wait()
+                watched, since = version, time.monotonic()
+            time.sleep(self.term / 30)
+
+    def _renew(self, released: threading.Event, lost: threading.Event) -> None:
+        while not released.wait(self.term / _RENEWALS_PER_TERM):
+            with suppress(StoreError):  # an outage keeps waiters out too; the next renewal settles it
+                holder, version = self._read()
+                if holder != self.name:
+                    lost.set()
+                    return
+                self._write(self.name, version)
+
+    @contextmanager
+    def hold(self, on_wait: Callable[[], None]) -> Iterator[threading.Event]:
+        self._acquire(on_wait)
+        released, lost = threading.Event(), threading.Event()
+        renewer = threading.Thread(target=self._renew, args=(released, lost), daemon=True)
+        renewer.start()
+        try:
+            yield lost
+        finally:
+            released.set()
+            renewer.join()
+            with suppress(StoreError):  # unreleased, it expires by itself
+                holder, version = self._read()
+                if holder == self.name:
+                    self._write(None, version)

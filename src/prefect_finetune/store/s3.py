@@ -1,0 +1,156 @@
+"""A store under an S3 prefix, on plain boto3."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
+from botocore.exceptions import BotoCoreError, ClientError
+from pydantic import Field
+
+from prefect_finetune.errors import StoreError, causes, naming_full_disks
+from prefect_finetune.spec.fields import Spec
+from prefect_finetune.store.lease import Lease
+
+ACCESS_VARIABLE = "FINETUNE_S3_ACCESS"
+
+_REMEDIES = {
+    "NoSuchBucket": "Create the bucket or correct its name.",
+    "AccessDenied": "The credentials need to list the bucket and to get, put and delete its objects.",
+    "InvalidAccessKeyId": "Check the access key.",
+    "SignatureDoesNotMatch": "Check the secret key.",
+    "ExpiredToken": "Renew the AWS session.",
+}
+
+
+class S3Access(Spec):
+    """How to reach S3. Whatever is unset comes from boto3's usual sources."""
+
+    session: dict[str, str] = Field(default_factory=dict, repr=False)
+    client: dict[str, Any] = Field(default_factory=dict)
+    config: dict[str, Any] = Field(default_factory=dict)
+    role_arn: str | None = None
+    role_arguments: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(**json.loads(os.environ.get(ACCESS_VARIABLE, "{}")))
+
+    def to_environment(self) -> dict[str, str]:
+        return {ACCESS_VARIABLE: self.model_dump_json()}
+
+    def connect(self) -> Any:
+        session = boto3.Session(**self.session)
+        if self.role_arn:
+            # A role's keys last an hour and training can last longer, so they must renew themselves.
+            fetcher = AssumeRoleCredentialFetcher(
+                session.client, session.get_credentials(), self.role_arn, self.role_arguments
+            )
+            session = boto3.Session(region_name=session.region_name)
+            session._session._credentials = DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role")
+        defaults = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "max_attempts": 3})
+        return session.client("s3", config=defaults.merge(Config(**self.config)), **self.client)
+
+
+def _code(error: BaseException) -> str | None:
+    codes = (cause.response["Error"].get("Code") for cause in causes(error) if isinstance(cause, ClientError))
+    return next(codes, None)
+
+
+class S3Backend:
+    def __init__(self, uri: str, access: S3Access) -> None:
+        self.uri = uri.rstrip("/")
+        self.access = access
+        self.bucket, _, prefix = self.uri.removeprefix("s3://").partition("/")
+        self.prefix = f"{prefix}/" if prefix else ""
+
+    @cached_property
+    def _client(self) -> Any:
+        return self.access.connect()
+
+    def _object(self, path: str) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": self.prefix + path}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, Boto3Error, ClientError) as error:
+            remedy = _REMEDIES.get(_code(error) or "", "Check the network, the endpoint and the credentials.")
+            raise StoreError(f"Cannot use the store at {self.uri}: {error}. {remedy}") from error
+
+    def read_versioned(self, path: str) -> tuple[bytes, str] | None:
+        with self._explained():
+            try:
+                response = self._client.get_object(**self._object(path))
+            except ClientError as error:
+                if _code(error) == "NoSuchKey":
+                    return None
+                raise
+            return response["Body"].read(), response["ETag"]
+
+    def write_if(self, path: str, content: bytes, version: str | None) -> str | None:
+        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        with self._explained():
+            try:
+                return str(self._client.put_object(**self._object(path), Body=content, **condition)["ETag"])
+            except ClientError as error:
+                if _code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+                    return None
+                raise
+
+    def read(self, path: str) -> bytes | None:
+        found = self.read_versioned(path)
+        return found[0] if found else None
+
+    def write(self, path: str, content: bytes) -> None:
+        with self._explained():
+            self._client.put_object(**self._object(path), Body=content)
+
+    def upload(self, source: Path, path: str) -> None:
+        with self._explained():
+            self._client.upload_file(Filename=str(source), **self._object(path))
+
+    def download(self, path: str, destination: Path) -> None:
+        with self._explained(), naming_full_disks(destination.parent):
+            try:
+                self._client.download_file(Filename=str(destination), **self._object(path))
+            except ClientError as error:
+                if _code(error) in ("404", "NoSuchKey"):
+                    raise FileNotFoundError(path) from error
+                raise
+
+    def _list(self, field: str, prefix: str, **options: str) -> list[dict[str, Any]]:
+        with self._explained():
+            paginator = self._client.get_paginator("list_objects_v2")
+            pages = paginator.paginate(Bucket=self.bucket, Prefix=prefix, **options)
+            return [entry for page in pages for entry in page.get(field, [])]
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        start = f"{self.prefix}{folder}/"
+        return {entry["Key"].removeprefix(start): entry["Size"] for entry in self._list("Contents", start)}
+
+    def folders(self, folder: str, prefix: str = "") -> list[str]:
+        start = f"{self.prefix}{folder}/"
+        entries = self._list("CommonPrefixes", start + prefix, Delimiter="/")
+        return sorted(entry["Prefix"].removeprefix(start).rstrip("/") for entry in entries)
+
+    def delete(self, path: str) -> None:
+        paths = iter([path, *(f"{path}/{name}" for name in self.sizes(path))])
+        while batch := [{"Key": self.prefix + name} for name in islice(paths, 1000)]:
+            with self._explained():
+                response = self._client.delete_objects(Bucket=self.bucket, Delete={"Objects": batch})
+                if refused := response.get("Errors"):
+                    raise ClientError({"Error": refused[0]}, "DeleteObjects")
+
+    def lock(self, name: str, on_wait: Callable[[], None]) -> AbstractContextManager[threading.Event]:
+        return Lease(self, f"locks/{name}").hold(on_wait)

@@ -1,0 +1,1 @@
+"""What each kind of work pool needs to run a job with GPUs."""

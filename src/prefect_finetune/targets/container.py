@@ -1,0 +1,33 @@
+"""What all containers have in common."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+# A worker copies its own settings into the container, where these point at things that do not exist.
+_WORKER_ONLY = (
+    "PREFECT_HOME",
+    "PREFECT_PROFILES_PATH",
+    "PREFECT_LOGGING_CONFIG_PATH",
+    "PREFECT_RESULTS_LOCAL_STORAGE_PATH",
+    "PREFECT_SERVER_DATABASE_CONNECTION_URL",
+    "PREFECT_SERVER_DATABASE_PASSWORD",
+    "PREFECT_SERVER_MEMO_STORE_PATH",
+    "PREFECT_SERVER_API_AUTH_STRING",
+)
+
+
+def container_environment(api_url: str | None, extra: dict[str, str]) -> dict[str, str | None]:
+    """The `env` job variable. None removes a variable."""
+    environment: dict[str, str | None] = {**dict.fromkeys(_WORKER_ONLY), **extra}
+    if api_url:
+        environment["PREFECT_API_URL"] = api_url
+    return environment
+
+
+def is_loopback(url: str | None) -> bool:
+    host = urlsplit(url or "").hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,50 @@
+"""The fine-tune task: torchrun, the engine, checkpoints, and a model in the store."""
+
+import threading
+
+from prefect_finetune.blocks.huggingface import hub_token
+from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.data.models import on_this_machine
+from prefect_finetune.keys import finetune_key
+from prefect_finetune.launch import local_hardware
+from prefect_finetune.spec.jobs import Key, TrainJob
+from prefect_finetune.spec.orders import Execution
+from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.references import DatasetRef, ModelRef, ModelSource, Training
+from prefect_finetune.store import Artifact
+from prefect_finetune.tasks.cache import find_or_make
+from prefect_finetune.tasks.engine import run_job
+from prefect_finetune.tasks.states import step
+
+
+@step("fine-tune")
+def fine_tune(
+    dataset: DatasetRef, base: ModelSource, recipe: Recipe, execution: Execution, store: FinetuneStore
+) -> ModelRef:
+    """Train a model on this machine, resuming from a checkpoint of the same work if there is one."""
+    trained_now = {}
+
+    def make(key: Key, lock_lost: threading.Event) -> Artifact:
+        job = TrainJob(
+            store=store.uri,
+            key=key,
+            dataset=dataset,
+            hardware=local_hardware(execution.compute, execution.emulate_gpus),
+            model=on_this_machine(base, hub_token()),
+            recipe=recipe,
+            checkpointing=execution.checkpointing,
+            flow_run=execution.flow_run,
+        )
+        result = run_job("fine-tune", job, store, lock_lost)
+        trained_now.update(result["training"])
+        return store.opened.load(result["path"])
+
+    key = finetune_key(dataset.id, base, recipe)
+    artifact, cached = find_or_make(store.opened, key, make, _explain_hit, execution.refresh, execution.rehearsal)
+    training = Training.model_validate(trained_now or artifact.details["training"])
+    return ModelRef(id=artifact.id, uri=artifact.uri, cached=cached, training=training)
+
+
+def _explain_hit(model: Artifact) -> str:
+    hardware = Training.model_validate(model.details["training"]).hardware
+    return f"model {model.id} has this data, base and recipe, and was made on {hardware}. refresh=true trains again."
