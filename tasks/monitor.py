@@ -4,7 +4,7 @@ import logging
 import time
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
+from typing import Self, cast
 from uuid import UUID
 
 import httpx
@@ -84,7 +84,7 @@ class Monitor:
     def _publish(self, percent: float, description: str) -> None:
         try:
             if self._artifact is None:
-                self._artifact = create_progress_artifact(percent, description=description)
+                self._artifact = cast(UUID, create_progress_artifact(percent, description=description))
             else:
                 update_progress_artifact(self._artifact, percent, description)
         except httpx.HTTPError as error:  # paid work goes on while the API is away

@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
     RevisionResolutionError,
 )
-from huggingface_hub.utils import httpx
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # whichever fork the Hub client uses
 
 from prefect_finetune.errors import FinetuneError, HubError, InputError, causes, naming_full_disks
 

@@ -41,7 +41,7 @@ class ModelFiles:
     def __init__(self, source: ModelSource, folder: Path) -> None:
         self.source = source
         self.folder = folder
-        self._trust = {"trust_remote_code": source.trust_remote_code}
+        self._trust: dict[str, Any] = {"trust_remote_code": source.trust_remote_code}
         with self._explained():
             self.config = AutoConfig.from_pretrained(folder, **self._trust)
             self.tokenizer = AutoTokenizer.from_pretrained(folder, **self._trust)
