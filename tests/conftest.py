@@ -1,0 +1,81 @@
+from tests.support.environment import STORE  # isort: skip
+
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support import samples, servers
+from tests.support.bench import Bench, run_here
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return samples.make_model(tmp_path_factory.mktemp("tiny model"))
+
+
+@pytest.fixture
+def data(tmp_path):
+    """35 training, 7 validation and 3 unlabelled rows, shaped as MRPC."""
+    return samples.make_data(tmp_path / "the data")
+
+
+@pytest.fixture(scope="session")
+def real_glue():
+    if not (folder := os.environ.get("FINETUNE_TEST_DATA")):
+        pytest.skip("FINETUNE_TEST_DATA does not name a folder with GLUE's files")
+    return Path(folder, "glue")
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def s3_url(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture
+def s3_store(s3_url, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3_url)
+    return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory):
+    with servers.prefect_server(tmp_path_factory.mktemp("prefect")) as url:
+        yield url
+
+
+@pytest.fixture
+def api(prefect_url, monkeypatch):
+    """A client of the server that this process and its children use."""
+    from prefect.client.orchestration import get_client
+    from prefect.logging.handlers import APILogHandler
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    monkeypatch.setenv("PREFECT_API_URL", prefect_url)
+    with temporary_settings({PREFECT_API_URL: prefect_url}), get_client(sync_client=True) as client:
+        yield client
+        APILogHandler.flush()
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """The folder that runs use as their store."""
+    monkeypatch.setenv(STORE, str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def glue(api, store, data, tiny_model, monkeypatch):
+    """Calls the `finetune/glue` flow on small inputs, with the engine in this process."""
+    from prefect_finetune.flows.finetune import glue
+
+    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    defaults = {"data": str(data), "model": str(tiny_model), "max_steps": 3, "gpus": 0}
+    return lambda **values: glue(**defaults | values)

@@ -1,0 +1,37 @@
+"""Keeps the tests away from the developer's Prefect, AWS account and store. Import it before anything else."""
+
+import atexit
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+HOME = Path(tempfile.mkdtemp(prefix="finetune-tests-"))
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+
+NOWHERE = "http://127.0.0.1:9"
+STORE = "PREFECT_INTEGRATIONS_FINETUNE_STORE"
+EMULATE_GPUS = "PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS"
+
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+    del os.environ[name]
+
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testkey",
+    AWS_SECRET_ACCESS_KEY="testsecret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL=NOWHERE,
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    OMP_NUM_THREADS="1",
+    PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    PREFECT_HOME=str(HOME),
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_SERVER_EPHEMERAL_ENABLED="false",
+)

@@ -1,0 +1,86 @@
+"""Running the product as a person would, and servers that end with their fixture."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from prefect_finetune.launch.processes import stop_trees
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+def wait_for(condition, what, seconds=240):
+    """Poll until `condition` gives something, and return that. The limit only ends a test that hangs."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def responds(url):
+    try:
+        return httpx.get(url, timeout=5, trust_env=False).status_code < 500
+    except httpx.HTTPError:
+        return False
+
+
+def environment(**changes):
+    """This process's environment, changed. None removes a variable."""
+    return {name: str(value) for name, value in (os.environ | changes).items() if value is not None}
+
+
+@contextmanager
+def running(command, log, grace=0, cwd=None, **changes):
+    with log.open("a") as output:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            env=environment(**changes),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        yield process
+    finally:
+        stop_trees([process], grace)
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+def params(values, flag="-p"):
+    return [part for name, value in values.items() for part in (flag, f"{name}={value}")]
+
+
+def command(*words, cwd=None, **changes):
+    done = subprocess.run(
+        list(map(str, words)), env=environment(**changes), cwd=cwd, capture_output=True, text=True, timeout=600
+    )
+    return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def cli(*words, **options):
+    return command("prefect-finetune", *words, **options)

@@ -1,0 +1,54 @@
+"""Real servers on loopback: Prefect, S3 and moto."""
+
+import shutil
+import sys
+from contextlib import contextmanager, suppress
+
+import boto3
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.support import missing
+from tests.support.processes import free_ports, responds, running, wait_for
+
+
+@contextmanager
+def prefect_server(folder):
+    (port,) = free_ports(1)
+    start = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"]
+    with running(start, folder / "server.log", PREFECT_HOME=folder, PREFECT_API_URL=None):
+        url = f"http://127.0.0.1:{port}/api"
+        wait_for(lambda: responds(f"{url}/health"), "the Prefect server")
+        yield url
+
+
+@contextmanager
+def moto_server(folder):
+    (port,) = free_ports(1)
+    with running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], folder / "moto.log"):
+        url = f"http://127.0.0.1:{port}"
+        wait_for(lambda: responds(f"{url}/moto-api/data.json"), "moto")
+        yield url
+
+
+@contextmanager
+def s3_server(folder):
+    """SeaweedFS, with a bucket named `tests`."""
+    if not shutil.which("weed"):
+        missing("SeaweedFS (weed) is not installed")
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    options = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true", "s3.port.iceberg": 0}
+    options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 256, "volume.max": 50, **ports}
+    with running(["weed", "server", *(f"-{name}={value}" for name, value in options.items())], folder / "weed.log"):
+        url = f"http://127.0.0.1:{ports['s3.port']}"
+        wait_for(lambda: responds(url), "SeaweedFS")
+        client = boto3.client("s3", endpoint_url=url)
+
+        def takes_writes():
+            with suppress(BotoCoreError, ClientError):
+                client.create_bucket(Bucket="tests")
+            with suppress(BotoCoreError, ClientError):
+                return client.put_object(Bucket="tests", Key="ready", Body=b"yes")
+
+        wait_for(takes_writes, "a bucket")
+        yield url

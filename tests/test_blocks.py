@@ -1,0 +1,81 @@
+"""The blocks, as Prefect and its UI see them."""
+
+import asyncio
+import json
+from importlib.metadata import entry_points
+
+import pytest
+from prefect.results import ResultStore
+from prefect.serializers import PickleSerializer
+from prefect_aws import AwsClientParameters, AwsCredentials, S3Bucket
+from pydantic import ValidationError
+
+from prefect_finetune import blocks
+from prefect_finetune.blocks import FinetuneStore, HuggingFaceCredentials
+from prefect_finetune.blocks.huggingface import hub_token
+from prefect_finetune.errors import InputError, StoreError
+from prefect_finetune.tasks.states import completed
+from tests.support.processes import command
+
+SLUGS = {"finetune-store", "huggingface-credentials", *(f"finetune-{k}-target" for k in ("local", "docker", "ecs"))}
+
+
+def test_the_package_is_a_prefect_collection(api):
+    assert entry_points(group="prefect.collections")["prefect_finetune"].load() is blocks
+    assert command("prefect", "block", "register", "-m", "prefect_finetune").status == 0
+    assert {kind.slug for kind in api.read_block_types()} >= SLUGS
+
+
+@pytest.mark.parametrize("name", blocks.__all__)
+def test_the_ui_has_help_for_every_field(name):
+    block = getattr(blocks, name)
+    assert block.get_description()
+    assert [field for field, info in block.model_fields.items() if not info.description] == []
+
+
+def test_a_store_is_one_absolute_place():
+    for values in ({"folder": "relative"}, {"folder": "/a", "bucket": S3Bucket(bucket_name="b")}):
+        with pytest.raises(ValidationError):
+            FinetuneStore(**values)
+    with pytest.raises(InputError, match="Give a folder or s3://bucket/prefix"):
+        FinetuneStore.at("gs://bucket")
+
+
+def test_a_buckets_own_credentials_reach_the_engine(api, s3_url, data, tiny_model, monkeypatch):
+    from prefect_finetune.flows.finetune import glue
+
+    parameters = AwsClientParameters(endpoint_url=s3_url)
+    keys = AwsCredentials(
+        aws_access_key_id="testkey", aws_secret_access_key="testsecret", aws_client_parameters=parameters
+    )
+    FinetuneStore(bucket=S3Bucket(bucket_name="tests", bucket_folder="own", credentials=keys)).save("default", True)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    try:
+        result = glue(data=str(data), model=str(tiny_model), max_steps=1, gpus=0)
+    finally:
+        FinetuneStore.delete("default")
+    assert result["model"]["uri"].startswith("s3://tests/own/models/")
+
+
+def test_results_are_plain_json_in_the_store(api, store):
+    block = FinetuneStore.current()
+    state = completed({"id": "abc"}, block)
+    (file,) = (store / "results").iterdir()
+    assert json.loads(json.loads(file.read_text())["result"]) == {"id": "abc"}
+    assert ResultStore(result_storage=block).read(state.data.metadata.storage_key).result == {"id": "abc"}
+
+
+def test_a_pickled_result_is_not_read(api, store):
+    results = ResultStore(result_storage=FinetuneStore.current(), serializer=PickleSerializer())
+    results.write(obj={"id": "abc"}, key="planted")
+    with pytest.raises(StoreError, match="is not plain JSON"):
+        asyncio.run(ResultStore(result_storage=FinetuneStore.current()).aread("planted"))
+
+
+def test_the_saved_hub_token_is_used(api):
+    assert hub_token() is None
+    HuggingFaceCredentials(token="hf_example").save("default")
+    try:
+        assert hub_token() == "hf_example"
+    finally:
+        HuggingFaceCredentials.delete("default")

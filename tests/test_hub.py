@@ -1,0 +1,58 @@
+"""Data and models from the Hub."""
+
+import pytest
+
+from tests.support import missing
+from tests.support.environment import NOWHERE
+from tests.support.hub import Hub
+from tests.support.processes import cli
+from tests.support.samples import make_data
+
+
+@pytest.fixture
+def hub(api, store, tmp_path, monkeypatch):
+    hub = Hub("nyu-mll/glue")
+    for name in ("HF_HOME", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    with hub.serving() as url:
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        yield hub
+
+
+def test_hub_data_is_pinned_to_a_commit(hub, data, tmp_path):
+    old = hub.commit(data)
+    first = cli("run", "dataset", "--json").json["dataset"]
+    assert first["rows"] == {"train": 35, "validation": 7, "test": 3}
+    assert {revision for revision, _ in hub.downloads} == {old}
+
+    hub.commit(make_data(tmp_path / "grown", train=36))
+    assert cli("run", "dataset", "--json").json["dataset"]["rows"]["train"] == 36
+
+    hub.downloads.clear()
+    assert cli("run", "dataset", "-p", f"data_revision={old}", "--json").json["dataset"] == first | {"cached": True}
+    assert hub.downloads == []
+
+
+def test_an_unknown_model_is_the_users_mistake(hub, store):
+    done = cli("run", "glue", "-p", "model=bert-base-caesd")
+    assert done.status == 2
+    assert done.err.startswith('Error: model: "bert-base-caesd" is neither a folder here nor a model that the Hub')
+    assert done.err.count("\n") == 1
+    assert not store.exists()
+
+
+def test_an_unreachable_hub_is_named(hub):
+    done = cli("run", "dataset", HF_ENDPOINT=NOWHERE)
+    assert done.status == 1
+    assert done.err.startswith(f"Error: Cannot reach the Hub at {NOWHERE} for nyu-mll/glue")
+    assert done.err.count("\n") == 1
+
+
+def test_the_demo_beats_its_baseline_with_no_server_and_no_settings(tmp_path):
+    done = cli("run", "demo", "--json", PREFECT_HOME=tmp_path)
+    if "Cannot reach the Hub" in done.err:
+        missing("the Hub is out of reach")
+    result = done.json
+    assert result["metrics"]["validation"]["accuracy"] > 0.6
+    assert result["baseline"]["validation"]["accuracy"] == 0.25
+    assert f"Model:       {tmp_path.resolve()}/finetune/models/{result['model']['id']}" in done.err

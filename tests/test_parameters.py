@@ -1,0 +1,85 @@
+"""Parameters as people type them, and which of them are in a key."""
+
+import pytest
+
+from prefect_finetune import keys
+from prefect_finetune.cli.options import parse_parameters
+from prefect_finetune.deployments.catalog import deployments, find_deployment
+from prefect_finetune.errors import InputError
+from prefect_finetune.spec.parameters import EvaluateParameters, GlueParameters, Recipe, Sampling, Scoring
+from prefect_finetune.spec.references import ModelSource
+
+MODEL = ModelSource(kind="hub", name="bert", version="c0ffee")
+
+
+def typed(*pairs, form=GlueParameters):
+    return form.parse(parse_parameters(pairs))
+
+
+def test_the_defaults_of_glue():
+    p = typed()
+    assert (p.model, p.task, p.data) == ("bert-base-cased", "mrpc", "nyu-mll/glue")
+    assert (p.lr, p.epochs, p.batch_size, p.seed) == (2e-5, 3, 16, 42)
+
+
+def test_json_parsing_does_not_change_a_text():
+    assert typed("revision=1234567").revision == "1234567"
+    assert typed('revision="1.10"').revision == "1.10"
+
+
+@pytest.mark.parametrize("spelling", ["a,b", "a b", "a, b", '["a", "b"]'])
+def test_lists(spelling):
+    assert typed("model=m", f"model_labels={spelling}", form=EvaluateParameters).model_labels == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "message"),
+    [
+        (["gpu=2"], '"gpu" is not a parameter of this deployment. Did you mean "gpus"?'),
+        (["gpus=-1"], "gpus: -1 is not valid: it should be greater than or equal to 0."),
+        (["gpus=true"], "gpus: true is not valid here."),
+        (["gpus=1.5"], "gpus: 1.5 is not valid"),
+        (["task=mrcp"], "task: \"mrcp\" is not valid: it should be 'cola', 'mnli', 'mrpc'"),
+        (["revision=1.10"], "revision: 1.1 is not valid: it was read as a number"),
+        (["lr=NaN"], "lr: NaN is not valid"),
+        (["model="], 'model: "" is not valid: it is empty'),
+        (["gpus=2", "processes=2"], "processes: each GPU gets one process"),
+        (["gpus"], '"gpus" is not a parameter. Write it as NAME=VALUE.'),
+    ],
+)
+def test_a_mistake_gets_one_line(pairs, message):
+    with pytest.raises(InputError) as refusal:
+        typed(*pairs)
+    assert str(refusal.value).startswith(message)
+    assert "\n" not in str(refusal.value)
+
+
+def test_every_form_is_flat_and_described():
+    for deployment in deployments():
+        fields = deployment.flow.parameters.properties
+        assert fields.keys() == deployment.flow.form.model_fields.keys()
+        assert [name for name, field in fields.items() if not field.get("description")] == []
+    assert "lr" not in find_deployment("download/dataset").flow.parameters.properties
+
+
+def test_a_deployment_goes_by_either_name():
+    assert find_deployment("glue") == find_deployment("finetune/glue")
+    with pytest.raises(InputError, match="Choose from: finetune/glue, finetune/demo"):
+        find_deployment("finetune")
+
+
+def test_every_part_of_a_recipe_is_in_the_key():
+    changed = {"precision": "fp32", "dropout": 0.5, "max_steps": 5, "warmup_steps": 0}
+    recipes = [Recipe(), *(Recipe(**{name: changed.get(name, (value or 0) * 2)}) for name, value in Recipe())]
+    assert len({keys.finetune_key("d", MODEL, recipe).digest for recipe in recipes}) == len(recipes)
+
+
+def test_a_models_name_and_place_are_not_in_the_key():
+    moved = MODEL.model_copy(update={"name": "other", "folder": "/elsewhere", "artifact": "bases/1"})
+    assert keys.finetune_key("d", moved, Recipe()) == keys.finetune_key("d", MODEL, Recipe())
+
+
+def test_keys_stay_as_released():
+    assert keys.download_key("mrpc", "c0ffee", Sampling()).digest == "bea97db788ea42981ca3e694e3058d93"
+    assert keys.finetune_key("d", MODEL, Recipe()).digest == "ad86ce3d766b1e7db915261edbc5e830"
+    assert keys.evaluate_key("d", MODEL, Scoring()).digest == "9f05d7992f43c7e94c4a4aa1ae404f28"

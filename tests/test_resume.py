@@ -1,0 +1,118 @@
+"""Interrupted training continues where it was, and ends as if nothing had happened."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from prefect_finetune.errors import FinetuneError, Interrupted
+from prefect_finetune.launch import run_engine
+from prefect_finetune.spec.jobs import Progress
+from tests.support.bench import Bench, history, weights
+from tests.support.samples import make_data
+
+# 40 steps an epoch, with the model's own dropout. The listener trails the engine by a few steps at most.
+RECIPE = {"epochs": 3, "batch_size": 4, "checkpoint_steps": 7}
+pytestmark = pytest.mark.xdist_group("resume")
+
+
+def signal_ranks_at(step, number):
+    def listen(event):
+        if isinstance(event, Progress) and event.done == step:
+            for process in psutil.Process().children(recursive=True):
+                if "prefect_finetune.engine" in process.cmdline() and not process.children():
+                    process.send_signal(number)
+
+    return listen
+
+
+def checkpoints(bench):
+    return sorted(manifest.parent for manifest in Path(bench.store.uri).glob("checkpoints/*/*/manifest.json"))
+
+
+def step_of(checkpoint):
+    return int(checkpoint.name.partition("-")[0])
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return make_data(tmp_path_factory.mktemp("data"), train=160)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, rows, tiny_model):
+    bench = Bench(tmp_path_factory.mktemp("unbroken"))
+    return bench.train(bench.dataset(rows), tiny_model, ranks=2, **RECIPE)
+
+
+@pytest.fixture(scope="module")
+def killed_store(tmp_path_factory, rows, tiny_model):
+    bench = Bench(tmp_path_factory.mktemp("killed"))
+    job = bench.train_job(bench.dataset(rows), tiny_model, ranks=2, **RECIPE)
+    with pytest.raises(FinetuneError, match="SIGKILL"):
+        run_engine(job, signal_ranks_at(52, signal.SIGKILL))
+    assert 40 < step_of(checkpoints(bench)[-2]) < step_of(checkpoints(bench)[-1]) < 80, "killed in the second epoch"
+    assert bench.store.backend.folders("models") == []
+    return bench.store.uri
+
+
+@pytest.fixture
+def killed(bench, killed_store):
+    shutil.copytree(killed_store, bench.store.uri)
+    return bench
+
+
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(killed, rows, tiny_model, unbroken):
+    newest = step_of(checkpoints(killed)[-1])
+    model = killed.train(killed.dataset(rows), tiny_model, ranks=2, **RECIPE)
+
+    assert model.details["training"]["resumed_from_step"] == newest
+    assert [event.done for event in killed.events if isinstance(event, Progress)] == list(range(newest + 1, 121))
+    torch.testing.assert_close(weights(model), weights(unbroken), rtol=0, atol=0)
+    assert history(model) == history(unbroken)
+    assert checkpoints(killed) == []
+
+
+def test_it_resumes_on_another_number_of_processes(killed, rows, tiny_model, unbroken):
+    newest = step_of(checkpoints(killed)[-1])
+    model = killed.train(killed.dataset(rows), tiny_model, ranks=1, **RECIPE)
+
+    steps, expected = history(model)["steps"], history(unbroken)["steps"]
+    assert model.details["training"]["resumed_from_step"] == newest
+    assert steps[:newest] == expected[:newest]
+    assert [step["lr"] for step in steps] == [step["lr"] for step in expected]
+    assert history(model)["epochs"][-1]["scores"]["validation"]["accuracy"] == 1
+
+
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(killed, rows, tiny_model):
+    *_, older, newest = checkpoints(killed)
+    os.truncate(newest / "optimizer.safetensors", 100)
+
+    model = killed.train(killed.dataset(rows), tiny_model, **RECIPE)
+
+    assert model.details["training"]["resumed_from_step"] == step_of(older)
+    assert f"The checkpoint of step {step_of(newest)} is unusable" in killed.notes
+    assert "falling back" in killed.notes
+
+
+def test_sigterm_saves_the_step_in_hand(bench, rows, tiny_model):
+    job = bench.train_job(bench.dataset(rows), tiny_model, ranks=2, max_steps=100_000)
+    with pytest.raises(Interrupted, match="Stopped after step") as stopped:
+        run_engine(job, signal_ranks_at(5, signal.SIGTERM))
+    (checkpoint,) = checkpoints(bench)
+    assert f"after step {step_of(checkpoint)} of" in str(stopped.value)
+
+
+def test_checkpoints_come_on_a_timer_by_default(bench, data, tiny_model):
+    job = bench.train_job(bench.dataset(data), tiny_model, max_steps=4)
+    bench.run(job)
+    assert "Saved a checkpoint" not in bench.notes
+
+    bench.run(
+        job.model_copy(update={"checkpointing": job.checkpointing.model_copy(update={"checkpoint_seconds": 1e-9})})
+    )
+    assert bench.notes.count("Saved a checkpoint") == 3
