@@ -18,7 +18,7 @@ from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
 from prefect_finetune.errors import InputError, StoreError
 from prefect_finetune.keys import digest
 from prefect_finetune.settings import PREFIX, current_settings
-from prefect_finetune.store import S3Access, Store, open_store
+from prefect_finetune.store import AwsAccess, Store, open_store
 
 # Without a decoder, a record cannot name a class for Prefect to import and build.
 PLAIN_JSON = JSONSerializer[object](object_encoder="pydantic_core.to_jsonable_python", object_decoder=None)
@@ -87,8 +87,8 @@ class FinetuneStore(WritableFileSystem):
         return str(Path(self.folder or get_current_settings().home / "finetune").expanduser().resolve())
 
     @property
-    def access(self) -> S3Access:
-        return s3_access(self.bucket.credentials) if self.bucket else S3Access()
+    def access(self) -> AwsAccess:
+        return aws_access(self.bucket.credentials) if self.bucket else AwsAccess()
 
     @cached_property
     def opened(self) -> Store:
@@ -119,7 +119,7 @@ class FinetuneStore(WritableFileSystem):
         return f"results/{path.lstrip('/')}"
 
 
-def s3_access(credentials: AwsCredentials | MinIOCredentials) -> S3Access:
+def aws_access(credentials: AwsCredentials | MinIOCredentials) -> AwsAccess:
     """prefect-aws's credentials as plain values, which the engine can use without Prefect."""
     client = credentials.aws_client_parameters.model_dump(mode="json", exclude_defaults=True)
     config = client.pop("config", None) or {}
@@ -131,11 +131,11 @@ def s3_access(credentials: AwsCredentials | MinIOCredentials) -> S3Access:
             "aws_secret_access_key": credentials.minio_root_password.get_secret_value(),
             "region_name": credentials.region_name,
         }
-        return S3Access(session={k: v for k, v in session.items() if v}, client=client, config=config)
+        return AwsAccess(session={k: v for k, v in session.items() if v}, client=client, config=config)
     secret = credentials.aws_secret_access_key
     session = credentials.model_dump(include={"aws_access_key_id", "aws_session_token", "profile_name", "region_name"})
     session["aws_secret_access_key"] = secret.get_secret_value() if secret else None
-    return S3Access(
+    return AwsAccess(
         session={k: v for k, v in session.items() if v},
         client=client,
         config=config,

@@ -20,6 +20,7 @@ from prefect_finetune.blocks.targets import LOCAL, LOCAL_POOL, RemoteTarget
 from prefect_finetune.deployments.catalog import PREFECT_FILE
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.flows.job import job
+from prefect_finetune.targets.aws.template import OWN_VARIABLES
 
 
 def prefect_environment() -> dict[str, str]:
@@ -27,12 +28,15 @@ def prefect_environment() -> dict[str, str]:
     return {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
 
 
-def install_blocks() -> FinetuneStore:
-    """Register the block types, and make the configured store the default one."""
+def install_blocks() -> None:
     for name in blocks.__all__:
         getattr(blocks, name).register_type_and_schema(_sync=True)
     if not find(LocalTarget, LOCAL):
         save(LocalTarget(), LOCAL)
+
+
+def install_store() -> FinetuneStore:
+    """Make the configured store the default one."""
     wanted, default = FinetuneStore.from_setting(), find(FinetuneStore, DEFAULT_NAME)
     if wanted and (default is None or default.uri != wanted.uri):
         return save(wanted, DEFAULT_NAME)
@@ -75,7 +79,7 @@ def _ensure_pool(name: str, worker_type: str, template: dict[str, Any]) -> None:
             client.create_work_pool(WorkPoolCreate(name=name, type=worker_type, base_job_template=template))
             return
     have = pool.base_job_template.get("variables", {}).get("properties", {})
-    needed = {"resource_requirements", "shared_memory"} & template["variables"]["properties"].keys()
+    needed = OWN_VARIABLES.keys() & template["variables"]["properties"].keys()
     if pool.type != worker_type or needed - have.keys():
         raise InputError(
             f'The work pool "{name}" exists, but is not a {worker_type} pool that can run these jobs. '

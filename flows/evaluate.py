@@ -1,21 +1,18 @@
 """The evaluate step alone."""
 
-from typing import Any
-
 from prefect_finetune.blocks import FinetuneStore
-from prefect_finetune.flows.coordinator import carry_out, pin, place
-from prefect_finetune.flows.form import form_flow
+from prefect_finetune.flows.coordinator import Request, pin, place
+from prefect_finetune.flows.form import order_flow
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import DataSource, EvaluateParameters, Sampling, Scoring
+from prefect_finetune.spec.parameters import Budget, DataSource, EvaluateParameters, Sampling, Scoring
 from prefect_finetune.tasks import download
-from prefect_finetune.tasks.report import report
 
 
-@form_flow("evaluate", EvaluateParameters)
-def model(p: EvaluateParameters, store: FinetuneStore) -> dict[str, Any]:
+@order_flow("evaluate", EvaluateParameters)
+def model(p: EvaluateParameters, store: FinetuneStore) -> Request:
     """Score a stored, local or Hub model on a dataset."""
     target, execution = place(p)
     scored = pin(p, store)
     dataset = download(p.part(DataSource), p.part(Sampling), store)
     order = Order(dataset=dataset, model=scored, scoring=p.part(Scoring), execution=execution)
-    return report(order, carry_out(order, target, store), store)
+    return Request(order, p.part(Budget), target)

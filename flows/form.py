@@ -6,19 +6,23 @@ from typing import Annotated, Any, TypeVar
 
 from prefect import Flow
 from prefect.client.schemas.objects import State
-from prefect.states import Failed
+from prefect.states import Cancelled, Failed
 from pydantic import Field
 
+from prefect_finetune import errors
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.errors import FinetuneError
+from prefect_finetune.flows.coordinator import Request, carry_out
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.tasks.states import completed, in_working_folder
 
 G = TypeVar("G", bound=Group)
+R = TypeVar("R")
+Body = Callable[[G, FinetuneStore], R]
 
 
 class FormFlow(Flow[..., Any]):
     form: type[Group]
+    request: Body[Any, Request] | None = None
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return self.form.parse(parameters).model_dump()
@@ -38,21 +42,39 @@ def _signature(form: type[Group]) -> inspect.Signature:
     )
 
 
-def form_flow(name: str, form: type[G]) -> Callable[[Callable[[G, FinetuneStore], dict[str, Any]]], FormFlow]:
-    def decorate(body: Callable[[G, FinetuneStore], dict[str, Any]]) -> FormFlow:
-        def run(**values: Any) -> State[Any]:
-            try:
-                with in_working_folder():
-                    store = FinetuneStore.current()
-                    return completed(body(form.parse(values), store), store)
-            except FinetuneError as error:
-                return Failed(message=str(error), data=error)
+def ending_in_a_state(body: Callable[[FinetuneStore], dict[str, Any]]) -> State[Any]:
+    try:
+        with in_working_folder():
+            store = FinetuneStore.current()
+            return completed(body(store), store)
+    except errors.Cancelled as error:
+        return Cancelled(message=str(error), data=error)
+    except errors.FinetuneError as error:
+        return Failed(message=str(error), data=error)
 
-        for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-            setattr(run, attribute, getattr(body, attribute))
-        run.__signature__ = _signature(form)  # type: ignore[attr-defined]
-        flow = FormFlow(run, name=name, persist_result=False, result_serializer="json")
-        flow.form = form
+
+def _flow(name: str, form: type[G], named_as: Callable[..., Any], body: Body[G, dict[str, Any]]) -> FormFlow:
+    def run(**values: Any) -> State[Any]:
+        return ending_in_a_state(lambda store: body(form.parse(values), store))
+
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(run, attribute, getattr(named_as, attribute))
+    run.__signature__ = _signature(form)  # type: ignore[attr-defined]
+    flow = FormFlow(run, name=name, persist_result=False, result_serializer="json")
+    flow.form = form
+    return flow
+
+
+def form_flow(name: str, form: type[G]) -> Callable[[Body[G, dict[str, Any]]], FormFlow]:
+    return lambda body: _flow(name, form, body, body)
+
+
+def order_flow(name: str, form: type[G]) -> Callable[[Body[G, Request]], FormFlow]:
+    """A flow that carries out the request that its function makes. `plan` calls the same function."""
+
+    def decorate(request: Body[G, Request]) -> FormFlow:
+        flow = _flow(name, form, request, lambda p, store: carry_out(request(p, store), store))
+        flow.request = request
         return flow
 
     return decorate

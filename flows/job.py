@@ -1,17 +1,23 @@
 """The part of a run that needs the GPUs. On a remote target it is a flow run of its own."""
 
+import os
+import signal
+import threading
 from typing import Any
 
 from prefect import flow
 from prefect.client.schemas.objects import State
+from prefect.exceptions import TerminationSignal
 from prefect.states import Failed
 
 from prefect_finetune import __version__
 from prefect_finetune.blocks import FinetuneStore
-from prefect_finetune.errors import FinetuneError, TargetError
-from prefect_finetune.spec.orders import Order, Results
+from prefect_finetune.errors import FinetuneError, Interrupted, TargetError
+from prefect_finetune.launch import STOP_SECONDS
+from prefect_finetune.spec.orders import Order, Results, Tether
 from prefect_finetune.tasks import evaluate, fine_tune
 from prefect_finetune.tasks.dispatch import JOB_FLOW
+from prefect_finetune.tasks.pulse import Pulse
 from prefect_finetune.tasks.states import completed
 
 
@@ -22,17 +28,38 @@ def work(order: Order, store: FinetuneStore) -> Results:
     return Results(model=model, evaluation=evaluation)
 
 
+class _Watchdog:
+    """Ends this process when its coordinator says so or dies, by the same signal as a machine's notice."""
+
+    reason: str | None = None
+
+    def __call__(self, pulse: Pulse) -> None:
+        if self.reason is None and (pulse.silent or "stop" in pulse.heard):
+            self.reason = pulse.heard.get("stop", "Its coordinator gave no sign of life.")
+            last_resort = threading.Timer(STOP_SECONDS + 60, os._exit, [1])
+            last_resort.daemon = True
+            last_resort.start()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
 @flow(name=JOB_FLOW, persist_result=False, result_serializer="json")
-def job(order: dict[str, Any], store: str) -> State[Any]:
+def job(order: dict[str, Any], store: str, tether: dict[str, Any]) -> State[Any]:
     """Fine-tune and evaluate on this machine. Other runs start this; it is not meant to be started by hand."""
+    watchdog = _Watchdog()
     try:
         if order.get("version") != __version__:
             raise TargetError(
                 f"The image has prefect-finetune {__version__} and the coordinator {order.get('version')}. "
                 "Build and push the image again."
             )
-        block = FinetuneStore.named(store)
-        return completed(work(Order.model_validate(order), block), block)
+        block, tie = FinetuneStore.named(store), Tether.model_validate(tether)
+        with Pulse(block.opened, tie, "job", watchdog):
+            return completed(work(Order.model_validate(order).stopping_in(tie.seconds_allowed), block), block)
+    except TerminationSignal:
+        cause = watchdog.reason or "It was sent SIGTERM."
+        return Failed(name=Interrupted.__name__, message=f"The job stopped. {cause}")
     except FinetuneError as error:
         # The state's name tells the coordinator the kind of failure, even when the store is out of reach.
         return Failed(name=error.kind, message=str(error))
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # all that is left is to report

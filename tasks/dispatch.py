@@ -1,62 +1,168 @@
-"""Sending an order to a target's work pool, and following it to its end."""
+"""One attempt on a remote target: send an order to its work pool, follow it, and see that it ends."""
 
+import logging
 import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import cast
 
-from prefect.client.orchestration import SyncPrefectClient, get_client
+import httpx
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId, ArtifactFilterType
-from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.client.schemas.sorting import ArtifactSort
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelling
 
 from prefect_finetune.blocks.documents import name_of
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.blocks.targets import RemoteTarget
-from prefect_finetune.errors import TargetError, from_kind
-from prefect_finetune.spec.orders import Order, Results
+from prefect_finetune.errors import (
+    Cancelled,
+    FinetuneError,
+    Interrupted,
+    LimitReached,
+    MachineLost,
+    NoCapacity,
+    TargetError,
+    from_kind,
+)
+from prefect_finetune.spec.orders import Order, Results, Tether
+from prefect_finetune.spec.plans import Offer, describe_seconds
+from prefect_finetune.tasks.child import POLL_SECONDS, Child
 from prefect_finetune.tasks.monitor import Monitor, say
+from prefect_finetune.tasks.pulse import Pulse
 
 JOB_FLOW = "finetune-job"
-_POLL_SECONDS = 0.5
+_CANCELLED = (StateType.CANCELLING, StateType.CANCELLED)
 
 
-def dispatch(order: Order, target: RemoteTarget, store: FinetuneStore) -> Results:
-    try:
-        child = cast(
-            FlowRun,
-            run_deployment(
-                f"{JOB_FLOW}/{target.name}",
-                parameters={"order": order.model_dump(mode="json"), "store": name_of(store)},
-                job_variables=target.job_variables(order.execution.compute, store),
-                flow_run_name=f"{order.execution.flow_run}-job",
-                timeout=0,
-            ),
+class Dispatch:
+    def __init__(
+        self, client: SyncPrefectClient, target: RemoteTarget, store: FinetuneStore, folder: str, allowed: float | None
+    ) -> None:
+        self.client = client
+        self.target = target
+        self.store = store
+        self.tether = Tether(
+            folder=folder, token=uuid.uuid4().hex, silence_seconds=target.silence_seconds, seconds_allowed=allowed
         )
-    except ObjectNotFound:
-        raise TargetError(f'Target "{target.name}" has no work pool yet. Run `prefect-finetune up`.') from None
-    say(f"Sent to the work pool {target.pool} as the flow run {child.name}.")
-    with get_client(sync_client=True) as client:
+        self.pulse = Pulse(store.opened, self.tether, "coordinator")
+        self.child: Child | None = None
+        self._api_is_away = False
+
+    def run(self, order: Order, offer: Offer, number: int) -> Results:
+        self.target.require_room(offer)
+        self.pulse.says = {"target": self.target.name}
+        self.pulse.beat()
+        with self.pulse:
+            self.child = child = Child(
+                self.client, self._submit(order, offer, number), self.target.machines(self.tether.token)
+            )
+            try:
+                self.pulse.says["child"] = str(child.run.id)
+                say(f"Attempt {number}: {offer.name}, as the flow run {child.run.name} on {self.target.pool}.")
+                self._follow(child, order.execution.run_id)
+                child.wait_for_exit()
+                error = None if child.completed else self._verdict(child)
+            except FinetuneError as stop:
+                error = stop
+            except BaseException:
+                self._end(child, Cancelled("Its coordinator was stopped."))
+                raise
+            self._end(child, error)
+        self.store.opened.backend.delete(self.tether.folder)
+        if error and (isinstance(error, Cancelled) or not child.completed):
+            raise error
+        return Results.model_validate(child.state.result())
+
+    def _end(self, child: Child, error: FinetuneError | None) -> None:
+        self.pulse.says["stop"] = str(error)
+        child.end(error, lambda: self.pulse.silent)
+
+    def _submit(self, order: Order, offer: Offer, number: int) -> FlowRun:
+        parameters = {"order": order.model_dump(mode="json"), "tether": self.tether.model_dump()}
         try:
-            state = _follow(client, child, target)
-        except BaseException:
-            client.set_flow_run_state(child.id, Cancelling(message="Its coordinator stopped."))
-            raise
-    if state.is_completed():
-        return Results.model_validate(state.result())
-    raise from_kind(str(state.name), f"{child.name} ended as {state.name}: {state.message}")
+            run = run_deployment(
+                f"{JOB_FLOW}/{self.target.name}",
+                parameters=parameters | {"store": name_of(self.store)},
+                job_variables=self.target.job_variables(order.execution.compute, offer, self.store, self.tether.token),
+                flow_run_name=f"{order.execution.flow_run}-job-{number}",
+                idempotency_key=self.tether.token,
+                timeout=0,
+            )
+        except ObjectNotFound:
+            raise TargetError(f'Target "{self.target.name}" has no work pool yet. Run `prefect-finetune up`.') from None
+        return cast(FlowRun, run)
+
+    @contextmanager
+    def _despite_the_api(self) -> Iterator[None]:
+        try:
+            yield
+            self._api_is_away = False
+        except httpx.HTTPError as error:
+            if not self._api_is_away:
+                say(f"The Prefect API is out of reach ({error}); the job goes on.", logging.WARNING)
+            self._api_is_away = True
+
+    def _follow(self, child: Child, own_id: str | None) -> None:
+        """Return once the job or its container has ended. Raise if it should be ended."""
+        with Monitor(self.target.name) as monitor:
+            while True:
+                child.look()  # first, so that a state set just before the container stopped is seen
+                with self._despite_the_api():
+                    child.refresh()
+                    self._show(child, monitor.show)
+                    if child.state.type in _CANCELLED or is_cancelled(self.client, own_id):
+                        raise Cancelled("The run was cancelled. Run it again to resume from its last checkpoint.")
+                    if child.state.is_final() or child.stopped:
+                        return
+                    if child.state.is_scheduled() and child.waited > self.target.silence_seconds:
+                        self.target.live_workers()  # a live worker with a full queue is worth waiting for
+                self._require_progress(child)
+                time.sleep(POLL_SECONDS)
+
+    def _show(self, child: Child, show: Callable[[float, str], None]) -> None:
+        if not child.state.is_running():
+            show(0, "starting the container" if child.seconds else "waiting for a machine")
+            return
+        progress = ArtifactFilter(
+            flow_run_id=ArtifactFilterFlowRunId(any_=[child.run.id]), type=ArtifactFilterType(any_=["progress"])
+        )
+        for artifact in self.client.read_artifacts(artifact_filter=progress, sort=ArtifactSort.CREATED_DESC, limit=1):
+            show(cast(float, artifact.data) / 100, artifact.description or "")
+
+    def _require_progress(self, child: Child) -> None:
+        target, allowed = self.target, self.tether.seconds_allowed
+        if allowed is not None and child.seconds >= allowed:
+            raise LimitReached("The run has used up its max_cost or max_duration.")
+        if not child.seconds and child.provisioning > target.capacity_seconds:
+            raise NoCapacity(f"No machine came within {describe_seconds(target.capacity_seconds)}.")
+        if not self.pulse.heard and child.seconds > target.startup_seconds:
+            raise TargetError(
+                f"The job had a machine for {describe_seconds(target.startup_seconds)} and did not start. Read its "
+                "container's log, run `prefect-finetune target check`, or raise the target's startup_seconds."
+            )
+        if self.pulse.silent:
+            raise MachineLost(f"The job gave no sign of life for {describe_seconds(target.silence_seconds)}.")
+
+    @staticmethod
+    def _verdict(child: Child) -> FinetuneError:
+        state, sighting = child.state, child.sighting
+        message = (state.message or "").strip()
+        if state.is_failed() and state.name != Interrupted.__name__:
+            return from_kind(str(state.name), message)
+        if sighting and sighting.error:
+            return sighting.error
+        if child.run.start_time:
+            return MachineLost(
+                message if state.is_failed() else f"The job ended unexpectedly ({message or state.name})."
+            )
+        return child.machines.refusal(message or "its container ended before the job began.")
 
 
-def _follow(client: SyncPrefectClient, child: FlowRun, target: RemoteTarget) -> State[object]:
-    progress = ArtifactFilter(
-        flow_run_id=ArtifactFilterFlowRunId(any_=[child.id]), type=ArtifactFilterType(any_=["progress"])
-    )
-    with Monitor(target.name) as monitor:
-        while True:
-            state = client.read_flow_run(child.id).state
-            for artifact in client.read_artifacts(artifact_filter=progress, sort=ArtifactSort.CREATED_DESC, limit=1):
-                monitor.show(cast(float, artifact.data) / 100, artifact.description or "")
-            if state and state.is_final():
-                return state
-            time.sleep(_POLL_SECONDS)
+def is_cancelled(client: SyncPrefectClient, run_id: str | None) -> bool:
+    with suppress(ObjectNotFound):
+        return run_id is not None and client.read_flow_run(uuid.UUID(run_id)).state_type in _CANCELLED
+    return True

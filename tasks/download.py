@@ -10,6 +10,7 @@ from prefect_finetune.data.tables import write_dataset
 from prefect_finetune.keys import download_key
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.jobs import Key
+from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import DataSource, Sampling
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef
 from prefect_finetune.store import Artifact
@@ -39,7 +40,11 @@ def download(source: DataSource | None, sampling: Sampling, store: FinetuneStore
     else:
         key = download_key(data.objective.task, data.content, sampling)
         artifact, cached = find_or_make(
-            store.opened, key, make, lambda hit: f"the data is unchanged since dataset {hit.id}.", refresh
+            store.opened,
+            key,
+            make,
+            lambda hit: f"the data is unchanged since dataset {hit.id}.",
+            Execution(refresh=refresh),
         )
     info = DatasetInfo.model_validate(artifact.details["info"])
     return DatasetRef(id=artifact.id, uri=artifact.uri, cached=cached, info=info)

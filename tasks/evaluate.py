@@ -41,15 +41,15 @@ def evaluate(
             hardware=local_hardware(execution.compute, execution.emulate_gpus),
             model=on_this_machine(source, hub_token()),
             scoring=scoring,
+            run_id=execution.run_id,
         )
-        return store.opened.load(run_job("evaluate", job, store, lock_lost)["path"])
+        return store.opened.load(run_job("evaluate", job, store, lock_lost, execution.stop_at)["path"])
 
     artifact, cached = find_or_make(
         store.opened,
         evaluate_key(dataset.id, source, scoring),
         make,
         lambda _: "this model was already scored on these rows.",
-        execution.refresh,
-        execution.rehearsal,
+        execution,
     )
     return EvaluationRef(id=artifact.id, uri=artifact.uri, cached=cached, **artifact.details)

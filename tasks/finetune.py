@@ -34,15 +34,18 @@ def fine_tune(
             recipe=recipe,
             checkpointing=execution.checkpointing,
             flow_run=execution.flow_run,
+            run_id=execution.run_id,
         )
-        result = run_job("fine-tune", job, store, lock_lost)
+        result = run_job("fine-tune", job, store, lock_lost, execution.stop_at)
         trained_now.update(result["training"])
         return store.opened.load(result["path"])
 
     key = finetune_key(dataset.id, base, recipe)
-    artifact, cached = find_or_make(store.opened, key, make, _explain_hit, execution.refresh, execution.rehearsal)
+    artifact, cached = find_or_make(store.opened, key, make, _explain_hit, execution)
     training = Training.model_validate(trained_now or artifact.details["training"])
-    return ModelRef(id=artifact.id, uri=artifact.uri, cached=cached, training=training)
+    return ModelRef(
+        id=artifact.id, uri=artifact.uri, cached=cached, training=training, workload=artifact.details["workload"]
+    )
 
 
 def _explain_hit(model: Artifact) -> str:

@@ -49,6 +49,7 @@ class Monitor:
             disable=not console.is_terminal,
             redirect_stdout=False,
             refresh_per_second=4,
+            transient=True,
         )
         self._line = self._bar.add_task("starting", total=None)
         self._artifact: UUID | None = None

@@ -5,11 +5,11 @@ from pathlib import Path
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.models import model_files, on_this_machine
-from prefect_finetune.keys import stage_key
+from prefect_finetune.keys import check_key, stage_key
 from prefect_finetune.spec.jobs import CheckJob, Key
-from prefect_finetune.spec.orders import Order
+from prefect_finetune.spec.orders import Execution, Order
 from prefect_finetune.spec.parameters import Scoring
-from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.spec.references import ModelSource, Workload
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.index import point
 from prefect_finetune.tasks.cache import find, find_or_make
@@ -22,13 +22,19 @@ def _from_store(model: ModelSource, staged: Artifact) -> ModelSource:
 
 
 @step("check")
-def check(order: Order, store: FinetuneStore) -> None:
-    """Find the order's mistakes in a CPU process that loads no weights."""
-    staged = find(store.opened, stage_key(order.model), refresh=False).artifact
-    model = _from_store(order.model, staged) if staged else on_this_machine(order.model, hub_token(), weights=False)
+def check(order: Order, store: FinetuneStore) -> Workload:
+    """Find the order's mistakes, and its size, in a CPU process that loads no weights."""
     scoring = Scoring(max_length=order.recipe.max_length) if order.recipe else order.scoring
-    job = CheckJob(store=store.uri, dataset=order.dataset, model=model, scoring=scoring, needs_head=not order.recipe)
-    run_job("check", job, store)
+    path = f"checks/{check_key(order.dataset.id, order.model, scoring, not order.recipe).digest}.json"
+    if not (passed := store.opened.read_record(path)):
+        staged = find(store.opened, stage_key(order.model), Execution()).artifact
+        model = _from_store(order.model, staged) if staged else on_this_machine(order.model, hub_token(), weights=False)
+        job = CheckJob(
+            store=store.uri, dataset=order.dataset, model=model, scoring=scoring, needs_head=not order.recipe
+        )
+        passed = run_job("check", job, store)
+        store.opened.write_record(path, passed)
+    return Workload.model_validate(passed)
 
 
 @step("stage")
@@ -44,5 +50,7 @@ def stage(model: ModelSource, store: FinetuneStore) -> ModelSource:
         point(store.opened, key, artifact)
         return artifact
 
-    staged, _ = find_or_make(store.opened, stage_key(model), make, lambda _: f"{model.name} is already in the store.")
+    staged, _ = find_or_make(
+        store.opened, stage_key(model), make, lambda _: f"{model.name} is already in the store.", Execution()
+    )
     return _from_store(model, staged)

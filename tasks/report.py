@@ -12,6 +12,7 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.spec.orders import Order, Results
 from prefect_finetune.spec.references import TRAINING_FILE, DatasetRef, History, ModelRef
 from prefect_finetune.store.index import name_run
+from prefect_finetune.targets.ledger import Ledger
 from prefect_finetune.tasks.curves import loss_curve
 from prefect_finetune.tasks.summary import score_rows, summary_markdown
 
@@ -21,7 +22,7 @@ def report_dataset(dataset: DatasetRef, store: FinetuneStore) -> dict[str, Any]:
     return _summarised(_dataset_result(dataset))
 
 
-def report(order: Order, results: Results, store: FinetuneStore) -> dict[str, Any]:
+def report(order: Order, results: Results, ledger: Ledger, store: FinetuneStore) -> dict[str, Any]:
     model, evaluation = results.model, results.evaluation
     name_run(store.opened, str(flow_run.name), f"models/{model.id}" if model else f"evaluations/{evaluation.id}")
     result = _dataset_result(order.dataset)
@@ -34,6 +35,8 @@ def report(order: Order, results: Results, store: FinetuneStore) -> dict[str, An
         "evaluation": evaluation.brief() | {"rows": evaluation.predictions},
         "metrics": evaluation.metrics,
         "baseline": evaluation.baseline,
+        "attempts": [attempt.model_dump() for attempt in ledger.attempts],
+        "spend": ledger.spend.model_dump(),
     }
     if rows := score_rows(result):
         description = "Scores, beside always giving the most common training label (for a regression, the mean)"

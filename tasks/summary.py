@@ -1,9 +1,9 @@
-"""A run's result in words, for the terminal and the UI alike."""
+"""A run's plan and result in words, for the terminal and the UI alike."""
 
 import re
-from datetime import timedelta
 from typing import Any
 
+from prefect_finetune.spec.plans import Attempt, Plan, Quote, Spend, describe_dollars, describe_seconds
 from prefect_finetune.spec.references import Training, describe_figure
 
 
@@ -35,10 +35,13 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
     if "training" in result:
         training = Training.model_validate(result["training"])
         resumed = f", resumed from step {training.resumed_from_step:,}" if training.resumed_from_step else ""
-        duration = timedelta(seconds=round(training.seconds))
+        duration = describe_seconds(training.seconds)
         lines["Training"] = (
             f"{training.steps:,} steps in {duration} on {training.hardware}{resumed}{cached(result['model'])}"
         )
+    attempts = result.get("attempts", [])
+    if len(attempts) > 1 or any(attempt["flow_run"] for attempt in attempts):
+        lines["Used"] = describe_spend(Spend.model_validate(result["spend"]), len(attempts))
     if evaluation := result.get("evaluation"):
         unscored = [split for split in evaluation["rows"] if split not in result["metrics"]]
         note = f" ({', '.join(unscored)}: no labels, so no score)" if unscored else ""
@@ -51,7 +54,97 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
 
 
 def summary_markdown(result: dict[str, Any]) -> str:
-    return "\n".join(f"- **{name}:** {_literal(text)}" for name, text in facts(result).items())
+    return _bullets(facts(result))
+
+
+def describe_spend(spend: Spend, attempts: int) -> str:
+    dollars = spend.estimated_dollars
+    return (
+        f"{attempts} attempt{'s' * (attempts != 1)}, {describe_seconds(spend.machine_seconds)} on machines, "
+        f"{describe_seconds(spend.gpu_seconds)} of GPU time, "
+        + ("at an unknown price" if dollars is None else f"an estimated {describe_dollars(dollars)}")
+    )
+
+
+def describe_quote(quote: Quote) -> str:
+    return (
+        f"{quote.name}, price per hour {describe_dollars(quote.price)}, estimated time "
+        f"{describe_seconds(quote.estimated_seconds)}, estimated total {describe_dollars(quote.estimated_dollars)}"
+    )
+
+
+def attempt_rows(attempts: list[Attempt]) -> list[dict[str, str]]:
+    return [
+        {
+            "attempt": str(number),
+            "machine": attempt.offer.name,
+            "per hour": describe_dollars(attempt.offer.price),
+            "waited": describe_seconds(attempt.waited),
+            "ran": describe_seconds(attempt.seconds),
+            "ended": attempt.ended,
+            "reason": attempt.reason,
+        }
+        for number, attempt in enumerate(attempts, start=1)
+    ]
+
+
+def plan_facts(plan: Plan) -> dict[str, str]:
+    lines = {"Target": f"{plan.target}, " + (f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}" if plan.gpus else "no GPU")}
+    lines["Cached"] = ", ".join(f"{name} {'yes' if hit else 'no'}" for name, hit in plan.cached.items())
+    if not plan.has_work:
+        return lines | {"Work": "none, so no machine would start"}
+    resumed = f", from the checkpoint of step {plan.resumes_from_step:,}" if plan.resumes_from_step else ""
+    lines["Work"] = f"{plan.steps:,} steps{resumed}, then scoring" if plan.steps else "scoring"
+    if plan.least_gpu_memory_mib:
+        lines["Memory"] = f"{_gib(plan.least_gpu_memory_mib)} on each GPU, and more for activations"
+    return lines
+
+
+def offer_rows(plan: Plan) -> list[dict[str, str]]:
+    return [
+        {
+            "instance": offer.instance,
+            "zones": ",".join([*offer.zones[:1], *(zone[-1] for zone in offer.zones[1:])]),
+            "GPUs": f"{offer.gpus} x {offer.gpu} {_gib(offer.gpu_memory_mib)}".strip() if offer.gpu else "",
+            "vCPUs": str(offer.vcpus or ""),
+            "RAM": _gib(offer.memory_mib),
+            "spot": "yes" if offer.spot else "no",
+            "per hour": describe_dollars(offer.price),
+            "est. time": describe_seconds(offer.estimated_seconds),
+            "est. total": describe_dollars(offer.estimated_dollars),
+            "estimate from": offer.basis,
+        }
+        for offer in plan.offers
+    ]
+
+
+def plan_notes(plan: Plan) -> list[str]:
+    unpriced = {offer.unpriced_because for offer in plan.offers if offer.price is None and offer.zones}
+    return [
+        *plan.notes,
+        *(f"A price is unknown: {cause}." for cause in unpriced),
+        *(f"Not {name}: {reason}." for name, reason in plan.rejected.items()),
+        *(f"{found.check} ({found.status}): {found.message}" for found in plan.findings if found.status != "ok"),
+    ]
+
+
+def plan_markdown(plan: Plan) -> str:
+    rows = offer_rows(plan)
+    table = [list(rows[0]), ["---"] * len(rows[0]), *(map(_literal, row.values()) for row in rows)] if rows else []
+    parts = [
+        _bullets(plan_facts(plan)),
+        "\n".join(f"| {' | '.join(cells)} |" for cells in table),
+        "\n".join(f"- {_literal(note)}" for note in plan_notes(plan)),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _gib(mib: int | None) -> str:
+    return "" if mib is None else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"
+
+
+def _bullets(lines: dict[str, str]) -> str:
+    return "\n".join(f"- **{name}:** {_literal(text)}" for name, text in lines.items())
 
 
 def _literal(text: str) -> str:

@@ -9,6 +9,8 @@ import pytest
 from tests.support import samples, servers
 from tests.support.bench import Bench, run_here
 
+pytest_plugins = ["tests.support.drills"]
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
@@ -55,13 +57,13 @@ def prefect_url(tmp_path_factory):
 def api(prefect_url, monkeypatch):
     """A client of the server that this process and its children use."""
     from prefect.client.orchestration import get_client
-    from prefect.logging.handlers import APILogHandler
+    from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     monkeypatch.setenv("PREFECT_API_URL", prefect_url)
     with temporary_settings({PREFECT_API_URL: prefect_url}), get_client(sync_client=True) as client:
         yield client
-        APILogHandler.flush()
+        APILogWorker.drain_all()
 
 
 @pytest.fixture

@@ -33,7 +33,8 @@ def test_every_glue_task(glue, request, tmp_path, task, rows):
     result = glue(task=task, data=str(folder), max_train_rows=32, max_eval_rows=16)
 
     kinds = ["_matched", "_mismatched"] if task == "mnli" else [""]
-    assert list(result["metrics"]) == [f"validation{kind}" for kind in kinds]
+    labelled_test = ["test"] if (task, rows) == ("mrpc", "real") else []  # the one that GLUE publishes
+    assert list(result["metrics"]) == [f"validation{kind}" for kind in kinds] + labelled_test
     for figures in result["metrics"].values():
         assert figures.keys() == {"rows", "loss", *OFFICIAL[task]}
         assert figures["rows"] == 16

@@ -44,6 +44,9 @@ def test_lists(spelling):
         (["lr=NaN"], "lr: NaN is not valid"),
         (["model="], 'model: "" is not valid: it is empty'),
         (["gpus=2", "processes=2"], "processes: each GPU gets one process"),
+        (["max_duration=90"], "max_duration: 90 is not valid: give a length of time with its unit"),
+        (["max_duration=1w"], 'max_duration: "1w" is not valid'),
+        (["gpus=0", "gpu_type=A100"], "gpu_type: this run uses no GPU"),
         (["gpus"], '"gpus" is not a parameter. Write it as NAME=VALUE.'),
     ],
 )

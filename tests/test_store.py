@@ -11,7 +11,7 @@ import pytest
 
 from prefect_finetune.errors import DamagedArtifact, DiskFull, InputError, StoreError
 from prefect_finetune.spec.jobs import Key
-from prefect_finetune.store import S3Access, open_store
+from prefect_finetune.store import AwsAccess, open_store
 from prefect_finetune.store.artifacts import FileEntry, content_id, files_in
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.index import look_up, name_run, point, resolve
@@ -117,7 +117,7 @@ def test_two_checkpoints_are_kept(opened, files, tmp_path):
     checkpoints = Checkpoints(opened, KEY)
     for step in (9, 10, 11):
         checkpoints.save(step, files)
-    assert [name[:9] for name in opened.backend.folders("checkpoints/abc")] == ["000000010", "000000011"]
+    assert {name[:9] for name in opened.backend.sizes("checkpoints/abc")} == {"000000010", "000000011"}
     assert Checkpoints(opened, KEY).fetch_newest(tmp_path / "out", pytest.fail) == 11
 
 
@@ -172,11 +172,11 @@ def test_a_full_disk_is_named_and_nothing_is_half_published(tmp_path, files, mon
 
 def test_s3_failures_name_their_cause(s3_url):
     for uri, access, message in [
-        ("s3://tests/x", S3Access(client={"endpoint_url": NOWHERE}), "Could not connect"),
-        ("s3://absent/x", S3Access(client={"endpoint_url": s3_url}), "Create the bucket"),
+        ("s3://tests/x", AwsAccess(client={"endpoint_url": NOWHERE}), "Could not connect"),
+        ("s3://absent/x", AwsAccess(client={"endpoint_url": s3_url}), "Create the bucket"),
         (
             "s3://tests/x",
-            S3Access(
+            AwsAccess(
                 session={"aws_access_key_id": "testkey", "aws_secret_access_key": "wrong"},
                 client={"endpoint_url": s3_url},
             ),
@@ -185,3 +185,11 @@ def test_s3_failures_name_their_cause(s3_url):
     ]:
         with pytest.raises(StoreError, match=f"Cannot use the store at {uri}.*{message}"):
             look_up(open_store(uri, access.model_copy(update={"config": {"retries": {"max_attempts": 0}}})), [KEY])
+
+
+def test_cleared_checkpoints_leave_no_trace(opened, files, tmp_path):
+    checkpoints = Checkpoints(opened, KEY)
+    checkpoints.save(5, files)
+    assert checkpoints.newest_step() == 5
+    checkpoints.clear()
+    assert (checkpoints.newest_step(), checkpoints.fetch_newest(tmp_path / "out", pytest.fail)) == (0, None)

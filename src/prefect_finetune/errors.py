@@ -51,7 +51,23 @@ class OutOfMemory(FinetuneError):
 
 
 class Interrupted(FinetuneError):
-    """The job stopped on request or lost its machine. Running it again resumes it."""
+    """The job was stopped by a signal. Running it again resumes it."""
+
+
+class Cancelled(FinetuneError):
+    """A person cancelled the run, or declined its plan."""
+
+
+class LimitReached(FinetuneError):
+    """The run used up its `max_cost` or `max_duration`. Running it again continues it."""
+
+
+class MachineLost(FinetuneError):
+    """A remote job's machine or container went away."""
+
+
+class NoCapacity(FinetuneError):
+    """A target had no machine to give."""
 
 
 class EngineCrash(FinetuneError):
@@ -65,7 +81,7 @@ class TargetError(FinetuneError):
 def from_kind(kind: str, message: str) -> FinetuneError:
     """Rebuild an error that another process reported."""
     kinds = {cls.__name__: cls for cls in FinetuneError.__subclasses__()}
-    return kinds.get(kind, FinetuneError)(message)
+    return kinds.get(kind, EngineCrash)(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

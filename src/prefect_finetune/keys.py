@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.spec.jobs import Key
+from prefect_finetune.spec.orders import Order
 from prefect_finetune.spec.parameters import Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
 
 # Raise a stage's version when the same inputs come to give a different result.
-VERSIONS = {"download": 1, "stage": 1, "fine-tune": 1, "evaluate": 1}
+VERSIONS = {"download": 1, "stage": 1, "check": 1, "fine-tune": 1, "evaluate": 1}
 
 
 def digest(value: Any) -> str:
@@ -48,6 +49,19 @@ def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe) -> Key:
 def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring) -> Key:
     values = scoring.model_dump() | {"max_length": scoring.max_length or model.max_length}
     return _key("evaluate", dataset=dataset_id, **stage_key(model).inputs, **values)
+
+
+def check_key(dataset_id: str, model: ModelSource, scoring: Scoring, needs_head: bool) -> Key:
+    return _key("check", needs_head=needs_head, **evaluate_key(dataset_id, model, scoring).inputs)
+
+
+def work_key(order: Order) -> Key:
+    """The key that an order's first task works under, which names its checkpoints too."""
+    if order.recipe:
+        key = finetune_key(order.dataset.id, order.model, order.recipe)
+    else:
+        key = evaluate_key(order.dataset.id, order.model, order.scoring)
+    return candidates(key, order.execution.rehearsal)[0]
 
 
 def candidates(key: Key, rehearsal: bool) -> list[Key]:

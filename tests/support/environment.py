@@ -14,7 +14,7 @@ NOWHERE = "http://127.0.0.1:9"
 STORE = "PREFECT_INTEGRATIONS_FINETUNE_STORE"
 EMULATE_GPUS = "PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS"
 
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"))]:
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DOCKER_"))]:
     del os.environ[name]
 
 os.environ.update(
@@ -25,6 +25,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    DOCKER_HOST=NOWHERE.replace("http", "tcp"),
     DO_NOT_TRACK="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     HF_HUB_DISABLE_TELEMETRY="1",

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from prefect_finetune import __version__
+from prefect_finetune.cli import aws_commands
 from prefect_finetune.cli.options import json_option, parameter_option, parse_parameters
 from prefect_finetune.cli.output import reporting
 
@@ -13,6 +14,9 @@ from prefect_finetune.cli.output import reporting
 @click.version_option(__version__)
 def main() -> None:
     """Fine-tune Hugging Face models on your own machines, with Prefect."""
+
+
+main.add_command(aws_commands.aws)
 
 
 @main.command()
@@ -35,8 +39,25 @@ def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) ->
 
 
 @main.command()
+@click.argument("name")
+@parameter_option
+@json_option
+def plan(name: str, parameters: tuple[str, ...], as_json: bool) -> None:
+    """Show a run's checks, cache hits, machines and estimated cost. It trains nothing and rents nothing.
+
+    \b
+    prefect-finetune plan glue -p gpus=2 -p max_price=4
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.run import show_plan
+
+        show_plan(name, parse_parameters(parameters), output)
+
+
+@main.command()
+@click.option("--target", "targets", multiple=True, help="Run only this target's worker, beside the local one.")
 @click.option("--port", type=click.IntRange(1, 65535), help="The server's port on loopback. [default: 4200]")
-def up(port: int | None) -> None:
+def up(port: int | None, targets: tuple[str, ...]) -> None:
     """Start a Prefect server (or use PREFECT_API_URL), install the deployments and run the workers.
 
     Then, in another terminal: prefect deployment run finetune/glue --param gpus=2
@@ -44,7 +65,7 @@ def up(port: int | None) -> None:
     with reporting(as_json=False) as output:
         from prefect_finetune.cli.up import serve
 
-        serve(port, output)
+        serve(port, targets, output)
 
 
 @main.command()
@@ -93,6 +114,17 @@ def target_ls(as_json: bool) -> None:
         from prefect_finetune.cli.targets import list_all
 
         list_all(output)
+
+
+@target.command("check")
+@click.argument("name", required=False)
+@json_option
+def target_check(name: str | None, as_json: bool) -> None:
+    """Find what would fail a run on a target, without renting anything. With no name: that of GPU runs."""
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.targets import check
+
+        check(name, output)
 
 
 @target.command("rm")

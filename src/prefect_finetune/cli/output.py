@@ -6,16 +6,25 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, causes, naming_full_disks
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
     stream: TextIO
     as_json: bool
+    partial: dict[str, Any] = field(default_factory=dict)
+    """What a command found before it failed, which the JSON object keeps beside the error."""
+
+    def aside(self, text: str) -> None:
+        print(text, file=sys.stderr, flush=True)
+
+    def facts(self, lines: dict[str, str]) -> None:
+        for title, text in lines.items():
+            self.line(f"{title + ':':<13}{text}")
 
     def line(self, text: str = "") -> None:
         print(text, file=sys.stderr if self.as_json else self.stream, flush=True)
@@ -56,7 +65,7 @@ def reporting(as_json: bool) -> Iterator[Output]:
         except BaseException as error:
             known = _expected(error)
             kind, message = (known.kind, str(known)) if known else (type(error).__name__, str(error))
-            output.result({"error": {"kind": kind, "message": message}})
+            output.result(output.partial | {"error": {"kind": kind, "message": message}})
             if known is None:
                 raise
             print(f"Error: {known}", file=sys.stderr)

@@ -1,15 +1,25 @@
-"""`run`: a deployment's flow, in this process."""
+"""`run` and `plan`: a deployment's flow, in this process."""
 
 import logging
 import os
+import sys
 import warnings
 from typing import Any
+
+import click
+from prefect.settings import get_current_settings
 
 from prefect_finetune.cli.output import Output
 from prefect_finetune.cli.server import prefect_api
 from prefect_finetune.deployments.catalog import find_deployment
+from prefect_finetune.errors import InputError
+from prefect_finetune.flows.form import FormFlow
+from prefect_finetune.flows.plan import plan as plan_flow
+from prefect_finetune.spec.plans import Plan
+from prefect_finetune.tasks.confirm import asker
 from prefect_finetune.tasks.monitor import console
-from prefect_finetune.tasks.summary import facts, score_rows
+from prefect_finetune.tasks.plan import require_feasible
+from prefect_finetune.tasks.summary import facts, offer_rows, plan_facts, plan_notes, score_rows
 
 
 class _Terminal(logging.Handler):
@@ -42,16 +52,52 @@ def _set_up_logging(verbose: bool) -> None:
         disable_progress_bars()
 
 
-def run_flow(name: str, values: dict[str, Any], output: Output, verbose: bool) -> None:
+def _print_plan(plan: Plan, output: Output) -> None:
+    output.line()
+    output.facts(plan_facts(plan))
+    if rows := offer_rows(plan):
+        output.line()
+        output.table(rows)
+    if notes := plan_notes(plan):
+        output.line("\n" + "\n".join(notes))
+
+
+def _ask_here(plan: Plan) -> bool:
+    _print_plan(plan, Output(sys.stderr, as_json=False))
+    try:
+        return click.confirm("Start?", err=True)
+    except click.Abort:
+        return False
+
+
+def _prepare(name: str, values: dict[str, Any], verbose: bool) -> tuple[FormFlow, dict[str, Any]]:
     deployment = find_deployment(name)
     parameters = deployment.flow.validate_parameters(deployment.parameters | values)
     _set_up_logging(verbose)
+    return deployment.flow, parameters
+
+
+def run_flow(name: str, values: dict[str, Any], output: Output, verbose: bool) -> None:
+    flow, parameters = _prepare(name, values, verbose)
+    if sys.stdin and sys.stdin.isatty():
+        asker.set(_ask_here)
+    elif parameters.get("confirm") and not get_current_settings().api.url:
+        raise InputError("confirm: there is neither a terminal nor a Prefect UI to ask in. Leave it out.")
     with prefect_api():
-        result = deployment.flow(**parameters)
+        result = flow(**parameters)
     output.line()
     if rows := score_rows(result):
         output.table(rows)
         output.line()
-    for title, text in facts(result).items():
-        output.line(f"{title + ':':<13}{text}")
+    output.facts(facts(result))
     output.result(result)
+
+
+def show_plan(name: str, values: dict[str, Any], output: Output) -> None:
+    flow, parameters = _prepare(name, values, verbose=False)
+    with prefect_api():
+        output.partial = plan_flow(flow, parameters)
+    plan = Plan.model_validate(output.partial)
+    _print_plan(plan, output)
+    require_feasible(plan)
+    output.result(output.partial)

@@ -1,29 +1,32 @@
-"""`target add`, `target ls` and `target rm`."""
+"""`target add`, `target ls`, `target check` and `target rm`."""
 
 import re
+import uuid
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect_aws import AwsCredentials
 from pydantic import ValidationError
 
+from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.blocks.choice import KINDS, choose_target, saved_targets
 from prefect_finetune.blocks.documents import find, save
-from prefect_finetune.blocks.targets import KINDS, LOCAL, LOCAL_POOL, RemoteTarget, Target, saved_targets
+from prefect_finetune.blocks.targets import LOCAL, RemoteTarget, Target
 from prefect_finetune.cli.output import Output
 from prefect_finetune.cli.server import prefect_api
 from prefect_finetune.deployments.install import install_target
-from prefect_finetune.errors import InputError, suggest
+from prefect_finetune.errors import InputError, TargetError, suggest
 from prefect_finetune.spec.fields import explain
+from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.targets.findings import finding
 from prefect_finetune.tasks.dispatch import JOB_FLOW
+
+TargetT = TypeVar("TargetT", bound=Target)
 
 
 def add(kind: str, name: str, values: dict[str, Any], output: Output) -> None:
-    if not re.fullmatch(r"[a-z0-9-]+", name) or (name == LOCAL and kind != LOCAL):
-        raise InputError(
-            f'"{name}" cannot name this target. Use lower-case letters, digits and dashes, and not "local".'
-        )
     block = KINDS[kind]
     for field in values.keys() - block.model_fields.keys():
         raise InputError(f'"{field}" is not a field of {kind} targets. {suggest(field, block.model_fields)}')
@@ -39,11 +42,20 @@ def add(kind: str, name: str, values: dict[str, Any], output: Output) -> None:
     output.result(_describe(target))
 
 
-def save_target(block: type[Target], name: str, values: dict[str, Any]) -> Target:
+def require_free_name(block: type[Target], name: str) -> None:
+    if not re.fullmatch(r"[a-z0-9-]+", name) or (name == LOCAL and block.kind != LOCAL):
+        raise InputError(
+            f'"{name}" cannot name this target. Use lower-case letters, digits and dashes, and not "local".'
+        )
+    for other in saved_targets():
+        if other.name == name and type(other) is not block:
+            raise InputError(f'"{name}" is a {other.kind} target. Remove it first, or choose another name.')
+
+
+def save_target(block: type[TargetT], name: str, values: dict[str, Any]) -> TargetT:
     """Create a target or change the given fields of it, with its pool and deployment."""
-    others = [other for other in saved_targets() if (type(other), other.name) != (block, name)]
-    if clash := [other for other in others if other.name == name]:
-        raise InputError(f'"{name}" is a {clash[0].kind} target. Remove it first, or choose another name.')
+    require_free_name(block, name)
+    others = [other for other in saved_targets() if other.name != name]
     if existing := find(block, name):
         values = {field: getattr(existing, field) for field in block.model_fields} | values
     elif issubclass(block, RemoteTarget):
@@ -66,6 +78,25 @@ def list_all(output: Output) -> None:
         [{k: "" if v in (None, False) else "yes" if v is True else str(v) for k, v in t.items()} for t in targets]
     )
     output.result({"targets": targets})
+
+
+def check(name: str | None, output: Output) -> None:
+    with prefect_api():
+        target, store = choose_target(Compute(target=name, gpus=1)), FinetuneStore.current()
+
+        def write_and_read() -> str:
+            path = f"checks/{uuid.uuid4().hex}.probe"
+            store.opened.backend.write(path, b"")
+            store.opened.backend.read(path)
+            store.opened.backend.delete(path)
+            return store.uri
+
+        findings = [finding("store", write_and_read), *target.findings(store, thorough=True)]
+    output.table([found.model_dump() for found in findings])
+    output.partial = {"target": target.name, "findings": [found.model_dump() for found in findings]}
+    if failed := [found.check for found in findings if found.status == "failed"]:
+        raise TargetError(f'The target "{target.name}" is not ready. Failed: {", ".join(failed)}.')
+    output.result(output.partial)
 
 
 def remove(name: str, output: Output) -> None:
@@ -92,7 +123,7 @@ def _describe(target: Target) -> dict[str, Any]:
     return {
         "name": target.name,
         "kind": target.kind,
-        "work_pool": target.pool if isinstance(target, RemoteTarget) else LOCAL_POOL,
+        "work_pool": target.pool,
         "max_gpus": target.max_gpus,
         "default_for_gpus": _is_default(target),
     }

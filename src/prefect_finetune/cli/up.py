@@ -3,23 +3,26 @@
 import logging
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import httpx
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from prefect_finetune.blocks.targets import LOCAL_POOL, RemoteTarget, saved_targets
+from prefect_finetune.blocks.choice import saved_targets
+from prefect_finetune.blocks.targets import LOCAL_POOL, RemoteTarget
 from prefect_finetune.cli.output import Output
 from prefect_finetune.cli.server import answers, loopback_api, own_server, require_configured_api
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.deployments.install import (
     install_blocks,
     install_deployments,
+    install_store,
     install_target,
     prefect_environment,
 )
-from prefect_finetune.errors import FinetuneError, InputError, TargetError
+from prefect_finetune.errors import FinetuneError, InputError, TargetError, suggest
 from prefect_finetune.launch.processes import start_tethered, stop_trees
 from prefect_finetune.settings import PREFIX, current_settings
 from prefect_finetune.targets.container import is_loopback
@@ -32,11 +35,12 @@ _STOP_SECONDS = 30
 class Workers:
     """One worker per pool. Targets added later get theirs too, and one that dies is started again."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, only: tuple[str, ...], output: Output) -> None:
+        self.only = only
         self.output = output
         self.running: dict[str, subprocess.Popen[bytes]] = {}
         self._installed: set[tuple[str, str]] = set()
-        self._complaint = ""
+        self._complaints: set[str] = set()
 
     def _keep_running(self, pool: str, extra: dict[str, str]) -> None:
         if worker := self.running.get(pool):
@@ -44,7 +48,7 @@ class Workers:
                 return
             self.output.line(f"The worker of {pool} ended with status {worker.returncode}; starting it again.")
         settings = current_settings()
-        environment = {"PREFECT_WORKER_QUERY_SECONDS": "1"} | extra | prefect_environment()
+        environment = {"PREFECT_WORKER_QUERY_SECONDS": "1"} | prefect_environment() | extra
         # Flow runs start in a temporary folder, so they would miss relative paths and a prefect.toml here.
         environment[f"{PREFIX}BASE_FOLDER"] = str(settings.base_folder.resolve())
         environment[f"{PREFIX}EMULATE_GPUS"] = str(settings.emulate_gpus)
@@ -53,23 +57,29 @@ class Workers:
         arguments = ["worker", "start", "--pool", pool, "--install-policy", "never"]
         self.running[pool] = start_tethered("prefect", arguments, environment)
 
+    def _tend_target(self, target: RemoteTarget) -> None:
+        if (target.name, target.pool) not in self._installed:
+            install_target(target)
+            self._installed.add((target.name, target.pool))
+        self._keep_running(target.pool, target.worker_environment())
+
+    @contextmanager
+    def _complaining(self) -> Iterator[None]:
+        """A half-edited block or a busy API must not take running jobs, or other targets, down."""
+        try:
+            yield
+        except (FinetuneError, httpx.HTTPError) as error:
+            if str(error) not in self._complaints:
+                self._complaints.add(str(error))
+                self.output.line(f"Warning: {error}")
+
     def tend(self) -> None:
         self._keep_running(LOCAL_POOL, {})
-        for target in saved_targets():
-            if isinstance(target, RemoteTarget):
-                if (target.name, target.pool) not in self._installed:
-                    install_target(target)
-                    self._installed.add((target.name, target.pool))
-                self._keep_running(target.pool, target.worker_environment())
-
-    def keep_tending(self) -> None:
-        """As `tend`, but a half-edited block or a busy API must not take running jobs down."""
-        try:
-            self.tend()
-        except (FinetuneError, httpx.HTTPError) as error:
-            if str(error) != self._complaint:
-                self._complaint = str(error)
-                self.output.line(f"Warning: {error}")
+        with self._complaining():
+            for target in saved_targets():
+                if isinstance(target, RemoteTarget) and (not self.only or target.name in self.only):
+                    with self._complaining():
+                        self._tend_target(target)
 
     def stop(self) -> None:
         stop_trees(list(self.running.values()), _STOP_SECONDS)
@@ -92,13 +102,17 @@ def _connect(port: int | None, stack: ExitStack) -> "subprocess.Popen[bytes] | N
     return stack.enter_context(own_server(port, temporary=False))
 
 
-def serve(port: int | None, output: Output) -> None:
+def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
     logging.getLogger("prefect").setLevel(logging.WARNING)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         server = _connect(port, stack)
-        store = install_blocks()
+        install_blocks()
+        store = install_store()
+        names = [target.name for target in saved_targets(with_local=True)]
+        for unknown in set(targets) - set(names):
+            raise InputError(f'--target: there is none named "{unknown}". {suggest(unknown, names)}')
         install_deployments()
-        workers = Workers(output)
+        workers = Workers(targets, output)
         stack.callback(workers.stop)
         workers.tend()
 
@@ -111,5 +125,5 @@ def serve(port: int | None, output: Output) -> None:
         output.line("  prefect deployment run finetune/demo --watch\n\nReady. Ctrl-C stops what this started.")
         while server is None or server.poll() is None:
             time.sleep(_WATCH_SECONDS)
-            workers.keep_tending()
+            workers.tend()
         raise TargetError(f"The Prefect server ended. Its log is in {get_current_settings().home}.")

@@ -31,7 +31,7 @@ def describe(error: Exception) -> Failure:
         return Failure(kind=error.kind, message=str(error))
     known: FinetuneError
     if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
-        known = OutOfMemory("Out of memory. Lower micro_batch_tokens (the result stays the same) or max_length.")
+        known = OutOfMemory("The engine ran out of memory.")
     else:
         known = EngineCrash(f"The engine failed with {type(error).__name__}: {error}")
     return Failure(kind=known.kind, message=str(known), traceback="".join(traceback.format_exception(error)))

@@ -1,6 +1,5 @@
 """Which rows a step sees and at what rate, as pure functions: no state to save, nothing that depends on ranks."""
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -33,8 +32,7 @@ class Schedule:
 
     @classmethod
     def of(cls, recipe: Recipe, rows: int) -> Self:
-        per_epoch = math.ceil(rows / recipe.batch_size)
-        steps = recipe.max_steps or max(1, math.ceil(round(recipe.epochs * per_epoch, 6)))
+        per_epoch, steps = recipe.steps_per_epoch(rows), recipe.steps(rows)
         warmup = steps // 10 if recipe.warmup_steps is None else recipe.warmup_steps
         return cls(rows, recipe.batch_size, recipe.seed, recipe.lr, per_epoch, steps, warmup)
 

@@ -53,7 +53,7 @@ def run(job: EvaluateJob, session: Session) -> dict[str, Any]:
     details = _write(output, dataset, info, logits) | {"dataset": job.dataset.id, "model": job.model.version}
     (output / "metrics.json").write_text(json.dumps(details, indent=1))
     artifact = store.publish("evaluation", files_in(output), details)
-    point(store, job.key, artifact)
+    point(store, job.key, artifact, job.run_id)
     return {"path": artifact.path}
 
 

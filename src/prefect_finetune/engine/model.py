@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -11,10 +13,11 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from prefect_finetune.engine import labels
+from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.parameters import Recipe, Scoring
-from prefect_finetune.spec.references import ModelSource, Objective
+from prefect_finetune.spec.references import ModelSource, Objective, Workload
 
 # transformers marks "no limit" with a huge number.
 _NO_LIMIT = 1_000_000
@@ -56,6 +59,10 @@ class ModelFiles:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except UnpicklingError as error:
+            raise self._refusal(
+                "cannot be loaded: its weights are a pickle that holds more than tensors. Use a safetensors copy."
+            ) from error
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 raise self._refusal(
@@ -86,13 +93,22 @@ class ModelFiles:
             return None
         return [str(self.config.id2label[index]) for index in range(self.config.num_labels)]
 
-    def length(self, asked: int | None, objective: Objective) -> int:
-        """The row length to use. Builds the model without weights, which also proves that it can be built."""
+    @cached_property
+    def _skeleton(self) -> Any:
+        """The model without weights, which also proves that it can be built."""
         with self._explained(), torch.device("meta"):
-            skeleton = AutoModelForSequenceClassification.from_config(self.config, **self._trust)
+            return AutoModelForSequenceClassification.from_config(self.config, **self._trust)
+
+    def workload(self, lengths: Indices) -> Workload:
+        total = self._skeleton.num_parameters()
+        active = self._skeleton.num_parameters(exclude_embeddings=True)
+        return Workload(parameters=total, active_parameters=active, tokens_per_row=round(float(lengths.mean()), 1))
+
+    def length(self, asked: int | None, objective: Objective) -> int:
+        """The row length to use."""
         limit = getattr(self.config, "max_position_embeddings", None) or -1
         limit = limit if limit > 0 else _NO_LIMIT
-        positions = getattr(getattr(skeleton.base_model, "embeddings", None), "position_embeddings", None)
+        positions = getattr(getattr(self._skeleton.base_model, "embeddings", None), "position_embeddings", None)
         if (reserved := getattr(positions, "padding_idx", None)) is not None:
             limit -= reserved + 1  # RoBERTa's positions start after its padding index
         if asked is None:

@@ -1,7 +1,7 @@
 """A split's rows as tokens, and padded tensors of any of them."""
 
 from collections import defaultdict
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,17 @@ def read_labels(folder: Path, split: str) -> NDArray[np.float64]:
 
 
 class Rows:
-    def __init__(self, folder: Path, split: str, info: DatasetInfo, tokenizer: Any, max_length: int) -> None:
+    def __init__(
+        self, folder: Path, split: str, info: DatasetInfo, tokenizer: Any, max_length: int, chunks: int | None = None
+    ) -> None:
+        """`chunks` limits the reading to that many thousands of rows, as a sample."""
         self.labels = read_labels(folder, split)
         self._padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
         self._pad_left = tokenizer.padding_side == "left"
         pieces: dict[str, list[NDArray[np.int32]]] = defaultdict(list)
         lengths: list[int] = []
-        for chunk in pq.ParquetFile(folder / f"{split}.parquet").iter_batches(4096, columns=info.text_columns):
+        file = pq.ParquetFile(folder / f"{split}.parquet")
+        for chunk in islice(file.iter_batches(1000, columns=info.text_columns), chunks):
             texts = [chunk[name].to_pylist() for name in info.text_columns]
             encoded = tokenizer(*texts, truncation=True, max_length=max_length, return_attention_mask=False)
             lengths += map(len, encoded["input_ids"])

@@ -13,7 +13,7 @@ from prefect_finetune.engine.rows import Rows
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.spec.jobs import TrainJob
-from prefect_finetune.spec.references import TRAINING_FILE, Training
+from prefect_finetune.spec.references import TRAINING_FILE, Training, Workload
 from prefect_finetune.store import Artifact, Store, open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.checkpoints import Checkpoints
@@ -61,13 +61,13 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
         return {}
 
     training = training.model_copy(update={"seconds": round(loop.state.position.seconds, 3)})
-    artifact = _publish(job, loop, training, store)
-    point(store, job.key, artifact)
+    artifact = _publish(job, loop, training, files.workload(loop.train.lengths), store)
+    point(store, job.key, artifact, job.run_id)
     loop.checkpoints.clear()
     return {"path": artifact.path, "training": training.model_dump()}
 
 
-def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Artifact:
+def _publish(job: TrainJob, loop: Loop, training: Training, workload: Workload, store: Store) -> Artifact:
     folder = loop.session.folder / "export"
     loop.model.export(folder)
     origin = {
@@ -84,6 +84,7 @@ def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Art
     details = origin | {
         "base_model_name": job.model.name,
         "training": training.model_dump(),
+        "workload": workload.model_dump(),
         "packages": packages | {"prefect-finetune": __version__},
         "flow_run": job.flow_run,
     }

@@ -2,21 +2,22 @@
 
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from pydantic import ValidationError
 
 from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, OutOfMemory, from_kind
-from prefect_finetune.launch.hardware import threads_per_rank
+from prefect_finetune.launch.hardware import memory_kills, threads_per_rank
 from prefect_finetune.launch.processes import stop_trees
 from prefect_finetune.spec.jobs import EVENT, LAUNCHER_VARIABLE, STOP_FILE, Done, Event, Failure, Job, Note, Progress
 
@@ -50,11 +51,24 @@ def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
     return defaults | inherited | dict(extra) | fixed
 
 
+@contextmanager
+def _ignoring_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
 class _Engine:
     def __init__(self, process: "subprocess.Popen[str]", listen: Callable[[Event], None]) -> None:
         self.process = process
         self.listen = listen
         self.training = False
+        self._memory_kills = memory_kills()
         self.done: Done | None = None
         self.failures: list[Failure] = []
         self.output: deque[str] = deque(maxlen=200)
@@ -101,7 +115,8 @@ class _Engine:
         if self.training and not self.failures:
             (folder / STOP_FILE).touch()
             deadline = time.monotonic() + STOP_SECONDS
-            self.relay(lambda: time.monotonic() < deadline)
+            with _ignoring_sigterm():  # a second request to stop must not cost the checkpoint
+                self.relay(lambda: time.monotonic() < deadline)
 
     def error(self) -> FinetuneError:
         # When one rank fails, the others fail on the broken connection; the one with a reason counts.
@@ -109,10 +124,9 @@ class _Engine:
             return from_kind(explained[0].kind, explained[0].message)
         output = "\n".join(self.output)
         if "SIGKILL" in output or self.process.returncode == -9:
-            return OutOfMemory(
-                "The engine was killed (SIGKILL), most often for lack of memory. "
-                "Lower micro_batch_tokens or processes, and run again to resume."
-            )
+            if memory_kills() > self._memory_kills:
+                return OutOfMemory("The system killed the engine (SIGKILL) for lack of memory.")
+            return Interrupted("The engine was killed (SIGKILL). Run it again to resume.")
         if self.failures:
             self.listen(Note(message=self.failures[0].traceback or "", level="warning"))
             return EngineCrash(self.failures[0].message)

@@ -1,43 +1,58 @@
 """What this machine can give a job, found without loading torch."""
 
 import os
+import re
 import subprocess
+from contextlib import suppress
 from itertools import takewhile
+from pathlib import Path
 
 import psutil
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.jobs import Hardware
 from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.plans import is_gpu
 
 
-def local_gpus() -> int:
-    """NVIDIA GPUs that a process started here could use. The engine checks again with torch."""
+def local_gpus() -> list[str]:
+    """The names of the NVIDIA GPUs that a process started here could use. The engine checks again with torch."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
     except FileNotFoundError:
-        return 0
+        return []
     except subprocess.TimeoutExpired:
         raise InputError("gpus: nvidia-smi does not answer. Check the driver, or set gpus=0.") from None
-    installed = sum(line.startswith("GPU ") for line in listing.splitlines())
+    # Each GPU's line, with those of its MIG devices below it.
+    installed = re.findall(r"^GPU \d+: (.*) \((UUID: .*(?:\n .*)*)", listing, re.MULTILINE)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return installed
+        return [name for name, _ in installed]
 
-    def exists(entry: str) -> bool:
-        return int(entry) < installed if entry.isdigit() else entry.startswith(("GPU-", "MIG-")) and entry in listing
+    def name_of(entry: str) -> str:
+        for index, (name, uuids) in enumerate(installed):
+            if entry == str(index) or (entry.startswith(("GPU-", "MIG-")) and entry in uuids):
+                return str(name)
+        return ""
 
     # CUDA stops reading the list at its first invalid entry.
-    return len(list(takewhile(exists, (entry.strip() for entry in visible.split(",")))))
+    return list(takewhile(bool, (name_of(entry.strip()) for entry in visible.split(","))))
 
 
 def local_hardware(compute: Compute, emulated: bool) -> Hardware:
     """The ranks for a job whose GPU count is settled. It never gets the CPU in place of a GPU unasked."""
     gpus = compute.gpus or 0
-    if gpus and not emulated and gpus > (found := local_gpus()):
-        raise InputError(
-            f"gpus: the job asks for {gpus} and this machine has {found}. Lower gpus, choose a target that "
-            "has them, or rehearse on the CPU with PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS=true."
-        )
+    if gpus and not emulated:
+        found = local_gpus()
+        if gpus > len(found):
+            raise InputError(
+                f"gpus: the job asks for {gpus} and this machine has {len(found)}. Lower gpus, choose a target that "
+                "has them, or rehearse on the CPU with PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS=true."
+            )
+        if compute.gpu_type and not all(is_gpu(compute.gpu_type, name) for name in found[:gpus]):
+            raise InputError(
+                f"gpu_type: the job asks for {compute.gpu_type} and this machine has {', '.join(found[:gpus])}. "
+                "Leave gpu_type out, or choose another target."
+            )
     return Hardware(
         device="cuda" if gpus and not emulated else "cpu",
         world_size=gpus or compute.processes,
@@ -51,3 +66,11 @@ def threads_per_rank(ranks: int) -> int:
     # Matrix products gain nothing from a core's second thread, but a small virtual machine reports one core.
     cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
     return max(1, cores // ranks)
+
+
+def memory_kills() -> int:
+    """How many processes Linux has killed for lack of memory since it started."""
+    with suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0

@@ -27,6 +27,21 @@ def _names(value: Any) -> Any:
     return value
 
 
+def seconds_in(duration: str) -> float:
+    part = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    seconds = sum(float(count) * units[unit] for count, unit in re.findall(part, duration))
+    if not seconds or not re.fullmatch(f"(?:{part})+", duration):
+        raise ValueError("give a length of time with its unit, such as 45s, 90m, 1h30m or 3d")
+    return seconds
+
+
+def _duration(value: Any) -> Any:
+    seconds_in(str(value))
+    return value
+
+
+Duration = Annotated[str, BeforeValidator(_duration)]
 Text = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[Text], BeforeValidator(_names)]
 
@@ -70,6 +85,8 @@ def _explain(problem: ErrorDetails, model: type[BaseModel]) -> str:
     if not problem["loc"]:
         return reason
     name = str(problem["loc"][0])
+    if len(problem["loc"]) > 1 and problem["type"] in ("extra_forbidden", "missing"):
+        return f"{name}: {problem['loc'][-1]}: {reason.lower()}. {model.model_fields[name].description}"
     if problem["type"] == "extra_forbidden":
         return f'"{name}" is not a parameter of this deployment. {suggest(name, model.model_fields)}'
     if problem["type"] == "missing":

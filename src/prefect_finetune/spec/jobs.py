@@ -33,6 +33,7 @@ class _Job(Spec):
     dataset: DatasetRef
     model: ModelSource
     hardware: Hardware = Hardware()
+    run_id: str | None = None
 
 
 class CheckJob(_Job):

@@ -1,5 +1,8 @@
 """What a coordinator asks of the machine that trains and scores, and what it gets back."""
 
+import time
+from typing import Any, Self
+
 from prefect_finetune import __version__
 from prefect_finetune.spec.fields import Spec
 from prefect_finetune.spec.parameters import Checkpointing, Compute, Recipe, Scoring
@@ -14,6 +17,10 @@ class Execution(Spec):
     refresh: bool = False
     emulate_gpus: bool = False
     flow_run: str | None = None
+    run_id: str | None = None
+    """The same for all of a run's attempts, so that `refresh` does not repeat what an earlier one finished."""
+    stop_at: float | None = None
+    """When to checkpoint and stop, by the clock of the machine that does the work."""
 
     @property
     def rehearsal(self) -> bool:
@@ -29,6 +36,21 @@ class Order(Spec):
     recipe: Recipe | None = None
     scoring: Scoring = Scoring()
     version: str = __version__
+
+    def executed_with(self, **changes: Any) -> Self:
+        return self.model_copy(update={"execution": self.execution.model_copy(update=changes)})
+
+    def stopping_in(self, seconds: float | None) -> Self:
+        return self if seconds is None else self.executed_with(stop_at=time.time() + seconds)
+
+
+class Tether(Spec):
+    """Ties a remote job to its coordinator. Each stops counting on the other after a silence."""
+
+    folder: str
+    token: str
+    silence_seconds: float
+    seconds_allowed: float | None = None
 
 
 class Results(Spec):

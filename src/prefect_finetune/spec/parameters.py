@@ -1,10 +1,11 @@
 """Every parameter, defined once. Descriptions are the help text of the Prefect UI's forms."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prefect_finetune.spec.fields import Group, Names, Text
+from prefect_finetune.spec.fields import Duration, Group, Names, Text
 
 GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -61,6 +62,12 @@ class Recipe(Group):
         "auto", description="auto: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
     )
 
+    def steps_per_epoch(self, rows: int) -> int:
+        return math.ceil(rows / self.batch_size)
+
+    def steps(self, rows: int) -> int:
+        return self.max_steps or max(1, math.ceil(round(self.epochs * self.steps_per_epoch(rows), 6)))
+
 
 class Scoring(Group):
     """What decides a score, besides the data and the model."""
@@ -87,6 +94,7 @@ class Compute(Group):
         description="A target block's name, or local. Unset: the default GPU target "
         "when gpus is 1 or more and there is one, else local.",
     )
+    gpu_type: Text | None = Field(None, description="Use only this model of GPU, such as A100 or L4. Unset: any.")
     micro_batch_tokens: int = Field(
         8192, ge=1, description="The most tokens in one forward pass. Lower it to save memory."
     )
@@ -95,7 +103,25 @@ class Compute(Group):
     def _one_process_per_gpu(self) -> Self:
         if self.gpus and self.processes > 1:
             raise ValueError("processes: each GPU gets one process. Set gpus=0 or leave processes out.")
+        if self.gpu_type and (self.gpus == 0 or self.processes > 1):
+            raise ValueError("gpu_type: this run uses no GPU. Set gpus to 1 or more, or leave gpu_type out.")
         return self
+
+
+class Budget(Group):
+    """What a run may rent and spend. None of it is in a key."""
+
+    spot: Literal["auto", "only", "never"] = Field(
+        "auto", description="Spot machines cost less and can be taken away. auto: the cheapest machine of either kind."
+    )
+    max_price: float | None = Field(None, gt=0, description="The most dollars per machine-hour.")
+    max_cost: float | None = Field(
+        None, gt=0, description="Checkpoint and stop at this many dollars, by estimate, idle time included."
+    )
+    max_duration: Duration | None = Field(
+        None, description="Checkpoint and stop after this much time on machines, such as 90m or 72h."
+    )
+    confirm: bool = Field(False, description="Show the plan and wait for a yes before any work starts.")
 
 
 class Checkpointing(Group):
@@ -112,11 +138,11 @@ class Outcome(Group):
 # One form per deployment. pydantic lists the fields of the last base first.
 
 
-class GlueParameters(Outcome, Checkpointing, Sampling, Recipe, Compute, ModelChoice, DataSource):
+class GlueParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice, DataSource):
     pass
 
 
-class DemoParameters(Outcome, Checkpointing, Sampling, Recipe, Compute, ModelChoice):
+class DemoParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice):
     model: Model = "google/bert_uncased_L-2_H-128_A-2"
     epochs: Epochs = 10
     lr: LearningRate = 5e-4
@@ -126,5 +152,5 @@ class DownloadParameters(Outcome, Sampling, DataSource):
     pass
 
 
-class EvaluateParameters(Outcome, Sampling, Scoring, Compute, DataSource, ModelChoice):
+class EvaluateParameters(Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice):
     model: Model = Field(...)

@@ -66,6 +66,15 @@ class Training(Record):
         return f"{self.world_size} x {self.device_name} in {self.precision}"
 
 
+class Workload(Record):
+    """The sizes that decide how much time and memory a model needs on a dataset."""
+
+    parameters: int
+    active_parameters: int
+    """Those that take part in every token's arithmetic: all but the embeddings."""
+    tokens_per_row: float
+
+
 class StepRecord(Record):
     step: int
     lr: float
@@ -100,6 +109,7 @@ class DatasetRef(Reference):
 
 class ModelRef(Reference):
     training: Training
+    workload: Workload
 
 
 class EvaluationRef(Reference):

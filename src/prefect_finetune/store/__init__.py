@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
+from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.store.artifacts import Artifact, Store
 from prefect_finetune.store.folder import FolderBackend
-from prefect_finetune.store.s3 import S3Access, S3Backend
+from prefect_finetune.store.s3 import S3Backend
 
-__all__ = ["Artifact", "S3Access", "Store", "open_store"]
+__all__ = ["Artifact", "AwsAccess", "Store", "open_store"]
 
 
-def open_store(uri: str, access: S3Access | None = None) -> Store:
+def open_store(uri: str, access: AwsAccess | None = None) -> Store:
     if uri.startswith("s3://"):
-        return Store(S3Backend(uri, access or S3Access.from_environment()))
+        return Store(S3Backend(uri, access or AwsAccess.from_environment()))
     return Store(FolderBackend(Path(uri)))

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from prefect_finetune.errors import DamagedArtifact
@@ -17,18 +18,22 @@ class Checkpoints:
         self._writer = uuid.uuid4().hex[:8]
         self._fallback: str | None = None
 
+    def _names(self) -> list[str]:
+        """Oldest first. From the files, because some S3 servers go on listing a folder that has been emptied."""
+        return sorted({path.partition("/")[0] for path in self.store.backend.sizes(self.root)})
+
     def save(self, step: int, folder: Path) -> None:
         """Publish a checkpoint. The last one known to be whole stays; older ones go."""
         name = f"{step:09d}-{self._writer}"
         self.store.publish("checkpoint", files_in(folder), {"step": step}, f"{self.root}/{name}")
-        for other in self.store.backend.folders(self.root):
+        for other in self._names():
             if other < name and other != self._fallback:
                 self.store.backend.delete(f"{self.root}/{other}")
         self._fallback = name
 
     def fetch_newest(self, folder: Path, warn: Callable[[str], None]) -> int | None:
         """Copy the newest whole checkpoint into `folder` and return its step, or None if there is none."""
-        for name in reversed(self.store.backend.folders(self.root)):
+        for name in reversed(self._names()):
             try:
                 checkpoint = self.store.load(f"{self.root}/{name}")
                 self.store.fetch(checkpoint, folder)
@@ -40,6 +45,13 @@ class Checkpoints:
             self._fallback = name
             return int(checkpoint.details["step"])
         return None
+
+    def newest_step(self) -> int:
+        """The step of the newest checkpoint whose files are all there, or 0."""
+        for name in reversed(self._names()):
+            with suppress(DamagedArtifact):
+                return int(self.store.load(f"{self.root}/{name}").details["step"])
+        return 0
 
     def clear(self) -> None:
         self.store.backend.delete(self.root)

@@ -19,6 +19,8 @@ class Lookup:
     artifact: Artifact | None
     reason: str = ""
     """Why there is no artifact."""
+    run_id: str | None = None
+    """The run that made it."""
 
 
 def _key_path(key: Key) -> str:
@@ -33,23 +35,24 @@ def _run_path(name: str) -> str:
     return f"runs/{quote(name, safe='')[:200]}.json"
 
 
-def _pointed_at(store: Store, path: str) -> str | None:
-    target = str((store.read_record(path) or {}).get("artifact"))
+def _pointed_at(record: dict[str, Any] | None) -> str | None:
+    target = str((record or {}).get("artifact"))
     return target if _ARTIFACT_PATH.fullmatch(target) else None
 
 
-def point(store: Store, key: Key, artifact: Artifact) -> None:
+def point(store: Store, key: Key, artifact: Artifact, run_id: str | None = None) -> None:
     for path in (_key_path(key), _latest_path(key)):
-        store.write_record(path, {"artifact": artifact.path, "inputs": key.inputs})
+        store.write_record(path, {"artifact": artifact.path, "inputs": key.inputs, "run_id": run_id})
 
 
 def look_up(store: Store, keys: list[Key]) -> Lookup:
     """The sound artifact of the first key that has one, or the reason why none has."""
     damage = None
     for key in keys:
-        if path := _pointed_at(store, _key_path(key)):
+        record = store.read_record(_key_path(key)) or {}
+        if path := _pointed_at(record):
             try:
-                return Lookup(store.load(path))
+                return Lookup(store.load(path), run_id=record.get("run_id"))
             except DamagedArtifact as error:
                 damage = damage or f"the stored copy is damaged: {error}"
     return Lookup(None, damage or _novelty(store, keys[0]))
@@ -83,7 +86,7 @@ def name_run(store: Store, run_name: str, path: str) -> None:
 def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
     """The artifact that a flow run's name, an id or a unique prefix of an id stands for."""
     name = reference.removeprefix("@")
-    paths = [path] if (path := _pointed_at(store, _run_path(name))) else _with_prefix(store, name)
+    paths = [path] if (path := _pointed_at(store.read_record(_run_path(name)))) else _with_prefix(store, name)
     if not paths:
         raise InputError(
             f'"{name}" is not an id or a run name in the store at {store.uri}. '

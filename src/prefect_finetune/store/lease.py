@@ -1,7 +1,8 @@
 """A lock for object stores, built on conditional writes.
 
 The holder keeps rewriting one object. A waiter takes over once that object has stayed the same for the
-whole term by the waiter's own clock, so machines need not agree on the time.
+whole term, counted in the waiter's own looks at it: machines need not agree on the time, and an outage
+of the store does not count against the holder.
 """
 
 import json
@@ -16,6 +17,7 @@ from prefect_finetune.errors import StoreError
 
 TERM_SECONDS = 30.0
 _RENEWALS_PER_TERM = 6
+_LOOKS_PER_TERM = 30
 
 
 class Versioned(Protocol):
@@ -48,20 +50,20 @@ class Lease:
         return self.objects.write_if(self.path, content, version) is not None
 
     def _acquire(self, on_wait: Callable[[], None]) -> None:
-        watched, since = None, time.monotonic()
+        watched, looks = None, 0
         while True:
             holder, version = self._read()
             if holder == self.name:  # our write arrived and its answer was lost
                 return
-            expired = version == watched and time.monotonic() - since > self.term
-            if holder is None or expired:
+            looks = looks + 1 if version == watched else 0
+            if holder is None or looks > _LOOKS_PER_TERM:
                 if self._write(self.name, version):
                     return
             elif version != watched:
                 if watched is None:
                     on_wait()
-                watched, since = version, time.monotonic()
-            time.sleep(self.term / 30)
+                watched = version
+            time.sleep(self.term / _LOOKS_PER_TERM)
 
     def _renew(self, released: threading.Event, lost: threading.Event) -> None:
         while not released.wait(self.term / _RENEWALS_PER_TERM):

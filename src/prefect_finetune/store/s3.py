@@ -1,27 +1,21 @@
 """A store under an S3 prefix, on plain boto3."""
 
-import json
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import boto3
-from boto3.exceptions import Boto3Error
-from botocore.config import Config
-from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
-from botocore.exceptions import BotoCoreError, ClientError
-from pydantic import Field
+from botocore.exceptions import ClientError
 
-from prefect_finetune.errors import StoreError, causes, naming_full_disks
-from prefect_finetune.spec.fields import Spec
+from prefect_finetune.errors import StoreError, naming_full_disks
+from prefect_finetune.store.access import AWS_ERRORS, AwsAccess, error_code
 from prefect_finetune.store.lease import Lease
 
-ACCESS_VARIABLE = "FINETUNE_S3_ACCESS"
+# About five minutes: waiting costs less than losing the work since the last checkpoint.
+_TRIES_IN_AN_OUTAGE = 80
 
 _REMEDIES = {
     "NoSuchBucket": "Create the bucket or correct its name.",
@@ -32,42 +26,8 @@ _REMEDIES = {
 }
 
 
-class S3Access(Spec):
-    """How to reach S3. Whatever is unset comes from boto3's usual sources."""
-
-    session: dict[str, str] = Field(default_factory=dict, repr=False)
-    client: dict[str, Any] = Field(default_factory=dict)
-    config: dict[str, Any] = Field(default_factory=dict)
-    role_arn: str | None = None
-    role_arguments: dict[str, Any] = Field(default_factory=dict)
-
-    @classmethod
-    def from_environment(cls) -> Self:
-        return cls(**json.loads(os.environ.get(ACCESS_VARIABLE, "{}")))
-
-    def to_environment(self) -> dict[str, str]:
-        return {ACCESS_VARIABLE: self.model_dump_json()}
-
-    def connect(self) -> Any:
-        session = boto3.Session(**self.session)
-        if self.role_arn:
-            # A role's keys last an hour and training can last longer, so they must renew themselves.
-            fetcher = AssumeRoleCredentialFetcher(
-                session.client, session.get_credentials(), self.role_arn, self.role_arguments
-            )
-            session = boto3.Session(region_name=session.region_name)
-            session._session._credentials = DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role")
-        defaults = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "max_attempts": 3})
-        return session.client("s3", config=defaults.merge(Config(**self.config)), **self.client)
-
-
-def _code(error: BaseException) -> str | None:
-    codes = (cause.response["Error"].get("Code") for cause in causes(error) if isinstance(cause, ClientError))
-    return next(codes, None)
-
-
 class S3Backend:
-    def __init__(self, uri: str, access: S3Access) -> None:
+    def __init__(self, uri: str, access: AwsAccess) -> None:
         self.uri = uri.rstrip("/")
         self.access = access
         self.bucket, _, prefix = self.uri.removeprefix("s3://").partition("/")
@@ -75,7 +35,7 @@ class S3Backend:
 
     @cached_property
     def _client(self) -> Any:
-        return self.access.connect()
+        return self.access.connect("s3", _TRIES_IN_AN_OUTAGE)
 
     def _object(self, path: str) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": self.prefix + path}
@@ -84,8 +44,8 @@ class S3Backend:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (BotoCoreError, Boto3Error, ClientError) as error:
-            remedy = _REMEDIES.get(_code(error) or "", "Check the network, the endpoint and the credentials.")
+        except AWS_ERRORS as error:
+            remedy = _REMEDIES.get(error_code(error) or "", "Check the network, the endpoint and the credentials.")
             raise StoreError(f"Cannot use the store at {self.uri}: {error}. {remedy}") from error
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
@@ -93,7 +53,7 @@ class S3Backend:
             try:
                 response = self._client.get_object(**self._object(path))
             except ClientError as error:
-                if _code(error) == "NoSuchKey":
+                if error_code(error) == "NoSuchKey":
                     return None
                 raise
             return response["Body"].read(), response["ETag"]
@@ -104,7 +64,7 @@ class S3Backend:
             try:
                 return str(self._client.put_object(**self._object(path), Body=content, **condition)["ETag"])
             except ClientError as error:
-                if _code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
+                if error_code(error) in ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"):
                     return None
                 raise
 
@@ -125,7 +85,7 @@ class S3Backend:
             try:
                 self._client.download_file(Filename=str(destination), **self._object(path))
             except ClientError as error:
-                if _code(error) in ("404", "NoSuchKey"):
+                if error_code(error) in ("404", "NoSuchKey"):
                     raise FileNotFoundError(path) from error
                 raise
 

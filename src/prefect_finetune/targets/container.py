@@ -1,7 +1,13 @@
 """What all containers have in common."""
 
 import ipaddress
+import re
 from urllib.parse import urlsplit
+
+# The workers' own command starts a supervisor, which dies of SIGTERM before the job can checkpoint.
+COMMAND = "python -m prefect.engine"
+
+_SECRET = re.compile(r"SECRET|PASSWORD|(^|_)TOKEN$|API_KEY|ACCESS_KEY|AUTH_STRING", re.IGNORECASE)
 
 # A worker copies its own settings into the container, where these point at things that do not exist.
 _WORKER_ONLY = (
@@ -22,6 +28,19 @@ def container_environment(api_url: str | None, extra: dict[str, str]) -> dict[st
     if api_url:
         environment["PREFECT_API_URL"] = api_url
     return environment
+
+
+def looks_secret(variable: str) -> bool:
+    return bool(_SECRET.search(variable))
+
+
+def is_private(url: str) -> bool:
+    """Whether only some networks can reach it."""
+    host = urlsplit(url).hostname or ""
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." not in host or host.endswith((".local", ".internal", ".lan", ".ts.net"))
 
 
 def is_loopback(url: str | None) -> bool:

@@ -1,0 +1,26 @@
+# The image that jobs run in. torch's wheel brings the CUDA libraries; the machine brings the driver.
+ARG BASE=python:3.11-slim-bookworm
+FROM ${BASE}
+
+ENV PATH=/opt/venv/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# torch first: its layer is most of the image, and changes least.
+COPY constraints.txt /opt/source/
+RUN python3 -m venv /opt/venv \
+    && pip install --no-cache-dir --constraint /opt/source/constraints.txt torch
+
+COPY pyproject.toml /opt/source/
+RUN python -c "import tomllib; print(*tomllib.load(open('/opt/source/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+        > /opt/source/requirements.txt \
+    && pip install --no-cache-dir --constraint /opt/source/constraints.txt --requirement /opt/source/requirements.txt
+
+COPY . /opt/source/
+RUN pip install --no-cache-dir --no-deps /opt/source \
+    && rm -r /opt/source \
+    && useradd --create-home --uid 1000 finetune
+
+USER finetune
+WORKDIR /home/finetune
+CMD ["prefect-finetune", "--help"]

@@ -1,0 +1,83 @@
+"""Clients for AWS, from plain values that can travel to a process without Prefect."""
+
+import json
+import logging
+import os
+import random
+from typing import Any, Self
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore import exceptions
+from botocore.config import Config
+from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
+from pydantic import Field
+
+from prefect_finetune.errors import causes
+from prefect_finetune.spec.fields import Spec
+
+AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error)
+_VARIABLE = "FINETUNE_AWS_ACCESS"
+_THROTTLED = ("Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequestsException", "SlowDown")
+
+
+class AwsAccess(Spec):
+    """Whatever is unset comes from boto3's usual sources."""
+
+    session: dict[str, str] = Field(default_factory=dict, repr=False)
+    client: dict[str, Any] = Field(default_factory=dict)
+    config: dict[str, Any] = Field(default_factory=dict)
+    role_arn: str | None = None
+    role_arguments: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
+
+    def to_environment(self) -> dict[str, str]:
+        return {_VARIABLE: self.model_dump_json()}
+
+    def connect(self, service: str, tries: int, region: str | None = None) -> Any:
+        """A client that gives a busy service `tries` chances per request."""
+        session = boto3.Session(**self.session)
+        if self.role_arn:
+            # A role's keys last an hour and training can last longer, so they must renew themselves.
+            fetcher = AssumeRoleCredentialFetcher(
+                session.client, session.get_credentials(), self.role_arn, self.role_arguments
+            )
+            session = boto3.Session(region_name=session.region_name)
+            session._session._credentials = DeferredRefreshableCredentials(fetcher.fetch_credentials, "assume-role")
+        defaults = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "max_attempts": 2})
+        client = session.client(service, region, config=defaults.merge(Config(**self.config)), **self.client)
+        client.meta.events.register_last("needs-retry", _Patience(service, tries))
+        return client
+
+
+class _Patience:
+    """Retries beyond botocore's own, for a service that has answered. A wrong address still fails promptly."""
+
+    def __init__(self, service: str, tries: int) -> None:
+        self.service = service
+        self.tries = tries
+        self.answered = False
+
+    def __call__(self, response: Any, attempts: int, caught_exception: Exception | None, **_: Any) -> float | None:
+        if response is None:
+            busy = self.answered and isinstance(
+                caught_exception, exceptions.ConnectionError | exceptions.HTTPClientError
+            )
+        else:
+            self.answered = True
+            http, parsed = response
+            busy = http.status_code in (429, 502, 503, 504) or parsed.get("Error", {}).get("Code") in _THROTTLED
+        if not busy or attempts >= self.tries:
+            return None
+        if attempts == 5:
+            message = f"AWS ({self.service}) is busy or out of reach; still trying."
+            logging.getLogger(__name__).warning(message, extra={"finetune": True})
+        return min(attempts, 5) * random.uniform(0.5, 1)
+
+
+def error_code(error: BaseException) -> str | None:
+    codes = (c.response["Error"].get("Code") for c in causes(error) if isinstance(c, exceptions.ClientError))
+    return next(codes, None)

@@ -1,0 +1,62 @@
+"""Which of a target's machines fit a job and its budget."""
+
+import math
+
+from prefect_finetune.spec.parameters import Budget, Compute
+from prefect_finetune.spec.plans import Offer, Quote, describe_dollars, is_gpu
+
+
+def objection(offer: Offer, compute: Compute, budget: Budget, least_gpu_memory_mib: int) -> str | None:
+    """Why the offer will not do, or None if it will."""
+    gpus = compute.gpus or 0
+    if offer.gpus is not None and offer.gpus < gpus:
+        return f"it has {offer.gpus} of the {gpus} GPUs asked for"
+    if gpus and compute.gpu_type and offer.gpu and not is_gpu(compute.gpu_type, offer.gpu):
+        return f"its GPU is {offer.gpu} and gpu_type is {compute.gpu_type}"
+    if gpus and offer.gpu_memory_mib and offer.gpu_memory_mib < least_gpu_memory_mib:
+        return f"its GPU has {offer.gpu_memory_mib:,} MiB and the model needs over {least_gpu_memory_mib:,}"
+    if budget.spot != "auto" and offer.spot is not (budget.spot == "only"):
+        kind = "not known to be spot or not" if offer.spot is None else "spot" if offer.spot else "not spot"
+        return f"it is {kind} and spot is {budget.spot}"
+    return offer.obstacle or _too_dear(offer, budget)
+
+
+def _too_dear(offer: Offer, budget: Budget) -> str | None:
+    if offer.price is None:
+        cap = "max_cost" if budget.max_cost else "max_price" if budget.max_price else None
+        return cap and f"{cap} cannot be checked, as its price is unknown: {offer.unpriced_because}"
+    if budget.max_price and offer.price > budget.max_price:
+        return f"it costs {describe_dollars(offer.price)} an hour and max_price is {budget.max_price:g}"
+    idle = offer.dollars(offer.idle_seconds) or 0
+    if budget.max_cost and idle >= budget.max_cost:
+        return f"its idle time alone costs {describe_dollars(idle)} and max_cost is {budget.max_cost:g}"
+    return None
+
+
+def cheapest_first(quotes: list[Quote]) -> list[Quote]:
+    """By the hour, which is a fact, before the total, which is an estimate. Unknown prices come last."""
+
+    def rank(quote: Quote) -> tuple[float, ...]:
+        price = math.inf if quote.price is None else quote.price
+        return price, quote.estimated_dollars or 0, quote.gpus or 0, quote.vcpus or 0, not quote.spot
+
+    return sorted(quotes, key=rank)
+
+
+def remarks(first: Quote, compute: Compute, budget: Budget, max_seconds: float | None) -> list[str]:
+    """What a person might not expect of the offer that will be tried first."""
+    gpus, notes = compute.gpus or 0, []
+    if first.idle_seconds and (first.gpus or 0) > gpus:
+        notes.append(f"gpus={gpus} rents {first.instance}, a {first.gpus}-GPU machine: all of it is paid for.")
+    if first.idle_seconds:
+        notes.append(
+            f"The total includes {first.idle_seconds / 60:.0f} machine-minutes of booting and of idling "
+            "before scale-in. Disks, addresses and traffic are not included."
+        )
+    if gpus and compute.gpu_type and not first.gpu:
+        notes.append("This machine's GPU is not known yet, so gpu_type is checked when the job starts.")
+    over_cost = budget.max_cost and (first.estimated_dollars or 0) > budget.max_cost
+    if over_cost or (max_seconds and (first.estimated_seconds or 0) > max_seconds):
+        cap = "max_cost" if over_cost else "max_duration"
+        notes.append(f"The estimate is over {cap}: expect a checkpoint and a stop. A later run continues from there.")
+    return notes

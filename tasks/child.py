@@ -1,0 +1,164 @@
+"""A remote job as its coordinator sees it: a flow run, a container, and the time it has had a machine."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import httpx
+from prefect import states
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.exceptions import ObjectNotFound
+
+from prefect_finetune.errors import Cancelled, FinetuneError, TargetError
+from prefect_finetune.launch import STOP_SECONDS
+from prefect_finetune.targets.machines import Machines, Sighting
+from prefect_finetune.tasks.monitor import say
+
+POLL_SECONDS = 0.5
+_LOOK_SECONDS = 2
+_EXIT_SECONDS = 20
+"""For a job that has set its final state to send its last logs and exit."""
+_SUBMISSION_SECONDS = 15
+"""For a worker that has claimed the run to be seen starting a container."""
+
+
+class Child:
+    def __init__(self, client: SyncPrefectClient, run: FlowRun, machines: Machines) -> None:
+        self.client = client
+        self.run = run
+        self.machines = machines
+        self.sighting: Sighting | None = None
+        # Wall-clock times, because a laptop's monotonic clock stops while it sleeps and the bill does not.
+        self._sent = time.time()
+        self._claimed: float | None = None
+        self._placed: float | None = None
+        self._ended: float | None = None
+        self._looked = 0.0
+        self._blind = False
+
+    @property
+    def state(self) -> State[Any]:
+        return cast("State[Any]", self.run.state)
+
+    @property
+    def completed(self) -> bool:
+        return self.state.is_completed()
+
+    @property
+    def stopped(self) -> bool:
+        return self.sighting is not None and self.sighting.status == "stopped"
+
+    @property
+    def seconds(self) -> float:
+        """With a machine."""
+        return (self._ended or time.time()) - self._placed if self._placed else 0
+
+    @property
+    def waited(self) -> float:
+        return (self._placed or self._ended or time.time()) - self._sent
+
+    @property
+    def provisioning(self) -> float:
+        """Seconds since a worker took the run."""
+        return time.time() - self._claimed if self._claimed else 0
+
+    def refresh(self) -> None:
+        try:
+            self.run = self.client.read_flow_run(self.run.id)
+        except ObjectNotFound:
+            self.run.state = states.Cancelled(message="The flow run was deleted.")
+        if self.state.is_pending() or self.run.infrastructure_pid:
+            self._claimed = self._claimed or time.time()
+        if self.run.start_time or (self._claimed and not self.machines.visible):
+            self._placed = self._placed or time.time()
+
+    def look(self) -> None:
+        if self.stopped or time.time() - self._looked < _LOOK_SECONDS:
+            return
+        self._looked = time.time()
+        try:
+            self.sighting = self.machines.look(self.run.infrastructure_pid)
+        except TargetError as error:
+            if not self._blind:
+                say(f"Cannot ask about the job's container: {error}", logging.WARNING)
+            self._blind = True
+            return
+        self._blind = False
+        if self.sighting and self.sighting.status == "placed":
+            self._placed = self._placed or time.time()
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(POLL_SECONDS)
+            self.look()
+            with suppress(httpx.HTTPError):
+                self.refresh()
+        return True
+
+    def wait_for_exit(self) -> None:
+        if self.machines.visible and self.run.infrastructure_pid:
+            self._wait(lambda: self.stopped, _EXIT_SECONDS)
+
+    def end(self, error: FinetuneError | None, silent: Callable[[], bool]) -> None:
+        """Leave no container running and the flow run in a final state. A training job checkpoints first."""
+        try:
+            self._withdraw(error)
+            if self.machines.visible:
+                self._stop_container()
+            elif self.run.start_time:
+                self._wait(lambda: self.state.is_final() or silent(), STOP_SECONDS + _EXIT_SECONDS)
+        finally:
+            self._ended = time.time()
+            with suppress(httpx.HTTPError):
+                self.refresh()
+                if error and not self.completed and (isinstance(error, Cancelled) or not self.state.is_failed()):
+                    self._conclude(error)
+
+    def _withdraw(self, error: FinetuneError | None) -> None:
+        """Keep a job that has not begun from beginning."""
+        if self.sighting:  # the container comes first; the API may be slow
+            return
+        with suppress(httpx.HTTPError):
+            self.refresh()
+            if error and not self.run.start_time and not self.state.is_final():
+                self._conclude(error)
+                history = self.client.read_flow_run_states(self.run.id)
+                if self.machines.visible and any(state.is_pending() for state in history):
+                    self._wait(lambda: bool(self.sighting or self.run.infrastructure_pid), _SUBMISSION_SECONDS)
+
+    def _stop_container(self) -> None:
+        refusals: list[TargetError] = []
+
+        def gone() -> bool:
+            refusals.clear()
+            try:
+                self.machines.stop(self.run.infrastructure_pid)
+            except TargetError as refusal:
+                refusals.append(refusal)
+            if self.stopped or not (refusals or self.sighting or self.run.infrastructure_pid):
+                return True
+            time.sleep(_LOOK_SECONDS - POLL_SECONDS)
+            return False
+
+        if self._wait(gone, STOP_SECONDS + _EXIT_SECONDS):
+            return
+        if refusals:
+            raise TargetError(
+                f"The container of {self.run.name} could not be stopped: {refusals[-1]} "
+                "It stops by itself if it is alive; check with `prefect-finetune aws status`."
+            )
+        say(f"The container of {self.run.name} was told to stop, and its machine does not answer.", logging.WARNING)
+
+    def _conclude(self, error: FinetuneError) -> None:
+        began = self.run.start_time and not isinstance(error, Cancelled)
+        state: State[Any] = states.Crashed(message=str(error)) if began else states.Cancelled(message=str(error))
+        if self.state.is_crashed() and not began:  # the worker's own account is the fuller one
+            return
+        with suppress(ObjectNotFound):
+            self.client.set_flow_run_state(self.run.id, state, force=True)

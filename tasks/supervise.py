@@ -1,0 +1,117 @@
+"""Attempts at an order until one succeeds or the ledger says to stop, on any target."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+from prefect.artifacts import create_table_artifact
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.exceptions import ObjectNotFound
+
+from prefect_finetune.blocks.choice import saved_targets
+from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.blocks.targets import RemoteTarget, Target
+from prefect_finetune.errors import Cancelled, FinetuneError, StoreError
+from prefect_finetune.keys import work_key
+from prefect_finetune.spec.orders import Order, Results
+from prefect_finetune.spec.plans import Attempt
+from prefect_finetune.store.checkpoints import Checkpoints
+from prefect_finetune.targets.estimates import record_timing
+from prefect_finetune.targets.ledger import Ledger, Move
+from prefect_finetune.targets.machines import Machines
+from prefect_finetune.tasks.child import Child
+from prefect_finetune.tasks.dispatch import Dispatch, is_cancelled
+from prefect_finetune.tasks.monitor import say
+from prefect_finetune.tasks.pulse import last_beat
+from prefect_finetune.tasks.summary import attempt_rows, describe_spend
+
+Work = Callable[[Order, FinetuneStore], Results]
+
+
+def _folder(order: Order) -> str:
+    return f"jobs/{work_key(order).digest}"
+
+
+def supervise(order: Order, target: Target, store: FinetuneStore, ledger: Ledger, work: Work) -> Results:
+    """`work` does an order in this process."""
+    move = ledger.first_move()
+    with get_client(sync_client=True) as client:
+        try:
+            while True:
+                try:
+                    results = _attempt(client, order, move, target, store, ledger, work)
+                except FinetuneError as error:
+                    move = ledger.next_move(error)
+                    say(f"Attempt {len(ledger.attempts)} ended: {error} {move.reason}", logging.WARNING)
+                    _pause(client, order, move.delay)
+                    continue
+                if results.model:
+                    record_timing(store.opened, order, target.name, move.offer, results.model)
+                return results
+        finally:
+            if isinstance(target, RemoteTarget) or len(ledger.attempts) > 1:
+                _report(ledger)
+
+
+def _attempt(
+    client: SyncPrefectClient,
+    order: Order,
+    move: Move,
+    target: Target,
+    store: FinetuneStore,
+    ledger: Ledger,
+    work: Work,
+) -> Results:
+    compute = order.execution.compute.model_copy(update={"micro_batch_tokens": move.micro_batch_tokens})
+    allowed, started = ledger.seconds_allowed(move.offer), time.time()
+    remote = Dispatch(client, target, store, _folder(order), allowed) if isinstance(target, RemoteTarget) else None
+    facts: dict[str, object] = {}
+    try:
+        if remote:
+            return remote.run(order.executed_with(compute=compute), move.offer, len(ledger.attempts) + 1)
+        return work(order.executed_with(compute=compute).stopping_in(allowed), store)
+    except BaseException as error:
+        known = error if isinstance(error, FinetuneError) else Cancelled("The run was stopped.")
+        facts = {"ended": known.kind, "reason": str(known)}
+        if not isinstance(error, StoreError):
+            facts["checkpoint_step"] = Checkpoints(store.opened, work_key(order)).newest_step()
+        raise
+    finally:
+        if remote is None:
+            facts["seconds"] = round(time.time() - started, 1)
+        elif child := remote.child:
+            facts |= {"flow_run": child.run.name, "seconds": round(child.seconds, 1), "waited": round(child.waited, 1)}
+        ledger.attempts.append(Attempt(offer=move.offer, micro_batch_tokens=move.micro_batch_tokens, **facts))
+
+
+def _pause(client: SyncPrefectClient, order: Order, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_cancelled(client, order.execution.run_id):
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, 2))
+    raise Cancelled("The run was cancelled.")
+
+
+def _report(ledger: Ledger) -> None:
+    spend = describe_spend(ledger.spend, len(ledger.attempts))
+    say(f"Used: {spend}.")
+    create_table_artifact(attempt_rows(ledger.attempts), key="attempts", description=spend)
+
+
+def end_orphan(order: Order, store: FinetuneStore) -> None:
+    """Stop the job of a coordinator that died doing this work, so that two are never alive at once."""
+    folder = _folder(order)
+    if "child" not in (record := last_beat(store.opened, folder, "coordinator")):
+        return
+    reason = Cancelled("Its coordinator died, and a later run has taken over.")
+    store.opened.write_record(f"{folder}/coordinator.json", record | {"beat": "", "stop": str(reason)})
+    owners = [t for t in saved_targets() if isinstance(t, RemoteTarget) and t.name == record["target"]]
+    machines = owners[0].machines(record["token"]) if owners else Machines()
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        child = Child(client, client.read_flow_run(uuid.UUID(record["child"])), machines)
+        if not child.state.is_final():
+            say(f"Stopping {child.run.name}, which an earlier run left behind.")
+            child.end(reason, lambda: False)

@@ -1,0 +1,73 @@
+"""A team's installation: `prefect-finetune up`, with its own server, driven through Prefect's command."""
+
+import json
+import re
+import uuid
+from contextlib import contextmanager
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, LogFilter
+
+from prefect_finetune.store import AwsAccess, open_store
+from tests.support.environment import STORE
+from tests.support.processes import cli, command, free_ports, params, running, wait_for
+
+
+class Site:
+    def __init__(self, folder, **settings):
+        self.folder = folder
+        (self.port,) = free_ports(1)
+        self.url = f"http://127.0.0.1:{self.port}/api"
+        self.settings = {"PREFECT_HOME": folder / "home", "PREFECT_API_URL": self.url} | settings
+        endpoint = settings.get("AWS_ENDPOINT_URL_S3")
+        self.store = open_store(str(settings[STORE]), AwsAccess(client={"endpoint_url": endpoint}))
+
+    @contextmanager
+    def up(self, *options):
+        log = self.folder / f"up-{uuid.uuid4().hex[:4]}.log"
+        start = ["prefect-finetune", "up", "--port", self.port, *options]
+        with running(start, log, 60, self.folder, **self.settings | {"PREFECT_API_URL": None}) as process:
+            wait_for(lambda: "Ready." in log.read_text() or process.poll() is not None, "up")
+            assert process.poll() is None, log.read_text()
+            with SyncPrefectClient(self.url) as self.api:
+                self.log = log
+                yield process
+
+    def cli(self, *words, **changes):
+        return cli(*words, **self.settings | changes)
+
+    def add_target(self, kind, name, **fields):
+        values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in fields.items()}
+        return self.cli("target", "add", kind, name, *params(values), "--json").json
+
+    def wait_for_worker(self, pool):
+        wait_for(lambda: self.api.read_workers_for_work_pool(pool), f"a worker on {pool}")
+
+    def start(self, deployment="finetune/glue", **values):
+        """`prefect deployment run`. Returns the flow run's id."""
+        done = command("prefect", "deployment", "run", deployment, *params(values, "--param"), **self.settings)
+        assert done.status == 0, done.out + done.err
+        return uuid.UUID(re.search(r"UUID: (\S+)", done.out)[1])
+
+    def finished(self, run_id):
+        def final():
+            run = self.api.read_flow_run(run_id)
+            return run.state.is_final() and run
+
+        return wait_for(final, "the flow run's end", 600)
+
+    def result(self, run_id):
+        state = self.finished(run_id).state
+        assert state.is_completed(), f"{state}\n{self.logs(run_id)}"
+        return json.loads(self.store.backend.read(f"results/{state.data.storage_key}"))["result"]
+
+    def children(self, run_id):
+        below = FlowRunFilter(parent_flow_run_id={"any_": [run_id]})
+        return sorted(self.api.read_flow_runs(flow_run_filter=below), key=lambda run: run.created)
+
+    def logs(self, run_id):
+        return "\n".join(log.message for log in self.api.read_logs(LogFilter(flow_run_id={"any_": [run_id]})))
+
+    def artifacts(self, run_id):
+        found = self.api.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [run_id]}))
+        return {artifact.key: artifact.data for artifact in found}

@@ -1,0 +1,250 @@
+"""What is asked of AWS and made of its answers. botocore's Stubber holds both to AWS's own API models."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+from botocore.stub import ANY, Stubber
+
+from prefect_finetune import __version__
+from prefect_finetune.blocks import EcsTarget, FinetuneStore
+from prefect_finetune.errors import NoCapacity, TargetError
+from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.store import AwsAccess, open_store
+from prefect_finetune.targets.aws import checks
+from prefect_finetune.targets.aws.api import Aws
+from prefect_finetune.targets.aws.capacity import Capacity, require_room
+from prefect_finetune.targets.aws.catalog import Catalog, quota_code
+from prefect_finetune.targets.aws.tasks import OUR_REASON, EcsMachines
+from prefect_finetune.targets.findings import finding
+from tests.support.aws import price_list_entry
+from tests.support.http import Handler, serving
+from tests.support.orders import SPOT
+
+REPOSITORY = "123456789012.dkr.ecr.us-east-1.amazonaws.com/jobs"
+ROLE = "arn:aws:iam::123456789012:role/team/launcher"
+CLUSTER = "arn:aws:ecs:us-east-1:123456789012:cluster/gpus"
+SHAPE = {
+    "ProcessorInfo": {"SupportedArchitectures": ["x86_64"]},
+    "VCpuInfo": {"DefaultVCpus": 48},
+    "MemoryInfo": {"SizeInMiB": 196608},
+    "GpuInfo": {"Gpus": [{"Name": "A10G", "Manufacturer": "NVIDIA", "Count": 4, "MemoryInfo": {"SizeInMiB": 22888}}]},
+}
+
+
+class Stubbed(Aws):
+    """Nothing leaves the process: a call that was not expected fails."""
+
+    def __init__(self):
+        super().__init__(AwsAccess(config={"ignore_configured_endpoint_urls": True}))
+        self.stubs = {}
+
+    def client(self, service):
+        client = super().client(service)
+        if service not in self.stubs:
+            self.stubs[service] = Stubber(client)
+            self.stubs[service].activate()
+        return client
+
+    def answers(self, service, operation, response, expected=None):
+        self.client(service)
+        self.stubs[service].add_response(operation, response, expected)
+
+    def refuses(self, service, operation, code):
+        self.client(service)
+        self.stubs[service].add_client_error(operation, code)
+
+
+@pytest.fixture
+def aws():
+    aws = Stubbed()
+    yield aws
+    for stub in aws.stubs.values():
+        stub.assert_no_pending_responses()
+
+
+@pytest.fixture
+def catalog(aws, tmp_path):
+    aws.answers("ec2", "describe_instance_types", {"InstanceTypes": [SHAPE]}, {"InstanceTypes": ["g5.12xlarge"]})
+    catalog = Catalog(aws, open_store(str(tmp_path)))
+    catalog.shape("g5.12xlarge")
+    return catalog
+
+
+def spot_price(zone, dollars, hour):
+    return {"AvailabilityZone": zone, "SpotPrice": dollars, "Timestamp": datetime(2026, 1, 1, hour, tzinfo=UTC)}
+
+
+def test_the_on_demand_price_is_paged_and_kept_for_a_day(aws, catalog, monkeypatch):
+    aws.answers("pricing", "get_products", {"PriceList": [price_list_entry("g5.12xlarge", 0)], "NextToken": "more"})
+    second_page = {"ServiceCode": "AmazonEC2", "Filters": ANY, "NextToken": "more"}
+    aws.answers("pricing", "get_products", {"PriceList": [price_list_entry("g5.12xlarge", 5.5)]}, second_page)
+    offer = catalog.offer("g5.12xlarge", False, [])
+    assert (offer.price, offer.gpus, offer.gpu, offer.gpu_memory_mib) == (5.5, 4, "A10G", 22888)
+    assert Catalog(aws, catalog.store).offer("g5.12xlarge", False, []) == offer
+
+    tomorrow = datetime.now(UTC).timestamp() + 86401
+    monkeypatch.setattr("prefect_finetune.targets.aws.catalog.time.time", lambda: tomorrow)
+    aws.refuses("pricing", "get_products", "AccessDeniedException")
+    stale = catalog.offer("g5.12xlarge", False, [])
+    assert stale.price is None
+    assert "Allow pricing:GetProducts" in stale.unpriced_because
+
+
+def test_the_spot_price_is_the_newest_of_the_dearest_zone_in_use(aws, catalog):
+    first = [spot_price("us-east-1a", "2.0", 9), spot_price("us-east-1f", "7.0", 9)]
+    aws.answers("ec2", "describe_spot_price_history", {"SpotPriceHistory": first, "NextToken": "more"})
+    second = [spot_price("us-east-1b", "2.5", 8), spot_price("us-east-1a", "3.0", 1)]
+    aws.answers("ec2", "describe_spot_price_history", {"SpotPriceHistory": second})
+    assert catalog.offer("g5.12xlarge", True, ["us-east-1a", "us-east-1b"]).price == 2.5
+    assert catalog.offer("g5.12xlarge", True, ["us-east-1c"]).price is None
+
+
+def test_throttling_is_waited_out(monkeypatch):
+    monkeypatch.setattr("botocore.endpoint.time.sleep", lambda _: None)
+    answers = [({"__type": "ThrottlingException"}, 400)] * 6 + [({"PriceList": ["{}"]},)]
+
+    class Busy(Handler):
+        def answer(self):
+            self.body()
+            self.reply(*answers.pop(0))
+
+    with serving(Busy) as url:
+        aws = Aws(AwsAccess(client={"endpoint_url": url}))
+        assert aws.items("pricing", "get_products", "PriceList", ServiceCode="AmazonEC2") == ["{}"]
+
+
+@pytest.mark.parametrize(
+    ("instance", "on_demand", "spot"),
+    [
+        ("g6e.xlarge", "L-DB2E81BA", "L-3819A6DF"),
+        ("p4d.24xlarge", "L-417A185B", "L-7212CCBC"),
+        ("p5.48xlarge", "L-417A185B", "L-C4BD4855"),
+        ("m7i.large", "L-1216C47A", "L-34B43A08"),
+        ("inf2.xlarge", None, None),
+    ],
+)
+def test_quota_codes(instance, on_demand, spot):
+    assert (quota_code(instance, False), quota_code(instance, True)) == (on_demand, spot)
+
+
+@pytest.mark.parametrize(
+    ("machines", "room"),
+    [
+        ([("spot", 1)], True),
+        ([("spot", 1), ("spot", 0)], False),
+        ([("spot", 1), ("plain", 1)], False),
+        ([("spot", 1), ("plain", 0)], True),
+        ([("plain", 1), ("plain", 1)], True),  # its own group's size makes the task wait
+    ],
+)
+def test_a_types_limit_holds_across_spot_and_on_demand(aws, machines, room):
+    capacity = [Capacity(provider=name, instance_type="g5.xlarge", limit=2) for name in ("plain", "spot")]
+    aws.answers("ecs", "list_container_instances", {"containerInstanceArns": ["arn"] * len(machines)})
+    listed = [{"capacityProviderName": p, "runningTasksCount": n, "pendingTasksCount": 0} for p, n in machines]
+    aws.answers("ecs", "describe_container_instances", {"containerInstances": listed})
+    try:
+        require_room(aws, "gpus", capacity, "plain")
+    except NoCapacity:
+        assert not room
+    else:
+        assert room
+
+
+def test_a_task_is_stopped_even_if_its_worker_never_recorded_it(aws):
+    aws.answers("ecs", "list_tasks", {"taskArns": ["one", "two"]}, {"cluster": "gpus", "startedBy": "token"})
+    aws.answers(
+        "ecs", "describe_tasks", {"tasks": [{"taskArn": a, "desiredStatus": "RUNNING"} for a in ("one", "two")]}
+    )
+    for arn in ("one", "two"):
+        aws.answers("ecs", "stop_task", {}, {"cluster": "gpus", "task": arn, "reason": OUR_REASON})
+    EcsMachines(aws, "gpus", "token").stop(None)
+
+
+def test_a_task_that_ecs_does_not_know_yet_is_not_lost(aws):
+    machines, unknown = EcsMachines(aws, "gpus", "token"), {"tasks": [], "failures": [{"reason": "MISSING"}]}
+    aws.answers("ecs", "list_tasks", {"taskArns": []})
+    for answer in (unknown, {"tasks": [{"lastStatus": "PENDING"}]}, unknown):
+        aws.answers("ecs", "describe_tasks", answer)
+    assert machines.look("gpus::arn") is None
+    assert [machines.look("gpus::arn").status for _ in range(2)] == ["placed", "stopped"]
+
+
+def outcome(check, *arguments):
+    found = finding("", lambda: check(*arguments))
+    return f"{found.status}: {found.message}"
+
+
+def test_missing_credentials(monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    assert outcome(checks.identity, Aws(AwsAccess())).startswith("failed: There are no AWS credentials here.")
+
+
+def test_the_image_check(aws):
+    aws.refuses("ecr", "describe_images", "ImageNotFoundException")
+    assert outcome(checks.image, aws, f"{REPOSITORY}:v1").startswith(f"failed: There is no image {REPOSITORY}:v1.")
+    older = outcome(checks.image, aws, f"{REPOSITORY}:0.0.1-0123456789ab")
+    assert older.startswith(f"failed: The image has prefect-finetune 0.0.1 and this is {__version__}.")
+    assert outcome(checks.image, aws, "team/trainer:1").startswith("unknown:")
+
+
+def test_a_run_that_could_not_stop_its_task_is_refused(aws):
+    for code, expected in [("InvalidParameterException", "ok:"), ("AccessDeniedException", "Allow ecs:StopTask")]:
+        aws.answers("ecs", "list_tasks", {"taskArns": []})
+        aws.answers("ecs", "describe_tasks", {"tasks": []})
+        aws.refuses("ecs", "stop_task", code)
+        assert expected in outcome(checks.supervision, aws, "gpus")
+
+
+def test_missing_permissions_are_named(aws):
+    aws.answers("sts", "get_caller_identity", {"Arn": "arn:aws:sts::123456789012:assumed-role/launcher/session"})
+    aws.answers("ecs", "describe_clusters", {"clusters": [{"status": "ACTIVE", "clusterArn": CLUSTER}]})
+    role = {"Path": "/team/", "RoleName": "launcher", "RoleId": "A" * 16, "Arn": ROLE, "CreateDate": datetime.now(UTC)}
+    aws.answers("iam", "get_role", {"Role": role}, {"RoleName": "launcher"})
+    asked = {"PolicySourceArn": ROLE, "ActionNames": ANY, "ResourceArns": ANY, "ContextEntries": ANY}
+    for action in ("ecs:RegisterTaskDefinition", "ecs:RunTask", "ecs:TagResource", "iam:PassRole"):
+        result = {"EvalActionName": action, "EvalDecision": "implicitDeny" if "iam" in action else "allowed"}
+        aws.answers("iam", "simulate_principal_policy", {"EvaluationResults": [result]}, asked)
+    found = outcome(checks.launching, aws, "gpus", "family", ["arn:aws:iam::123456789012:role/job"])
+    assert found.startswith(f"failed: {ROLE} is not allowed iam:PassRole on arn:aws:iam::123456789012:role/job.")
+
+    aws.refuses("iam", "simulate_principal_policy", "AccessDenied")
+    assert outcome(checks.job_role, aws, ROLE, "s3://bucket").startswith("unknown:")
+
+
+@pytest.mark.parametrize(
+    ("url", "secrets", "expected"),
+    [
+        ("http://127.0.0.1:4200/api", [], "failed: A container on ECS cannot reach the Prefect API"),
+        ("http://localhost:4200/api", [], "failed: A container on ECS cannot reach the Prefect API"),
+        (None, [], "failed: A container on ECS cannot reach the Prefect API"),
+        ("http://192.168.1.5:4200/api", [], "unknown:"),
+        ("https://prefect.example.com/api", ["PREFECT_API_KEY"], "failed: The Prefect API needs PREFECT_API_KEY"),
+        ("https://prefect.example.com/api", [], "ok:"),
+    ],
+)
+def test_the_api_from_a_container(aws, url, secrets, expected):
+    assert outcome(checks.api_from_a_task, aws, url, secrets).startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("uri", "access", "expected"),
+    [
+        ("/data/store", {}, "cannot see the folder /data/store"),
+        ("s3://bucket", {"session": {"profile_name": "mine"}}, 'name the profile "mine"'),
+        ("s3://bucket", {"client": {"endpoint_url": "http://127.0.0.1:9"}}, "cannot reach S3 on this machine"),
+    ],
+)
+def test_the_store_from_a_container(aws, uri, access, expected):
+    with pytest.raises(TargetError, match=expected):
+        checks.store_from_a_task(aws, uri, AwsAccess(**access))
+
+
+def test_secrets_travel_as_references():
+    with pytest.raises(ValueError, match="HF_TOKEN looks secret"):
+        EcsTarget(cluster="gpus", image="i", env={"HF_TOKEN": "hf_x"})
+    target = EcsTarget(cluster="gpus", image="i", work_pool="p", secrets={"PREFECT_API_KEY": "arn:key"})
+    variables = json.loads(json.dumps(target.job_variables(Compute(gpus=1), SPOT, FinetuneStore(), "token")))
+    assert variables["secrets"] == [{"name": "PREFECT_API_KEY", "valueFrom": "arn:key"}]
+    assert (variables["env"]["PREFECT_API_KEY"], variables["env"]["PREFECT_API_AUTH_STRING"]) == (None, None)

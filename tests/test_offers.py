@@ -1,0 +1,100 @@
+"""Which machines fit, in what order, and how long they are thought to take."""
+
+import os
+
+import pytest
+
+from prefect_finetune.errors import InputError
+from prefect_finetune.launch import local_gpus, local_hardware
+from prefect_finetune.spec.parameters import Budget, Compute
+from prefect_finetune.spec.plans import Quote
+from prefect_finetune.spec.references import ModelRef, Training, Workload
+from prefect_finetune.store import open_store
+from prefect_finetune.targets.estimates import Work, estimate, read_timings, record_timing
+from prefect_finetune.targets.offers import cheapest_first, objection, remarks
+from tests.support.orders import ON_DEMAND, SPOT, make_order
+
+UNPRICED = ON_DEMAND.model_copy(update={"price": None, "unpriced_because": "AWS lists none"})
+BERT = Workload(parameters=110_000_000, active_parameters=85_000_000, tokens_per_row=50)
+
+
+@pytest.mark.parametrize(
+    ("offer", "compute", "budget", "memory", "reason"),
+    [
+        (SPOT, {"gpus": 4, "gpu_type": "a10g"}, {"spot": "only", "max_price": 2, "max_cost": 1.1}, 22888, None),
+        (UNPRICED, {"gpus": 1}, {"max_duration": "1h"}, 0, None),
+        (SPOT, {"gpus": 0}, {}, 99999, None),
+        (SPOT, {"gpus": 8}, {}, 0, "it has 4 of the 8 GPUs asked for"),
+        (SPOT, {"gpus": 1, "gpu_type": "A10"}, {}, 0, "its GPU is A10G and gpu_type is A10"),
+        (SPOT, {"gpus": 1}, {}, 30000, "its GPU has 22,888 MiB and the model needs over 30,000"),
+        (SPOT, {"gpus": 1}, {"spot": "never"}, 0, "it is spot and spot is never"),
+        (ON_DEMAND, {"gpus": 1}, {"spot": "only"}, 0, "it is not spot and spot is only"),
+        (ON_DEMAND, {"gpus": 1}, {"max_price": 5.5}, 0, "it costs $6.00 an hour and max_price is 5.5"),
+        (ON_DEMAND, {"gpus": 1}, {"max_cost": 3}, 0, "its idle time alone costs $3.00 and max_cost is 3"),
+        (UNPRICED, {}, {"max_price": 9}, 0, "max_price cannot be checked, as its price is unknown: AWS lists none"),
+        (UNPRICED, {}, {"max_cost": 9}, 0, "max_cost cannot be checked, as its price is unknown: AWS lists none"),
+    ],
+)
+def test_objections(offer, compute, budget, memory, reason):
+    assert objection(offer, Compute(**compute), Budget(**budget), memory) == reason
+
+
+def test_an_unknown_price_is_not_a_low_one():
+    quotes = [Quote(**dict(offer)) for offer in (UNPRICED, ON_DEMAND, SPOT)]
+    assert [quote.price for quote in cheapest_first(quotes)] == [2, 6, None]
+
+
+def test_remarks():
+    quote = Quote(**dict(SPOT), estimated_seconds=7200, estimated_dollars=5)
+    assert len(remarks(quote, Compute(gpus=4), Budget(), None)) == 1
+    unused, _, cap = remarks(quote, Compute(gpus=2), Budget(max_cost=4), None)
+    assert unused == "gpus=2 rents g5.12xlarge, a 4-GPU machine: all of it is paid for."
+    assert cap.startswith("The estimate is over max_cost")
+
+
+def trained(seconds, **changes):
+    facts = {"steps": 300, "world_size": 2, "device": "cuda", "device_name": "NVIDIA A10G", "emulated": False}
+    rest = {"strategy": "ddp", "precision": "bf16", "resumed_from_step": None, "max_length": 128}
+    return ModelRef(id="m", uri="", workload=BERT, training=Training(seconds=seconds, **facts | rest | changes))
+
+
+def test_estimates_learn_from_earlier_runs(tmp_path):
+    store, order = open_store(str(tmp_path)), make_order()
+
+    def seconds(order, steps=3000, offer=SPOT):
+        return estimate(Work(order, BERT, steps), "aws", offer, read_timings(store))
+
+    assert seconds(order)[1] == "rule of thumb"
+    assert seconds(order, offer=SPOT.model_copy(update={"gpu": "Z9"})) == (None, "no earlier run")
+    record_timing(store, order, "aws", SPOT, trained(1, emulated=True))
+    assert read_timings(store) == []
+
+    for measured in (59, 60, 900):
+        record_timing(store, order, "elsewhere", SPOT, trained(measured))
+    # Ten times the steps; 31 passes over 100 rows at a third of a training row's cost; two loads of 20 s.
+    expected = 600 + 60 * (3100 / 3) / (300 * 16) + 40
+    assert seconds(order) == (pytest.approx(expected), "3 like runs")
+    assert seconds(make_order(gpus=1)) == (pytest.approx(2 * (expected - 40) + 40), "3 other runs")
+    assert seconds(order, offer=SPOT.model_copy(update={"gpu": "L4"}))[1] == "rule of thumb"
+
+
+@pytest.fixture
+def three_gpus(tmp_path, monkeypatch):
+    listing = (
+        "GPU 0: NVIDIA L40S (UUID: GPU-aaa)\nGPU 1: NVIDIA A100-SXM4-40GB (UUID: GPU-bbb)\n"
+        "  MIG 1g.5gb Device 0: (UUID: MIG-ccc)\nGPU 2: Tesla T4 (UUID: GPU-ddd)"
+    )
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_this_machines_gpus(three_gpus, monkeypatch):
+    assert local_hardware(Compute(gpus=3), emulated=False).device == "cuda"
+    with pytest.raises(InputError, match="asks for L4 and this machine has NVIDIA L40S"):
+        local_hardware(Compute(gpus=1, gpu_type="L4"), emulated=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,MIG-ccc,7,0")
+    assert local_gpus() == ["Tesla T4", "NVIDIA A100-SXM4-40GB"]
+    with pytest.raises(InputError, match="asks for 3 and this machine has 2"):
+        local_hardware(Compute(gpus=3), emulated=False)

@@ -1,0 +1,130 @@
+"""The CloudFormation template, and whether its roles allow just what the code does."""
+
+import inspect
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from cfnlint.api import ManualArgs, lint
+
+from prefect_finetune.deployments.template import MOST_TYPES, TEMPLATE_FILE, Choices, render
+from prefect_finetune.store import open_store
+from prefect_finetune.targets import aws as aws_package
+from prefect_finetune.targets.aws import checks
+from prefect_finetune.targets.aws.api import action
+
+ZONES = {"g5.12xlarge": ["us-east-1a", "us-east-1c"], "p4d.24xlarge": ["us-east-1b"]}
+CHOICES = Choices(
+    name="aws",
+    limits={"g5.12xlarge": 2, "p4d.24xlarge": 1},
+    zones=ZONES,
+    bucket="the-store",
+    service_image="image:1",
+    secrets={"PREFECT_API_KEY": "arn:aws:ssm:us-east-1:123456789012:parameter/finetune-aws/PREFECT_API_KEY"},
+)
+RESOURCES = render(CHOICES)["Resources"]
+
+
+def of_type(kind):
+    return {name: entry["Properties"] for name, entry in RESOURCES.items() if entry["Type"] == f"AWS::{kind}"}
+
+
+def allowed(policy):
+    return {
+        name for entry in RESOURCES[policy]["Properties"]["PolicyDocument"]["Statement"] for name in entry["Action"]
+    }
+
+
+@pytest.mark.parametrize("text", [TEMPLATE_FILE.read_text(), json.dumps(render(CHOICES))], ids=["as kept", "rendered"])
+def test_cfn_lint_finds_nothing(text):
+    assert lint(text, config=ManualArgs(regions=["us-east-1"])) == []
+
+
+def test_each_type_scales_from_zero_to_its_limit_on_demand_and_as_spot():
+    groups = [
+        (
+            group["MixedInstancesPolicy"]["LaunchTemplate"]["Overrides"][0]["InstanceType"],
+            group["MixedInstancesPolicy"]["InstancesDistribution"]["OnDemandPercentageAboveBaseCapacity"],
+            (group["MinSize"], group["MaxSize"]),
+            [subnet["Ref"] for subnet in group["VPCZoneIdentifier"]],
+        )
+        for group in of_type("AutoScaling::AutoScalingGroup").values()
+    ]
+    assert groups == [
+        ("g5.12xlarge", 100, ("0", "2"), ["SubnetA", "SubnetC"]),
+        ("g5.12xlarge", 0, ("0", "2"), ["SubnetA", "SubnetC"]),
+        ("p4d.24xlarge", 100, ("0", "1"), ["SubnetB"]),
+        ("p4d.24xlarge", 0, ("0", "1"), ["SubnetB"]),
+    ]
+    providers = of_type("ECS::CapacityProvider")
+    assert [provider["Name"] for provider in providers.values()] == [group.provider for group in CHOICES.capacity]
+    assert RESOURCES["Providers"]["Properties"]["CapacityProviders"] == [{"Ref": name} for name in providers]
+
+
+def test_nothing_comes_in_and_the_bucket_is_private_and_kept():
+    assert "Ingress" not in json.dumps(RESOURCES)
+    assert RESOURCES["Bucket"]["DeletionPolicy"] == "Retain"
+    assert list(RESOURCES["Bucket"]["Properties"]["PublicAccessBlockConfiguration"].values()) == [True] * 4
+
+
+def test_the_largest_template_fits_a_request():
+    types = [f"g6e.{size}xlarge" for size in range(10, 10 + MOST_TYPES)]
+    zones = {name: [f"ap-southeast-2{letter}" for letter in "abcdef"] for name in types}
+    largest = CHOICES.model_copy(update={"name": "n" * 24, "limits": dict.fromkeys(types, 99), "zones": zones})
+    assert len(json.dumps(render(largest), separators=(",", ":"))) <= 51_200
+
+
+def test_the_coordinator_policy_is_what_the_coordinator_and_worker_call():
+    from prefect_aws.observers import ecs as observer
+    from prefect_aws.workers import ecs_worker
+
+    ours = "".join(file.read_text() for file in Path(aws_package.__file__).parent.glob("*.py"))
+    calls = re.findall(r'aws\.(?:call|items)\(\s*"([\w-]+)",\s*"(\w+)"', ours)
+    assert len(calls) == len(re.findall(r"aws\.(?:call|items)\(", ours)), "a call that this test cannot read"
+    theirs = inspect.getsource(ecs_worker) + inspect.getsource(observer)
+    calls += re.findall(r"\b(ecs|ec2|sqs|logs)_client\.([a-z][a-z_]+)\(", theirs)
+    not_needed = {
+        "sts:GetCallerIdentity",  # needs no permission
+        "ec2:DescribeInstanceTypeOfferings",  # only `aws up`
+        *("iam:GetRole", "iam:SimulatePrincipalPolicy"),  # only `target check`, which can do without
+        *("ec2:DescribeSubnets", "ec2:DescribeVpcs", "ecs:DeregisterTaskDefinition"),  # options that jobs leave off
+    }
+    implied_by_run_task = {"ecs:TagResource", "iam:PassRole"}
+    assert allowed("CoordinatorPolicy") == {action(*call) for call in calls} - not_needed | implied_by_run_task
+
+
+def test_the_store_policy_is_what_the_store_calls(s3_store, tmp_path):
+    store, called = open_store(s3_store), set()
+    store.backend._client.meta.events.register("before-call", lambda model, **_: called.add(model.name))
+    (tmp_path / "large").write_bytes(bytes(9 * 2**20))
+    with store.backend.lock("key", pytest.fail):
+        artifact = store.publish("model", {"large": tmp_path / "large"}, {})
+    store.fetch(store.load(artifact.path), tmp_path / "out")
+    store.backend.folders("models")
+
+    needs = {"ListObjectsV2": "ListBucket", "HeadObject": "GetObject", "DeleteObjects": "DeleteObject"}
+    needs |= dict.fromkeys(["CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"], "PutObject")
+    after_a_failure = {"s3:AbortMultipartUpload"}
+    assert allowed("StorePolicy") == {f"s3:{needs.get(name, name)}" for name in called} | after_a_failure
+    assert allowed("StorePolicy") == {"s3:ListBucket", *checks.STORE_ACTIONS}
+    assert RESOURCES["JobRole"]["Properties"]["ManagedPolicyArns"] == [{"Ref": "StorePolicy"}]
+
+
+def test_a_machine_ends_itself_45_minutes_after_its_last_task(tmp_path):
+    user_data = RESOURCES["Machine"]["Properties"]["LaunchTemplateData"]["UserData"]["Fn::Base64"]["Fn::Sub"]
+    script = re.search(r"end-when-idle <<'END'\n(.*?)\nEND", user_data, re.DOTALL)[1]
+    programs = {
+        "sleep": "echo >> minutes",
+        "docker": '[ "$(wc -l < minutes)" -gt 100 ] || echo container',
+        "timeout": 'shift; "$@"',
+        "shutdown": "wc -l < minutes",
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.defpath}"}
+    done = subprocess.run(["bash", "-c", script], cwd=tmp_path, env=environment, capture_output=True, timeout=60)
+    assert int(done.stdout) == 145

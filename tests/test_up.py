@@ -1,0 +1,143 @@
+"""`up`, and deployments run through Prefect's own command on the local and Docker targets."""
+
+import os
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.states import Cancelling
+
+from prefect_finetune import __version__
+from tests.support.docker import Engine
+from tests.support.drills import checkpoint_step
+from tests.support.environment import EMULATE_GPUS, STORE
+from tests.support.processes import command, params, responds, wait_for
+from tests.support.site import Site
+
+pytestmark = pytest.mark.xdist_group("up")
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    engine = Engine(tmp_path_factory.mktemp("docker"), ["trainer:1"])
+    with engine.serving() as engine.url:
+        yield engine
+    for container in engine.containers.values():
+        container.kill()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, engine):
+    folder = tmp_path_factory.mktemp("site")
+    settings = {STORE: folder / "store", EMULATE_GPUS: "true", "DOCKER_HOST": engine.url.replace("http", "tcp")}
+    site = Site(folder, **settings)
+    with site.up():
+        yield site
+
+
+@pytest.fixture(scope="module")
+def box(site):
+    site.add_target("docker", "box", image="trainer:1", default_for_gpus=False, silence_seconds=15)
+    site.wait_for_worker("finetune-box")
+    return "box"
+
+
+def test_a_deployment_with_two_gpus_completes_on_the_local_target(site, data, tiny_model):
+    result = site.result(site.start("finetune/glue", gpus=2, data=os.path.relpath(data, site.folder), model=tiny_model))
+    assert (result["training"]["world_size"], result["training"]["steps"]) == (2, 9)
+    assert f"Prefect UI:   http://127.0.0.1:{site.port}\n" in site.log.read_text()
+
+
+def test_a_mistake_is_a_failed_run_with_one_line(site):
+    run = site.finished(site.start("finetune/glue", gpus=-1))
+    assert run.state.is_failed()
+    assert run.state.message.endswith("gpus: -1 is not valid: it should be greater than or equal to 0.")
+    assert "Traceback" not in wait_for(lambda: "gpus: -1" in (logs := site.logs(run.id)) and logs, "the logs")
+
+
+def test_prefect_deploy_gives_the_same_deployments(site):
+    def deployments():
+        fields = {"id", "name", "entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name", "pull_steps"}
+        return sorted((entry.model_dump(include=fields) for entry in site.api.read_deployments()), key=str)
+
+    before = deployments()
+    assert command("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **site.settings).status == 0
+    assert deployments() == before
+    assert {"glue", "demo", "dataset", "model"} <= {entry["name"] for entry in before}
+
+
+def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):
+    site = Site(tmp_path, **{STORE: tmp_path / "store"})
+
+    def stop(process, number):
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(number)
+        assert process.wait(120) == 0
+        assert len(started) >= 2
+        assert psutil.wait_procs(started, timeout=10)[1] == []
+        assert not responds(f"{site.url}/health")
+
+    with site.up() as process:
+        glue = site.api.read_deployment_by_name("finetune/glue")
+        site.api.create_deployment_schedules(glue.id, [(CronSchedule(cron="0 3 1 1 *"), False)])
+        site.wait_for_worker("finetune-local")
+        stop(process, signal.SIGINT)
+    with site.up() as process:
+        again = site.api.read_deployment_by_name("finetune/glue")
+        assert (again.id, [entry.schedule.cron for entry in again.schedules]) == (glue.id, ["0 3 1 1 *"])
+        stop(process, signal.SIGTERM)
+
+
+@pytest.mark.docker
+def test_the_docker_worker_asks_for_gpus_and_shared_memory(site, engine, box, data, tiny_model):
+    values = {"data": data, "model": tiny_model, "gpus": 2, "target": box, "max_steps": 2}
+    result = site.cli("run", "glue", *params(values), "--json").json
+
+    host = engine.created[-1]["HostConfig"]
+    assert [(entry["Count"], entry["Capabilities"]) for entry in host["DeviceRequests"]] == [(2, [["gpu"]])]
+    assert (host["ShmSize"], host["AutoRemove"]) == (8 * 2**30, True)
+    assert host["Binds"] == [f"{site.store.uri}:{site.store.uri}"]
+    assert result["training"]["world_size"] == 2
+
+
+@pytest.mark.docker
+def test_cancelling_a_docker_job_checkpoints_and_ends_its_container(site, engine, box, data, tiny_model):
+    count = len(engine.containers)
+    run_id = site.start(data=data, model=tiny_model, gpus=1, target=box, max_steps=1_000_000)
+    container = wait_for(lambda: engine.containers.get(str(count)), "a container")
+    wait_for(lambda: "fine-tune: step" in container.output, "a step")
+    (child,) = site.children(run_id)
+
+    site.api.set_flow_run_state(child.id, Cancelling())
+
+    assert site.finished(run_id).state.is_cancelled()
+    wait_for(lambda: container.ended, "the container's end")
+    assert checkpoint_step(site, child.parameters["order"]) > 0
+
+
+@pytest.mark.docker
+def test_an_image_of_another_version_refuses_the_job(site, box):
+    run = site.finished(site.start("finetune-job/box", order='{"version": "0.0.1"}', store="default", tether="{}"))
+    assert run.state.message.startswith(f"The image has prefect-finetune {__version__} and the coordinator 0.0.1.")
+
+
+@pytest.mark.docker
+def test_the_image_runs_a_job_on_a_real_engine(tmp_path, data, tiny_model):
+    if not (host := os.environ.get("FINETUNE_TEST_DOCKER_HOST")):
+        pytest.skip("FINETUNE_TEST_DOCKER_HOST does not name a Docker engine")
+    image = f"prefect-finetune-test:{uuid.uuid4().hex[:8]}"
+    subprocess.run(["docker", "--host", host, "build", "--tag", image, ROOT], check=True)
+    site = Site(tmp_path, **{STORE: tmp_path / "store", "DOCKER_HOST": host})
+    try:
+        with site.up():
+            site.add_target("docker", "real", image=image)
+            site.wait_for_worker("finetune-real")
+            result = site.result(site.start(data=data, model=tiny_model, target="real", gpus=0, processes=2))
+    finally:
+        subprocess.run(["docker", "--host", host, "rmi", "--force", image], check=True)
+    assert result["training"]["world_size"] == 2
