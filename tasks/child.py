@@ -12,12 +12,12 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 
-from prefect_finetune.errors import Cancelled, FinetuneError, TargetError
+from prefect_finetune.errors import Cancelled, FinetuneError, LimitReached, TargetError
 from prefect_finetune.launch import STOP_SECONDS
 from prefect_finetune.targets.machines import Machines, Sighting
 from prefect_finetune.tasks.monitor import say
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1
 _LOOK_SECONDS = 2
 _EXIT_SECONDS = 20
 """For a job that has set its final state to send its last logs and exit."""
@@ -42,6 +42,11 @@ class Child:
     @property
     def state(self) -> State[Any]:
         return cast("State[Any]", self.run.state)
+
+    @property
+    def began(self) -> bool:
+        # Not `start_time`, which Prefect also gives a run that ends without having started.
+        return self.run.run_count > 0
 
     @property
     def completed(self) -> bool:
@@ -72,7 +77,7 @@ class Child:
             self.run.state = states.Cancelled(message="The flow run was deleted.")
         if self.state.is_pending() or self.run.infrastructure_pid:
             self._claimed = self._claimed or time.time()
-        if self.run.start_time or (self._claimed and not self.machines.visible):
+        if self.began or (self._claimed and not self.machines.visible):
             self._placed = self._placed or time.time()
 
     def look(self) -> None:
@@ -111,13 +116,17 @@ class Child:
             self._withdraw(error)
             if self.machines.visible:
                 self._stop_container()
-            elif self.run.start_time:
+            elif self.began:
                 self._wait(lambda: self.state.is_final() or silent(), STOP_SECONDS + _EXIT_SECONDS)
         finally:
             self._ended = time.time()
             with suppress(httpx.HTTPError):
                 self.refresh()
-                if error and not self.completed and (isinstance(error, Cancelled) or not self.state.is_failed()):
+                if (
+                    error
+                    and not self.completed
+                    and (isinstance(error, Cancelled | LimitReached) or not self.state.is_failed())
+                ):
                     self._conclude(error)
 
     def _withdraw(self, error: FinetuneError | None) -> None:
@@ -126,7 +135,7 @@ class Child:
             return
         with suppress(httpx.HTTPError):
             self.refresh()
-            if error and not self.run.start_time and not self.state.is_final():
+            if error and not self.began and not self.state.is_final():
                 self._conclude(error)
                 history = self.client.read_flow_run_states(self.run.id)
                 if self.machines.visible and any(state.is_pending() for state in history):
@@ -156,9 +165,9 @@ class Child:
         say(f"The container of {self.run.name} was told to stop, and its machine does not answer.", logging.WARNING)
 
     def _conclude(self, error: FinetuneError) -> None:
-        began = self.run.start_time and not isinstance(error, Cancelled)
-        state: State[Any] = states.Crashed(message=str(error)) if began else states.Cancelled(message=str(error))
-        if self.state.is_crashed() and not began:  # the worker's own account is the fuller one
+        if self.state.is_crashed() and not self.began:  # the worker's own account is the fuller one
             return
+        crashed = self.began and not isinstance(error, Cancelled | LimitReached)
+        state: State[Any] = states.Crashed(message=str(error)) if crashed else states.Cancelled(message=str(error))
         with suppress(ObjectNotFound):
             self.client.set_flow_run_state(self.run.id, state, force=True)

@@ -1,5 +1,6 @@
 """One attempt on a remote target: send an order to its work pool, follow it, and see that it ends."""
 
+import itertools
 import logging
 import time
 import uuid
@@ -36,6 +37,9 @@ from prefect_finetune.tasks.pulse import Pulse
 
 JOB_FLOW = "finetune-job"
 _CANCELLED = (StateType.CANCELLING, StateType.CANCELLED)
+_CANCELLED_MESSAGE = "The run was cancelled. Run it again to resume from its last checkpoint."
+# What matters less is asked less often, to stay within Prefect Cloud's rate limits.
+_POLLS_PER_ROUND = 3
 
 
 class Dispatch:
@@ -109,17 +113,19 @@ class Dispatch:
     def _follow(self, child: Child, own_id: str | None) -> None:
         """Return once the job or its container has ended. Raise if it should be ended."""
         with Monitor(self.target.name) as monitor:
-            while True:
+            for poll in itertools.count():
                 child.look()  # first, so that a state set just before the container stopped is seen
                 with self._despite_the_api():
                     child.refresh()
-                    self._show(child, monitor.show)
-                    if child.state.type in _CANCELLED or is_cancelled(self.client, own_id):
-                        raise Cancelled("The run was cancelled. Run it again to resume from its last checkpoint.")
+                    if child.state.type in _CANCELLED:
+                        raise Cancelled(_CANCELLED_MESSAGE)
                     if child.state.is_final() or child.stopped:
                         return
-                    if child.state.is_scheduled() and child.waited > self.target.silence_seconds:
-                        self.target.live_workers()  # a live worker with a full queue is worth waiting for
+                    if poll % _POLLS_PER_ROUND == 0:
+                        require_not_cancelled(self.client, own_id)
+                        self._show(child, monitor.show)
+                        if child.state.is_scheduled() and child.waited > self.target.silence_seconds:
+                            self.target.live_workers()  # a live worker with a full queue is worth waiting for
                 self._require_progress(child)
                 time.sleep(POLL_SECONDS)
 
@@ -155,14 +161,16 @@ class Dispatch:
             return from_kind(str(state.name), message)
         if sighting and sighting.error:
             return sighting.error
-        if child.run.start_time:
+        if child.began:
             return MachineLost(
                 message if state.is_failed() else f"The job ended unexpectedly ({message or state.name})."
             )
         return child.machines.refusal(message or "its container ended before the job began.")
 
 
-def is_cancelled(client: SyncPrefectClient, run_id: str | None) -> bool:
+def require_not_cancelled(client: SyncPrefectClient, run_id: str | None) -> None:
+    """A worker signals the runs that it started. One in a terminal has to ask."""
     with suppress(ObjectNotFound):
-        return run_id is not None and client.read_flow_run(uuid.UUID(run_id)).state_type in _CANCELLED
-    return True
+        if run_id is None or client.read_flow_run(uuid.UUID(run_id)).state_type not in _CANCELLED:
+            return
+    raise Cancelled(_CANCELLED_MESSAGE)

@@ -22,7 +22,7 @@ from prefect_finetune.targets.estimates import record_timing
 from prefect_finetune.targets.ledger import Ledger, Move
 from prefect_finetune.targets.machines import Machines
 from prefect_finetune.tasks.child import Child
-from prefect_finetune.tasks.dispatch import Dispatch, is_cancelled
+from prefect_finetune.tasks.dispatch import Dispatch, require_not_cancelled
 from prefect_finetune.tasks.monitor import say
 from prefect_finetune.tasks.pulse import last_beat
 from prefect_finetune.tasks.summary import attempt_rows, describe_spend
@@ -88,11 +88,9 @@ def _attempt(
 
 def _pause(client: SyncPrefectClient, order: Order, seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while not is_cancelled(client, order.execution.run_id):
-        if (left := deadline - time.monotonic()) <= 0:
-            return
+    while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(left, 2))
-    raise Cancelled("The run was cancelled.")
+        require_not_cancelled(client, order.execution.run_id)
 
 
 def _report(ledger: Ledger) -> None:

@@ -8,6 +8,8 @@ from botocore.stub import ANY, Stubber
 
 from prefect_finetune import __version__
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
+from prefect_finetune.deployments.stack import Stack
+from prefect_finetune.deployments.template import Choices
 from prefect_finetune.errors import NoCapacity, TargetError
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.store import AwsAccess, open_store
@@ -248,3 +250,30 @@ def test_secrets_travel_as_references():
     variables = json.loads(json.dumps(target.job_variables(Compute(gpus=1), SPOT, FinetuneStore(), "token")))
     assert variables["secrets"] == [{"name": "PREFECT_API_KEY", "valueFrom": "arn:key"}]
     assert (variables["env"]["PREFECT_API_KEY"], variables["env"]["PREFECT_API_AUTH_STRING"]) == (None, None)
+
+
+def test_a_failed_stack_change_names_its_first_cause(aws, monkeypatch):
+    monkeypatch.setattr("prefect_finetune.deployments.stack.time.sleep", lambda _: None)
+    now = datetime.now(UTC)
+
+    def describes(status):
+        stack = {"StackId": "id", "StackName": "finetune-aws", "CreationTime": now, "StackStatus": status}
+        aws.answers("cloudformation", "describe_stacks", {"Stacks": [stack]})
+
+    def event(resource, status, reason):
+        own = {"LogicalResourceId": resource, "ResourceStatus": status, "ResourceStatusReason": reason}
+        return {"StackId": "id", "EventId": "1", "StackName": "finetune-aws", "Timestamp": now} | own
+
+    describes("CREATE_COMPLETE")
+    aws.answers("cloudformation", "update_stack", {"StackId": "id"})
+    describes("UPDATE_ROLLBACK_IN_PROGRESS")
+    describes("UPDATE_ROLLBACK_COMPLETE")
+    events = [
+        event("Logs", "UPDATE_FAILED", "Resource update cancelled"),
+        event("Network", "UPDATE_FAILED", "The maximum number of VPCs has been reached."),
+        event("finetune-aws", "UPDATE_IN_PROGRESS", "User Initiated"),
+        event("Bucket", "CREATE_FAILED", "An older failure."),
+    ]
+    aws.answers("cloudformation", "describe_stack_events", {"StackEvents": events})
+    with pytest.raises(TargetError, match=r"is UPDATE_ROLLBACK_COMPLETE. Network: The maximum number of VPCs"):
+        Stack(aws, "aws", print).deploy(Choices(name="aws"))

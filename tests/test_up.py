@@ -12,6 +12,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Cancelling
 
 from prefect_finetune import __version__
+from prefect_finetune.targets.container import COMMAND
 from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
 from tests.support.environment import EMULATE_GPUS, STORE
@@ -122,7 +123,11 @@ def test_cancelling_a_docker_job_checkpoints_and_ends_its_container(site, engine
 
 @pytest.mark.docker
 def test_an_image_of_another_version_refuses_the_job(site, box):
-    run = site.finished(site.start("finetune-job/box", order='{"version": "0.0.1"}', store="default", tether="{}"))
+    deployment = site.api.read_deployment_by_name(f"finetune-job/{box}")
+    parameters = {"order": {"version": "0.0.1"}, "store": "default", "tether": {}}
+    variables = {"image": "trainer:1", "command": COMMAND}
+    run = site.api.create_flow_run_from_deployment(deployment.id, parameters=parameters, job_variables=variables)
+    run = site.finished(run.id)
     assert run.state.message.startswith(f"The image has prefect-finetune {__version__} and the coordinator 0.0.1.")
 
 

@@ -97,6 +97,15 @@ class Cloud:
         self.queue = self.client("sqs").create_queue(QueueName=name)["QueueUrl"]
         return [machine["InstanceId"] for machine in machines["Instances"]]
 
+    def clear_route_tables(self):
+        """moto's CloudFormation cannot delete these, and then not their network."""
+        ec2 = self.client("ec2")
+        for table in ec2.describe_route_tables()["RouteTables"]:
+            if not any(link["Main"] for link in table["Associations"]):
+                for link in table["Associations"]:
+                    ec2.disassociate_route_table(AssociationId=link["RouteTableAssociationId"])
+                ec2.delete_route_table(RouteTableId=table["RouteTableId"])
+
     def _task(self, name):
         return next((task for task in self.tasks if task.record["taskArn"].endswith(name)), None)
 
@@ -123,13 +132,24 @@ class Cloud:
             return {"tasks": [task.record | task.state for task in filter(None, map(self._task, request["tasks"]))]}
         return None
 
+    def _secrets(self, task):
+        definition = self.client("ecs").describe_task_definition(taskDefinition=task.request["taskDefinition"])
+        return {
+            secret["name"]: self.client("ssm").get_parameter(
+                Name=secret["valueFrom"].partition(":parameter")[2], WithDecryption=True
+            )["Parameter"]["Value"]
+            for secret in definition["taskDefinition"]["containerDefinitions"][0].get("secrets", [])
+        }
+
     def tend(self):
         """The agent: start what was placed, and tell moto and the event queue what changed."""
         for task in list(self.tasks):
             with self._lock:
                 if task.fate == "run" and not task.container and not task.stop_reason:
                     self.before_start()
-                    task.container = Container(self.folder, task.override["command"], self.task_role | task.environment)
+                    task.container = Container(
+                        self.folder, task.override["command"], self.task_role | self._secrets(task) | task.environment
+                    )
             state = task.state
             if state["lastStatus"] == task.reported:
                 continue
@@ -162,6 +182,8 @@ def aws(folder):
         class Front(Handler):
             def answer(self):
                 body, operation = self.body(), self.headers.get("X-Amz-Target", "").rpartition(".")[2]
+                if body.startswith(b"Action=DeleteStack"):
+                    cloud.clear_route_tables()
                 own = operation and cloud.answer(
                     operation, json.loads(body), lambda: json.loads(self.forward(moto, body)[0])
                 )

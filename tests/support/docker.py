@@ -38,7 +38,7 @@ class Engine:
         return serving(Requests)
 
     def answer(self, path, query, body):
-        kind, name, verb = re.fullmatch(r"/(\w+)(?:/(.+))??(?:/(\w+))?", path).groups()
+        kind, name, verb = re.fullmatch(r"/(\w+)(?:/(.+?))??(?:/(\w+))?", path).groups()
         if kind in ("version", "_ping"):
             return (b"OK",) if kind == "_ping" else ({"ApiVersion": "1.47", "Version": "28.0.0"},)
         if kind == "auth":

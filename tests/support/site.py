@@ -59,7 +59,8 @@ class Site:
     def result(self, run_id):
         state = self.finished(run_id).state
         assert state.is_completed(), f"{state}\n{self.logs(run_id)}"
-        return json.loads(self.store.backend.read(f"results/{state.data.storage_key}"))["result"]
+        record = json.loads(self.store.backend.read(f"results/{state.data.storage_key}"))
+        return json.loads(record["result"])
 
     def children(self, run_id):
         below = FlowRunFilter(parent_flow_run_id={"any_": [run_id]})

@@ -11,14 +11,22 @@ from boto3.exceptions import Boto3Error
 from botocore import exceptions
 from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
+from botocore.parsers import ResponseParserError
 from pydantic import Field
 
 from prefect_finetune.errors import causes
 from prefect_finetune.spec.fields import Spec
 
-AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error)
+AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error, ResponseParserError)
 _VARIABLE = "FINETUNE_AWS_ACCESS"
-_THROTTLED = ("Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequestsException", "SlowDown")
+_PASSING = (
+    "InternalError",
+    "Throttling",
+    "ThrottlingException",
+    "RequestLimitExceeded",
+    "TooManyRequestsException",
+    "SlowDown",
+)
 
 
 class AwsAccess(Spec):
@@ -69,7 +77,7 @@ class _Patience:
         else:
             self.answered = True
             http, parsed = response
-            busy = http.status_code in (429, 502, 503, 504) or parsed.get("Error", {}).get("Code") in _THROTTLED
+            busy = http.status_code in (429, 502, 503, 504) or parsed.get("Error", {}).get("Code") in _PASSING
         if not busy or attempts >= self.tries:
             return None
         if attempts == 5:
