@@ -58,7 +58,7 @@ class Dispatch:
 
     def run(self, order: Order, offer: Offer, number: int) -> Results:
         self.target.require_room(offer)
-        self.pulse.says = {"target": self.target.name}
+        self.pulse.says = {"target": self.target.name, "run": order.execution.run_id}
         self.pulse.beat()
         with self.pulse:
             self.child = child = Child(
@@ -67,19 +67,25 @@ class Dispatch:
             try:
                 self.pulse.says["child"] = str(child.run.id)
                 say(f"Attempt {number}: {offer.name}, as the flow run {child.run.name} on {self.target.pool}.")
-                self._follow(child, order.execution.run_id)
-                child.wait_for_exit()
-                error = None if child.completed else self._verdict(child)
-            except FinetuneError as stop:
-                error = stop
-            except BaseException:
-                self._end(child, Cancelled("Its coordinator was stopped."))
+                error = self._outcome(child, order.execution.run_id)
+                self._end(child, error)
+            except BaseException as stop:
+                # A cancel comes as a state and as a signal, so the signal may land in the ending itself.
+                if not isinstance(stop, FinetuneError):
+                    self._end(child, Cancelled("Its coordinator was stopped."))
                 raise
-            self._end(child, error)
         self.store.opened.backend.delete(self.tether.folder)
         if error and (isinstance(error, Cancelled) or not child.completed):
             raise error
         return Results.model_validate(child.state.result())
+
+    def _outcome(self, child: Child, own_id: str | None) -> FinetuneError | None:
+        try:
+            self._follow(child, own_id)
+        except FinetuneError as reason_to_stop:
+            return reason_to_stop
+        child.wait_for_exit()
+        return None if child.completed else self._verdict(child)
 
     def _end(self, child: Child, error: FinetuneError | None) -> None:
         self.pulse.says["stop"] = str(error)

@@ -8,7 +8,9 @@ from contextlib import suppress
 
 from prefect.artifacts import create_table_artifact
 from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.objects import StateType
 from prefect.exceptions import ObjectNotFound
+from prefect.states import Crashed
 
 from prefect_finetune.blocks.choice import saved_targets
 from prefect_finetune.blocks.store import FinetuneStore
@@ -73,8 +75,7 @@ def _attempt(
             return remote.run(order.executed_with(compute=compute), move.offer, len(ledger.attempts) + 1)
         return work(order.executed_with(compute=compute).stopping_in(allowed), store)
     except BaseException as error:
-        known = error if isinstance(error, FinetuneError) else Cancelled("The run was stopped.")
-        facts = {"ended": known.kind, "reason": str(known)}
+        facts = {"ended": type(error).__name__ if isinstance(error, Exception) else "Stopped", "reason": str(error)}
         if not isinstance(error, StoreError):
             facts["checkpoint_step"] = Checkpoints(store.opened, work_key(order)).newest_step()
         raise
@@ -113,3 +114,8 @@ def end_orphan(order: Order, store: FinetuneStore) -> None:
         if not child.state.is_final():
             say(f"Stopping {child.run.name}, which an earlier run left behind.")
             child.end(reason, lambda: False)
+        # No worker reports the death of a run that was started in a terminal.
+        earlier = client.read_flow_run(uuid.UUID(record["run"]))
+        if earlier.state_type == StateType.RUNNING and record["run"] != order.execution.run_id:
+            message = f"Its process died, and {order.execution.flow_run} has taken its work over."
+            client.set_flow_run_state(earlier.id, Crashed(message=message), force=True)

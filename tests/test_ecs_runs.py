@@ -10,8 +10,9 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling
 
 from prefect_finetune.blocks import EcsTarget
+from prefect_finetune.tasks.pulse import last_beat
 from tests.support.drills import TARGET, attempts_of, child_of, provider_of
-from tests.support.processes import params, wait_for
+from tests.support.processes import params, running, wait_for
 from tests.support.samples import make_data
 
 pytestmark = [pytest.mark.ecs, pytest.mark.xdist_group("ecs runs")]
@@ -156,6 +157,23 @@ def test_a_cancel_while_provisioning(site, cloud, job):
     assert task.stop_asked_at - cancelled < 30
     assert cloud.tasks == [task]
     assert child_of(site, task).state.is_cancelled()
+
+
+def test_a_retry_first_stops_the_task_that_a_dead_coordinator_left(site, cloud, job, tmp_path):
+    cloud.fates = ["provisioning", "CannotPullContainerError: far enough"]
+    start = ["prefect-finetune", "run", "glue", *params(job)]
+    with running(start, tmp_path / "log", **site.settings) as coordinator:
+        (orphan,) = wait_for(lambda: list(cloud.tasks), "a task")
+        folder = child_of(site, orphan).parameters["tether"]["folder"]
+        record = wait_for(lambda: "child" in (beat := last_beat(site.store, folder, "coordinator")) and beat, "a beat")
+        coordinator.kill()
+
+    done = site.cli(*start[1:])
+
+    assert "which an earlier run left behind" in done.err
+    assert orphan.stop_asked_at < cloud.tasks[1].created
+    assert child_of(site, orphan).state.is_cancelled()
+    assert "has taken its work over" in site.api.read_flow_run(record["run"]).state.message
 
 
 def test_confirm_waits_for_a_yes(site, cloud, job):

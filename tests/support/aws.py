@@ -97,9 +97,11 @@ class Cloud:
         self.queue = self.client("sqs").create_queue(QueueName=name)["QueueUrl"]
         return [machine["InstanceId"] for machine in machines["Instances"]]
 
-    def clear_route_tables(self):
-        """moto's CloudFormation cannot delete these, and then not their network."""
-        ec2 = self.client("ec2")
+    def prepare_for_deletion(self):
+        """moto's CloudFormation cannot delete route tables, and ignores a repository's EmptyOnDelete."""
+        ec2, ecr = self.client("ec2"), self.client("ecr")
+        for name in (repository["repositoryName"] for repository in ecr.describe_repositories()["repositories"]):
+            ecr.batch_delete_image(repositoryName=name, imageIds=ecr.list_images(repositoryName=name)["imageIds"])
         for table in ec2.describe_route_tables()["RouteTables"]:
             if not any(link["Main"] for link in table["Associations"]):
                 for link in table["Associations"]:
@@ -183,7 +185,7 @@ def aws(folder):
             def answer(self):
                 body, operation = self.body(), self.headers.get("X-Amz-Target", "").rpartition(".")[2]
                 if body.startswith(b"Action=DeleteStack"):
-                    cloud.clear_route_tables()
+                    cloud.prepare_for_deletion()
                 own = operation and cloud.answer(
                     operation, json.loads(body), lambda: json.loads(self.forward(moto, body)[0])
                 )

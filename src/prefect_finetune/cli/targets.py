@@ -75,7 +75,7 @@ def list_all(output: Output) -> None:
     with prefect_api():
         targets = [_describe(target) for target in saved_targets(with_local=True)]
     output.table(
-        [{k: "" if v in (None, False) else "yes" if v is True else str(v) for k, v in t.items()} for t in targets]
+        [{k: "" if v is None or v is False else "yes" if v is True else str(v) for k, v in t.items()} for t in targets]
     )
     output.result({"targets": targets})
 

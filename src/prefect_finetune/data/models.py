@@ -2,8 +2,10 @@
 
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from prefect_finetune.data.hub import Repo
 from prefect_finetune.data.paths import local_folder, refuse_revision
@@ -18,6 +20,17 @@ from prefect_finetune.store.index import resolve
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes"]
 # In order of preference. The engine reads the second kind with torch's restricted unpickler.
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
+
+
+class _Bar(tqdm):
+    """Shows only for a download that takes a while, and leaves no lines behind."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2, "leave": False})  # type: ignore[no-untyped-call]
+
+    def display(self, *arguments: Any, **options: Any) -> bool:
+        # `delay` alone does not hold back a change of description.
+        return self.format_dict["elapsed"] >= self.delay and bool(super().display(*arguments, **options))
 
 
 def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str | None) -> ModelSource:
@@ -78,6 +91,7 @@ def on_this_machine(model: ModelSource, token: str | None, weights: bool = True)
                 token=token,
                 allow_patterns=[*_patterns(model.trust_remote_code), pattern],
                 ignore_patterns=["*/*"],
+                tqdm_class=_Bar,
             )
         files = model_files(Path(folder), model.trust_remote_code)
         if any(map(is_weights, files)):

@@ -91,5 +91,7 @@ def _explain(problem: ErrorDetails, model: type[BaseModel]) -> str:
         return f'"{name}" is not a parameter of this deployment. {suggest(name, model.model_fields)}'
     if problem["type"] == "missing":
         return f"{name}: a value is required. {model.model_fields[name].description}"
+    if isinstance(problem["input"], Mapping):  # not repeated, since it may hold a secret
+        return f"{name}: {reason}."
     given = json.dumps(problem["input"], default=str, ensure_ascii=False)
     return f"{name}: {given} is not valid: {reason.replace('Input should', 'it should')}."
