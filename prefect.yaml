@@ -19,6 +19,9 @@ deployments:
     name: demo
     entrypoint: prefect_finetune.flows.finetune.demo
   - <<: *coordinator
+    name: text
+    entrypoint: prefect_finetune.flows.finetune.text
+  - <<: *coordinator
     name: dataset
     entrypoint: prefect_finetune.flows.download.dataset
   - <<: *coordinator

@@ -20,6 +20,7 @@ from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.orders import Execution, Order, Results
 from prefect_finetune.spec.parameters import Budget, Checkpointing, Compute, ModelChoice, Outcome
 from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.targets.estimates import record_timing
 from prefect_finetune.targets.ledger import Ledger
 from prefect_finetune.tasks.confirm import require_yes
 from prefect_finetune.tasks.monitor import say
@@ -47,10 +48,12 @@ class Request:
 def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
     order, budget, target = request.order, request.budget, request.target
     shown = isinstance(target, RemoteTarget) or budget.confirm
-    plan = make_plan(order, budget, target, store, sized=shown)
-    if shown:
-        publish_plan(plan)
+    plan = make_plan(order, budget, target, store)
+    publish_plan(plan, with_offers=shown)
     require_feasible(plan)
+    for found in plan.checks:
+        if found.status == "warning":
+            say(found.message, logging.WARNING)
     ledger = Ledger(order, budget, plan.offers, first_step=plan.resumes_from_step or 0)
     if not plan.has_work:
         return report(order, _from_the_cache(order, target, store), ledger, store)
@@ -60,8 +63,12 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
         require_yes(plan)
     if isinstance(target, RemoteTarget):
         ledger.capacity_seconds = target.capacity_seconds
-        return report(order, _remotely(order, target, store, ledger), ledger, store)
-    return report(order, supervise(order, target, store, ledger, work), ledger, store)
+        results = _remotely(order, target, store, ledger)
+    else:
+        results = supervise(order, target, store, ledger, work)
+    if results.model and plan.workload and ledger.attempts:
+        record_timing(store.opened, order, target.name, ledger.attempts[-1].offer, results.model, plan.workload)
+    return report(order, results, ledger, store)
 
 
 def _from_the_cache(order: Order, target: Target, store: FinetuneStore) -> Results:

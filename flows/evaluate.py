@@ -4,7 +4,8 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Budget, DataSource, EvaluateParameters, Sampling, Scoring
+from prefect_finetune.spec.parameters import Budget, EvaluateParameters, Sampling, Scoring
+from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.tasks import download
 
 
@@ -13,6 +14,6 @@ def model(p: EvaluateParameters, store: FinetuneStore) -> Request:
     """Score a stored, local or Hub model on a dataset."""
     target, execution = place(p)
     scored = pin(p, store)
-    dataset = download(p.part(DataSource), p.part(Sampling), store)
+    dataset = download(p.part(DataSource), p.part(Sampling), store, for_training=False)
     order = Order(dataset=dataset, model=scored, scoring=p.part(Scoring), execution=execution)
     return Request(order, p.part(Budget), target)

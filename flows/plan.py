@@ -17,8 +17,8 @@ def plan(planned: FormFlow, parameters: dict[str, Any]) -> dict[str, Any]:
 
     def body(store: FinetuneStore) -> dict[str, Any]:
         request = make_request(planned.form.parse(parameters), store)
-        made = make_plan(request.order, request.budget, request.target, store, sized=True)
-        publish_plan(made)
+        made = make_plan(request.order, request.budget, request.target, store)
+        publish_plan(made, with_offers=True)
         return made.model_dump()
 
     @flow(name="plan", persist_result=False, result_serializer="json")

@@ -1,15 +1,17 @@
-"""The loss curve."""
+"""Pictures for the UI. Each is a PNG as a data URL: the UI can show that, and cannot read a folder or a bucket."""
 
 import base64
 import io
+import warnings
+from typing import Any
 
 import numpy as np
 
-from prefect_finetune.spec.references import History
+from prefect_finetune.errors import printable
+from prefect_finetune.spec.references import Breakdown, History
 
 
 def loss_curve(history: History) -> str:
-    """A PNG as a data URL: the UI can show that, whereas it cannot read a folder or a private bucket."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -30,6 +32,31 @@ def loss_curve(history: History) -> str:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
+    return _data_url(figure)
+
+
+def confusion_picture(breakdown: Breakdown) -> str:
+    from matplotlib.figure import Figure
+
+    counts, names = np.array(breakdown.confusion), list(breakdown.per_class)
+    # Numbered as in the table by class, since a name may be long, or in a script that the font lacks.
+    labels = [f"{printable(names[index])[:24]} #{index + 1}" for index in breakdown.confused]
+    labels += ["(others)"] * (len(counts) - len(labels))
+    shares, side = counts / counts.sum(axis=1, keepdims=True).clip(min=1), 3.5 + 0.32 * len(counts)
+    figure = Figure(figsize=(side + 0.5, side), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column, row, f"{counts[row, column]}", ha="center", va="center", color=colour, size=8)
+    axes.set_xticks(range(len(labels)), labels, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(labels)), labels, parse_math=False)
+    axes.set(xlabel="prediction", ylabel="label")
+    return _data_url(figure)
+
+
+def _data_url(figure: Any) -> str:
     image = io.BytesIO()
-    figure.savefig(image, format="png")
+    with warnings.catch_warnings(action="ignore"):  # about glyphs that the font lacks
+        figure.savefig(image, format="png")
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"

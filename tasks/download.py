@@ -1,18 +1,25 @@
 """The download task: pin the data, normalise it to Parquet, publish it."""
 
+import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.data.audit import audit
+from prefect_finetune.data.gather import remarks
+from prefect_finetune.data.locations import Access
+from prefect_finetune.data.reader.table import listed, quoted
 from prefect_finetune.data.sources import demo_data, pin_data
 from prefect_finetune.data.tables import write_dataset
 from prefect_finetune.keys import download_key
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.orders import Execution
-from prefect_finetune.spec.parameters import DataSource, Sampling
-from prefect_finetune.spec.references import DatasetInfo, DatasetRef
+from prefect_finetune.spec.parameters import Sampling
+from prefect_finetune.spec.reading import DataSource
+from prefect_finetune.spec.references import OWN_TASK, DatasetInfo, DatasetRef
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
@@ -22,23 +29,34 @@ from prefect_finetune.tasks.states import step
 
 
 @step("download")
-def download(source: DataSource | None, sampling: Sampling, store: FinetuneStore, refresh: bool = False) -> DatasetRef:
+def download(
+    source: DataSource | None,
+    sampling: Sampling,
+    store: FinetuneStore,
+    refresh: bool = False,
+    for_training: bool = True,
+) -> DatasetRef:
     """Put a dataset in the store. With no source, it is the bundled sample."""
-    data = pin_data(source, store.opened, current_settings().base_folder, hub_token()) if source else demo_data()
+    access = Access(current_settings().base_folder, hub_token(), store.access)
+    data = pin_data(source, access, store.opened, for_training) if source else demo_data()
     say(f"Data: {data.description}.")
+    key = download_key(data.task, data.content, sampling, **data.options)
+    # Under the key, not in the manifest: different files can give the same rows.
+    account_path = f"readings/{key.digest}.json"
 
     def make(key: Key, _: object) -> Artifact:
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as output:
-            info = write_dataset(data.read(Path(scratch)), data.objective, sampling, Path(output))
-            details = {"info": info.model_dump(), "source": data.description}
-            artifact = store.opened.publish("dataset", files_in(Path(output)), details)
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as name:
+            (rows, hold_out), output = data.read(Path(scratch)), Path(name)
+            info = write_dataset(rows, hold_out, sampling, output)
+            details = {"info": info.model_dump(), "source": data.description, "audit": audit(output, info).model_dump()}
+            artifact = store.opened.publish("dataset", files_in(output), details)
+        store.opened.write_record(account_path, {"account": rows.account})
         point(store.opened, key, artifact)
         return artifact
 
     if data.stored and sampling == Sampling():
         artifact, cached = data.stored, True
     else:
-        key = download_key(data.objective.task, data.content, sampling)
         artifact, cached = find_or_make(
             store.opened,
             key,
@@ -46,5 +64,18 @@ def download(source: DataSource | None, sampling: Sampling, store: FinetuneStore
             lambda hit: f"the data is unchanged since dataset {hit.id}.",
             Execution(refresh=refresh),
         )
+    if not data.stored and (record := store.opened.read_record(account_path)):
+        _tell(record["account"], data.task)
     info = DatasetInfo.model_validate(artifact.details["info"])
     return DatasetRef(id=artifact.id, uri=artifact.uri, cached=cached, info=info)
+
+
+def _tell(account: dict[str, Any], task: str) -> None:
+    if task == OWN_TASK:
+        classes = f", {len(account['labels']):,} classes" if account["labels"] else ""
+        say(
+            f"Read {account['rows']:,} rows: text from {listed(account['text_columns'])}, "
+            f"labels from {quoted(account['label_column'])} ({account['kind']}{classes})."
+        )
+    for remark in remarks(account):
+        say(remark, logging.WARNING)

@@ -43,9 +43,7 @@ def fine_tune(
     key = finetune_key(dataset.id, base, recipe)
     artifact, cached = find_or_make(store.opened, key, make, _explain_hit, execution)
     training = Training.model_validate(trained_now or artifact.details["training"])
-    return ModelRef(
-        id=artifact.id, uri=artifact.uri, cached=cached, training=training, workload=artifact.details["workload"]
-    )
+    return ModelRef(id=artifact.id, uri=artifact.uri, cached=cached, training=training)
 
 
 def _explain_hit(model: Artifact) -> str:

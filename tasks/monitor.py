@@ -13,6 +13,7 @@ from prefect.logging import get_run_logger
 from rich import progress as rich_progress
 from rich.console import Console
 
+from prefect_finetune.errors import printable
 from prefect_finetune.spec.jobs import Event, Note, Progress
 
 console = Console(stderr=True, highlight=False)
@@ -23,7 +24,7 @@ _LOG_SECONDS = 30
 
 def say(message: str, level: int = logging.INFO, bar_shows_it: bool = False) -> None:
     """Log for the person who started the run. The command line shows these records and hides Prefect's own."""
-    get_run_logger().log(level, "%s", message, extra={"finetune": True, "bar_shows_it": bar_shows_it})
+    get_run_logger().log(level, "%s", printable(message), extra={"finetune": True, "bar_shows_it": bar_shows_it})
 
 
 def describe(progress: Progress) -> str:

@@ -10,10 +10,11 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.spec.orders import Order, Results
-from prefect_finetune.spec.references import TRAINING_FILE, DatasetRef, History, ModelRef
+from prefect_finetune.spec.references import BREAKDOWN_FILE, TRAINING_FILE, Breakdown, DatasetRef, History
 from prefect_finetune.store.index import name_run
 from prefect_finetune.targets.ledger import Ledger
 from prefect_finetune.tasks.curves import loss_curve
+from prefect_finetune.tasks.mistakes import publish_breakdown
 from prefect_finetune.tasks.summary import score_rows, summary_markdown
 
 
@@ -28,13 +29,17 @@ def report(order: Order, results: Results, ledger: Ledger, store: FinetuneStore)
     result = _dataset_result(order.dataset)
     if model:
         result |= {"model": model.brief(), "training": model.training.model_dump()}
-        curve = loss_curve(_history(model, store))
+        curve = loss_curve(History.model_validate(_read(store, f"models/{model.id}", TRAINING_FILE)["history"]))
         create_image_artifact(curve, key="loss-curve", description=f"Loss of model {model.id}")
+    breakdowns = _read(store, f"evaluations/{evaluation.id}", BREAKDOWN_FILE)
+    for split in list(breakdowns)[:1]:
+        publish_breakdown(split, Breakdown.model_validate(breakdowns[split]))
     result |= {
         "base_model" if model else "scored_model": {"name": order.model.name, "version": order.model.version},
         "evaluation": evaluation.brief() | {"rows": evaluation.predictions},
         "metrics": evaluation.metrics,
         "baseline": evaluation.baseline,
+        "per_class": {split: breakdown["per_class"] for split, breakdown in breakdowns.items()},
         "attempts": [attempt.model_dump() for attempt in ledger.attempts],
         "spend": ledger.spend.model_dump(),
     }
@@ -54,7 +59,6 @@ def _summarised(result: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _history(model: ModelRef, store: FinetuneStore) -> History:
-    with tempfile.TemporaryDirectory() as name:
-        folder = store.opened.fetch(store.opened.load(f"models/{model.id}"), Path(name), [TRAINING_FILE])
-        return History.model_validate(json.loads((folder / TRAINING_FILE).read_bytes())["history"])
+def _read(store: FinetuneStore, path: str, name: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        return json.loads((store.opened.fetch(store.opened.load(path), Path(folder), [name]) / name).read_bytes())

@@ -1,10 +1,10 @@
 """A run's plan and result in words, for the terminal and the UI alike."""
 
-import re
 from typing import Any
 
 from prefect_finetune.spec.plans import Attempt, Plan, Quote, Spend, describe_dollars, describe_seconds
 from prefect_finetune.spec.references import Training, describe_figure
+from prefect_finetune.tasks.markdown import bullets, literal, table
 
 
 def score_rows(result: dict[str, Any]) -> list[dict[str, str]]:
@@ -54,7 +54,7 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
 
 
 def summary_markdown(result: dict[str, Any]) -> str:
-    return _bullets(facts(result))
+    return bullets(facts(result))
 
 
 def describe_spend(spend: Spend, attempts: int) -> str:
@@ -93,6 +93,8 @@ def plan_facts(plan: Plan) -> dict[str, str]:
     lines["Cached"] = ", ".join(f"{name} {'yes' if hit else 'no'}" for name, hit in plan.cached.items())
     if not plan.has_work:
         return lines | {"Work": "none, so no machine would start"}
+    if plan.steps is None:
+        return lines
     resumed = f", from the checkpoint of step {plan.resumes_from_step:,}" if plan.resumes_from_step else ""
     lines["Work"] = f"{plan.steps:,} steps{resumed}, then scoring" if plan.steps else "scoring"
     if plan.least_gpu_memory_mib:
@@ -129,23 +131,9 @@ def plan_notes(plan: Plan) -> list[str]:
 
 
 def plan_markdown(plan: Plan) -> str:
-    rows = offer_rows(plan)
-    table = [list(rows[0]), ["---"] * len(rows[0]), *(map(_literal, row.values()) for row in rows)] if rows else []
-    parts = [
-        _bullets(plan_facts(plan)),
-        "\n".join(f"| {' | '.join(cells)} |" for cells in table),
-        "\n".join(f"- {_literal(note)}" for note in plan_notes(plan)),
-    ]
-    return "\n\n".join(filter(None, parts))
+    notes = "\n".join(f"- {literal(note)}" for note in plan_notes(plan))
+    return "\n\n".join(filter(None, [bullets(plan_facts(plan)), table(offer_rows(plan)), notes]))
 
 
 def _gib(mib: int | None) -> str:
     return "" if mib is None else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"
-
-
-def _bullets(lines: dict[str, str]) -> str:
-    return "\n".join(f"- **{name}:** {_literal(text)}" for name, text in lines.items())
-
-
-def _literal(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|~&])", r"\\\1", text)

@@ -20,7 +20,6 @@ from prefect_finetune.keys import work_key
 from prefect_finetune.spec.orders import Order, Results
 from prefect_finetune.spec.plans import Attempt
 from prefect_finetune.store.checkpoints import Checkpoints
-from prefect_finetune.targets.estimates import record_timing
 from prefect_finetune.targets.ledger import Ledger, Move
 from prefect_finetune.targets.machines import Machines
 from prefect_finetune.tasks.child import Child
@@ -43,15 +42,11 @@ def supervise(order: Order, target: Target, store: FinetuneStore, ledger: Ledger
         try:
             while True:
                 try:
-                    results = _attempt(client, order, move, target, store, ledger, work)
+                    return _attempt(client, order, move, target, store, ledger, work)
                 except FinetuneError as error:
                     move = ledger.next_move(error)
                     say(f"Attempt {len(ledger.attempts)} ended: {error} {move.reason}", logging.WARNING)
                     _pause(client, order, move.delay)
-                    continue
-                if results.model:
-                    record_timing(store.opened, order, target.name, move.offer, results.model)
-                return results
         finally:
             if isinstance(target, RemoteTarget) or len(ledger.attempts) > 1:
                 _report(ledger)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import samples, servers
 from tests.support.bench import Bench, run_here
+from tests.support.reading import read
 
 pytest_plugins = ["tests.support.drills"]
 
@@ -81,3 +82,14 @@ def glue(api, store, data, tiny_model, monkeypatch):
     monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
     defaults = {"data": str(data), "model": str(tiny_model), "max_steps": 3, "gpus": 0}
     return lambda **values: glue(**defaults | values)
+
+
+@pytest.fixture
+def reads(tmp_path):
+    """Saves bytes or text as a file, and reads it."""
+
+    def reads(content, name="rows.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(tmp_path / name, **options)
+
+    return reads

@@ -1,53 +1,95 @@
-"""Reading a dataset: the same rows and labels, or a refusal that says where."""
+"""Labels, folders of splits, the held-out rows, and the checks of a dataset."""
 
+import json
+import random
+
+import boto3
+import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from prefect_finetune.data.glue import GLUE
-from prefect_finetune.data.tables import RawSplit, write_dataset
+from prefect_finetune.data.audit import audit, data_findings
 from prefect_finetune.errors import InputError
-from prefect_finetune.spec.parameters import Sampling
 from tests.support.bench import rows_of
+from tests.support.reading import read
 from tests.support.samples import write_rows
 
 
-def labels_after(tmp_path, labels, names=None):
-    raw = RawSplit(pa.table({"sentence": ["x"] * len(labels), "label": labels}), names)
-    write_dataset({"train": raw}, GLUE["sst2"], Sampling(), tmp_path)
-    return [row["label"] for row in rows_of(tmp_path, "train")]
-
-
-def test_the_sources_label_names_decide(tmp_path):
-    assert labels_after(tmp_path, [0, 1, 1]) == [0, 1, 1]
-    assert labels_after(tmp_path, [0, 1, 1], ["positive", "negative"]) == [1, 0, 0]
-    assert labels_after(tmp_path, ["positive", "negative"]) == [1, 0]
+def column(labels, name="label"):
+    return pd.DataFrame({"text": [f"row {index}" for index in range(len(labels))], name: labels}).to_csv(index=False)
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"),
+    ("cells", "kind", "labels"),
     [
-        ([{"text": "a", "label": 0}], 'sst2 needs a "sentence" column, and train has text, label'),
-        ([{"sentence": "a", "label": 0}, {"sentence": None, "label": 0}], 'row 2 of train has no "sentence"'),
-        ([{"sentence": "a", "label": 0}, {"sentence": "b", "label": 2}], "row 2 of train has the label 2"),
-        ([{"sentence": "a", "label": 0}, {"sentence": "b", "label": -1}], "1 rows of train have no label"),
+        (["1", "1.0", "2", "10"], "multiclass", ["1", "1", "2", "10"]),
+        (["-1", "1"], "binary", ["-1", "1"]),
+        (["007", "07", "7"], "multiclass", ["007", "07", "7"]),
+        (["Spam", "Spam", " spam ", "ham"], "binary", ["Spam", "Spam", "Spam", "ham"]),
+        (["2.5", "4.8", "3"], "regression", [2.5, 4.8, 3.0]),
+        (["2,5", "4,75", "1.234,5"], "regression", [2.5, 4.75, 1234.5]),
+        (["1,234.5", "1e3", "2,000"], "regression", [1234.5, 1000.0, 2000.0]),
+        (["a|b", "b", "a | c", "c"], "multilabel", [["a", "b"], ["b"], ["a", "c"], ["c"]]),
+        (["['a', 'b']", '["b"]', "[]"], "multilabel", [["a", "b"], ["b"], []]),
+        (["[0, 1, 1]", "[1, 0, 0]"], "multilabel", [["1", "2"], ["0"]]),
+        (["1,2,3", "1", "2,3", "3"], "multilabel", [["1", "2", "3"], ["1"], ["2", "3"], ["3"]]),
+        (["Health, Beauty", "Toys", "Toys"], "binary", ["Health, Beauty", "Toys", "Toys"]),
     ],
 )
-def test_bad_rows_are_refused_with_their_place(bench, tmp_path, rows, message):
+def test_what_labels_mean(reads, cells, kind, labels):
+    found = reads(column(cells))
+    assert (found.account["kind"], [label for _, label in found.rows]) == (kind, labels)
+
+
+def test_merged_labels_get_a_warning(reads):
+    assert (
+        '"Spam", "spam" differ only in case or spaces, and are merged' in reads(column(["Spam", "spam", "x"])).remarks
+    )
+
+
+def test_numbered_classes_sort_as_numbers_and_may_be_many(reads):
+    assert list(reads(column([str(index % 77) for index in range(400)])).account["labels"]) == list(map(str, range(77)))
+
+
+def test_several_columns_of_marks(reads):
+    found = reads("text,rude,spam\na,1,0\nb,1,1\nc,0,0\n", label_column="rude,spam")
+    assert found.rows == [("a", ["rude"]), ("b", ["rude", "spam"]), ("c", [])]
+
+
+def parquet_with_names(path, labels, names):
+    features = {"label": {"names": names, "_type": "ClassLabel"}}
+    table = pa.table({"sentence": ["x"] * len(labels), "label": labels})
+    pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})}), path)
+    return path
+
+
+def test_the_sources_label_names_decide(tmp_path):
+    file = parquet_with_names(tmp_path / "a.parquet", [0, 1, 1], ["positive", "negative"])
+    for task in (None, "sst2"):
+        assert [label for _, label in read(file, task=task).rows] == ["positive", "negative", "negative"]
+    assert list(read(file, task="sst2").account["labels"]) == ["negative", "positive"]
+
+
+@pytest.mark.parametrize(
+    ("task", "rows", "message"),
+    [
+        ("mrpc", [{"text": "a", "label": 0}], "mrpc needs sentence1 and sentence2, and it has text, label"),
+        ("sst2", [{"sentence": "a", "label": 0}, {"sentence": None, "label": 0}], "row 2: it has no text"),
+        ("sst2", [{"sentence": "a", "label": 0}, {"sentence": "b", "label": 2}], 'row 2: it has the label "2"'),
+        ("sst2", [{"sentence": "a", "label": 0}, {"sentence": "b", "label": -1}], "row 2: it has no label"),
+    ],
+)
+def test_a_glue_tasks_bad_rows_are_refused_with_their_place(bench, tmp_path, task, rows, message):
     write_rows(tmp_path / "data/train.jsonl", rows)
     with pytest.raises(InputError, match=message):
-        bench.dataset(tmp_path / "data", "sst2")
+        bench.dataset(tmp_path / "data", task)
 
 
-def test_a_broken_file_is_the_users_mistake(bench, tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/train.parquet").write_bytes(b"not parquet")
-    with pytest.raises(InputError, match="data: cannot read mrpc from"):
-        bench.dataset(tmp_path / "data")
-
-
-def test_a_missing_folder_is_not_taken_for_a_hub_id(bench):
-    with pytest.raises(InputError, match="there is no folder at"):
-        bench.dataset("./absent")
+@pytest.mark.parametrize("name", ["./absent", "absent.csv"])
+def test_a_missing_path_is_not_taken_for_a_hub_id(bench, name):
+    with pytest.raises(InputError, match="there is no file or folder at"):
+        bench.dataset(name)
 
 
 def test_a_sample_is_seeded_and_is_not_the_first_rows(bench, data):
@@ -55,3 +97,104 @@ def test_a_sample_is_seeded_and_is_not_the_first_rows(bench, data):
     assert {name: split.rows for name, split in sample.info.splits.items()} == {"train": 10, "validation": 7, "test": 3}
     assert [row["idx"] for row in rows_of(sample.uri, "train")] != list(range(10))
     assert bench.dataset(data, max_train_rows=10).id == sample.id
+
+
+FOLDER = {
+    "train-0.csv": "text,label\na,x\n",
+    "train-1.csv": "Label;Text\ny;b\n",
+    "dev.jsonl": '{"text": "c", "label": "X"}\n{"text": "d"}\n',
+    "test.tsv": "text\tlabel\ne\t-1\n",
+    "train_old.csv": "text,label\nold,z\n",
+    "README.txt": "Hello",
+}
+SPLITS = {"train": [("a", "x"), ("b", "y")], "validation": [("c", "x"), ("d", None)], "test": [("e", None)]}
+
+
+def test_a_folder_of_splits(tmp_path):
+    for name, content in FOLDER.items():
+        (tmp_path / name).write_text(content)
+    found = read(tmp_path)
+    assert {
+        split: [(t, label and label.lower()) for t, label in rows] for split, rows in found.splits.items()
+    } == SPLITS
+    assert '"train_old.csv"' in found.remarks
+    assert "1 row had no label" in found.remarks
+    with pytest.raises(InputError, match="validation_fraction: no rows are held out"):
+        read(tmp_path, validation_fraction=0.2)
+
+
+def test_files_in_s3(s3_store):
+    prefix = s3_store.removeprefix("s3://tests/")
+    for name, content in FOLDER.items():
+        boto3.client("s3").put_object(Bucket="tests", Key=f"{prefix}/{name}", Body=content.encode())
+    assert read(s3_store).account["splits"] == {"train": 2, "validation": 2, "test": 1}
+    found = read(f"{s3_store}/train_old.csv", validation_data=f"{s3_store}/train-0.csv")
+    assert found.splits == {"train": [("old", "z")], "validation": [("a", "x")]}
+    with pytest.raises(InputError, match="there is nothing at"):
+        read(f"{s3_store}/train")
+
+
+def test_real_folders(real_glue):
+    raw = real_glue.parent / "raw"
+    assert read(raw / "MRPC", task="mrpc").account["splits"] == {"train": 3668, "validation": 408, "test": 1725}
+    assert read(raw / "CoLA").account["splits"] == {"train": 8551, "validation": 1043, "test": 1063}
+
+
+def split_of(bench, rows, **options):
+    file = bench.scratch() / "rows.jsonl"
+    write_rows(file, ({"text": text, "label": label} for text, label in rows))
+    dataset = bench.dataset(file, None, options=options)
+    return {row["idx"] for row in rows_of(dataset.uri, "validation")}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_held_out_rows(bench, seed):
+    chance = random.Random(seed)
+    fraction = chance.choice([0.1, 0.2, 0.33, 0.7])
+    rows = [(f"text {index}", label) for index, label in enumerate(chance.choices("bcd", [80, 17, 3], k=600))]
+    repeats = [(text.upper() + " ", chance.choice("bcd")) for text, _ in chance.choices(rows, k=100)]
+    more = [(f"later {index}", chance.choice("abcd")) for index in range(200)]
+
+    held = split_of(bench, rows, validation_fraction=fraction)
+    grown = split_of(bench, rows + repeats + more, validation_fraction=fraction)
+
+    for label in "bcd":
+        members = [index for index, row in enumerate(rows) if row[1] == label]
+        assert abs(len(held.intersection(members)) - fraction * len(members)) <= 1
+    assert {index for index in grown if index < 600} == held
+    assert all((600 + i in grown) == (int(text.split()[1]) in held) for i, (text, _) in enumerate(repeats))
+    assert split_of(bench, rows, validation_fraction=fraction, split_seed=1) != held
+
+
+def findings(bench, train, validation):
+    folder = bench.scratch()
+    for name, rows in {"train": train, "validation": validation}.items():
+        write_rows(folder / f"{name}.jsonl", ({"text": text, "label": label} for text, label in rows))
+    dataset = bench.dataset(folder, None)
+    found = data_findings(audit(folder.parent / dataset.uri, dataset.info), dataset.info)
+    return [(each.check, each.status, each.message) for each in found if each.status != "ok"]
+
+
+def test_the_checks_count_what_is_there(bench):
+    train = [(f"text {index}", "big") for index in range(20)] + [("TEXT 0", "big"), ("text 1", "small")]
+    assert findings(bench, train, [("text  2", "big"), ("new", "big"), ("newer", "unseen")]) == [
+        (
+            "class balance",
+            "warning",
+            'Training rows per class run from 1 ("small") to 21 ("big"). Accuracy will flatter the model.',
+        ),
+        ("missing classes", "warning", 'train has no row of "unseen", which cannot be learned.'),
+        ("missing classes", "warning", 'validation has no row of "small", which is not scored there.'),
+        ("duplicates", "warning", "2 of 22 (9.1%) training rows repeat an earlier text."),
+        ("conflicting labels", "warning", "1 training text occurs with different labels."),
+        ("overlap", "warning", "1 of 3 (33.3%) rows of validation are also training rows. The score will be too high."),
+    ]
+    assert findings(bench, [("a", "x"), ("b", "y")], [("c", "x"), ("d", "y")]) == []
+
+
+def test_what_would_waste_the_run_fails(bench):
+    def failed(*splits):
+        return [message for _, status, message in findings(bench, *splits) if status == "failed"]
+
+    assert "nothing to learn" in failed([("a", "x"), ("b", "x")], [("c", "x"), ("d", "y")])[0]
+    assert "are not those of train" in failed([("a", "pos"), ("b", "neg")], [("c", "1"), ("d", "0")])[0]

@@ -146,7 +146,11 @@ def test_what_the_ui_gets(glue, api):
 
         def finished_tasks():
             runs = api.read_task_runs(flow_run_filter=named)
-            return len(runs) == 3 and all(run.state.is_final() for run in runs) and {run.name: run for run in runs}
+            return (
+                len(runs) >= (3 if result["model"]["cached"] else 4)
+                and all(run.state.is_final() for run in runs)
+                and {run.name: run for run in runs}
+            )
 
         return wait_for(finished_tasks, "task runs"), api.read_artifacts(flow_run_filter=named)
 

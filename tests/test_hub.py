@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import missing
+from tests.support.bench import rows_of
 from tests.support.environment import NOWHERE
 from tests.support.hub import Hub
 from tests.support.processes import cli
@@ -56,3 +57,16 @@ def test_the_demo_beats_its_baseline_with_no_server_and_no_settings(tmp_path):
     assert result["metrics"]["validation"]["accuracy"] > 0.6
     assert result["baseline"]["validation"]["accuracy"] == 0.25
     assert f"Model:       {tmp_path.resolve()}/finetune/models/{result['model']['id']}" in done.err
+
+
+def test_any_hub_dataset_goes_through_the_same_reader(hub, tmp_path):
+    (tmp_path / "repo").mkdir()
+    rows = "".join(f'"{index} says null\t{["NA", "None"][index % 2]}\n' for index in range(20))
+    (tmp_path / "repo/train.tsv").write_text(f"text\tlabel\n{rows}")
+    hub.name = "team/tickets"
+    hub.commit(tmp_path / "repo")
+
+    dataset = cli("run", "dataset", "-p", "data=team/tickets", "--json").json["dataset"]
+
+    assert (dataset["task"], dataset["rows"]) == ("text", {"train": 18, "validation": 2})
+    assert rows_of(dataset["uri"], "train")[0] == {"text": '"0 says null', "label": 0, "idx": 0}

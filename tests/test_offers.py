@@ -15,7 +15,7 @@ from prefect_finetune.targets.offers import cheapest_first, objection, remarks
 from tests.support.orders import ON_DEMAND, SPOT, make_order
 
 UNPRICED = ON_DEMAND.model_copy(update={"price": None, "unpriced_because": "AWS lists none"})
-BERT = Workload(parameters=110_000_000, active_parameters=85_000_000, tokens_per_row=50)
+BERT = Workload(parameters=110_000_000, active_parameters=85_000_000, tokens_per_row=50, max_length=128, cut={})
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_remarks():
 def trained(seconds, **changes):
     facts = {"steps": 300, "world_size": 2, "device": "cuda", "device_name": "NVIDIA A10G", "emulated": False}
     rest = {"strategy": "ddp", "precision": "bf16", "resumed_from_step": None, "max_length": 128}
-    return ModelRef(id="m", uri="", workload=BERT, training=Training(seconds=seconds, **facts | rest | changes))
+    return ModelRef(id="m", uri="", training=Training(seconds=seconds, **facts | rest | changes))
 
 
 def test_estimates_learn_from_earlier_runs(tmp_path):
@@ -66,11 +66,11 @@ def test_estimates_learn_from_earlier_runs(tmp_path):
 
     assert seconds(order)[1] == "rule of thumb"
     assert seconds(order, offer=SPOT.model_copy(update={"gpu": "Z9"})) == (None, "no earlier run")
-    record_timing(store, order, "aws", SPOT, trained(1, emulated=True))
+    record_timing(store, order, "aws", SPOT, trained(1, emulated=True), BERT)
     assert read_timings(store) == []
 
     for measured in (59, 60, 900):
-        record_timing(store, order, "elsewhere", SPOT, trained(measured))
+        record_timing(store, order, "elsewhere", SPOT, trained(measured), BERT)
     # Ten times the steps; 31 passes over 100 rows at a third of a training row's cost; two loads of 20 s.
     expected = 600 + 60 * (3100 / 3) / (300 * 16) + 40
     assert seconds(order) == (pytest.approx(expected), "3 like runs")

@@ -67,7 +67,7 @@ def test_every_form_is_flat_and_described():
 
 def test_a_deployment_goes_by_either_name():
     assert find_deployment("glue") == find_deployment("finetune/glue")
-    with pytest.raises(InputError, match="Choose from: finetune/glue, finetune/demo"):
+    with pytest.raises(InputError, match="Choose from: finetune/glue, finetune/demo, finetune/text"):
         find_deployment("finetune")
 
 

@@ -146,7 +146,7 @@ def test_out_of_memory_keeps_the_global_batch(glue, monkeypatch):
     roomy = glue(**recipe)
 
     def small_device(job, *arguments):
-        if job.hardware.micro_batch_tokens > 100:
+        if job.kind != "check" and job.hardware.micro_batch_tokens > 100:
             raise OutOfMemory("The engine ran out of memory.")
         return run_here(job, *arguments)
 

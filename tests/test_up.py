@@ -69,7 +69,7 @@ def test_prefect_deploy_gives_the_same_deployments(site):
     before = deployments()
     assert command("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **site.settings).status == 0
     assert deployments() == before
-    assert {"glue", "demo", "dataset", "model"} <= {entry["name"] for entry in before}
+    assert {"glue", "demo", "text", "dataset", "model"} <= {entry["name"] for entry in before}
 
 
 def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):

@@ -2,9 +2,16 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+
+def printable(text: str) -> str:
+    """With the characters that steer a terminal, or turn text around, spelled out."""
+    steering = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(steering, lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class FinetuneError(Exception):
@@ -13,7 +20,7 @@ class FinetuneError(Exception):
     exit_status = 1
 
     def __init__(self, message: str) -> None:
-        super().__init__(" ".join(line.strip() for line in message.splitlines() if line.strip()))
+        super().__init__(printable(" ".join(line.strip() for line in message.splitlines() if line.strip())))
 
     @property
     def kind(self) -> str:

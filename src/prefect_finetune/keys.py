@@ -15,7 +15,7 @@ from prefect_finetune.spec.parameters import Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
 
 # Raise a stage's version when the same inputs come to give a different result.
-VERSIONS = {"download": 1, "stage": 1, "check": 1, "fine-tune": 1, "evaluate": 1}
+VERSIONS = {"download": 1, "stage": 1, "check": 1, "tokenise": 1, "fine-tune": 1, "evaluate": 1}
 
 
 def digest(value: Any) -> str:
@@ -33,8 +33,12 @@ def _key(stage: str, **inputs: Any) -> Key:
     return Key(stage=stage, digest=digest([stage, VERSIONS[stage], inputs])[:32], inputs=inputs)
 
 
-def download_key(task: str, content: str, sampling: Sampling) -> Key:
-    return _key("download", task=task, data=content, **sampling.model_dump())
+def download_key(task: str, content: str, sampling: Sampling, **options: Any) -> Key:
+    return _key("download", task=task, data=content, **sampling.model_dump(), **options)
+
+
+def tokens_key(dataset_id: str, tokenizer: str, max_length: int) -> Key:
+    return _key("tokenise", dataset=dataset_id, tokenizer=tokenizer, max_length=max_length)
 
 
 def stage_key(model: ModelSource) -> Key:

@@ -7,12 +7,14 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from prefect_finetune import keys
+from prefect_finetune.data.locations import Access
 from prefect_finetune.data.models import pin_model, stored_model
 from prefect_finetune.data.sources import pin_data
 from prefect_finetune.data.tables import write_dataset
 from prefect_finetune.launch import run_engine
 from prefect_finetune.spec.jobs import EvaluateJob, Hardware, Note, TrainJob
-from prefect_finetune.spec.parameters import Checkpointing, DataSource, ModelChoice, Recipe, Sampling, Scoring
+from prefect_finetune.spec.parameters import Checkpointing, ModelChoice, Recipe, Sampling, Scoring
+from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef
 from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import files_in
@@ -49,9 +51,10 @@ class Bench:
     def notes(self):
         return "\n".join(event.message for event in self.events if isinstance(event, Note))
 
-    def dataset(self, data, task="mrpc", **sampling):
-        pinned, output = pin_data(DataSource(task=task, data=str(data)), self.store, self.folder, None), self.scratch()
-        info = write_dataset(pinned.read(self.scratch()), pinned.objective, Sampling(**sampling), output)
+    def dataset(self, data, task="mrpc", for_training=True, options=(), **sampling):
+        source = DataSource.parse({"task": task, "data": str(data), **dict(options)})
+        pinned, output = pin_data(source, Access(self.folder), self.store, for_training), self.scratch()
+        info = write_dataset(*pinned.read(self.scratch()), Sampling(**sampling), output)
         artifact = self.store.publish("dataset", files_in(output), {"info": info.model_dump()})
         return DatasetRef(id=artifact.id, uri=artifact.uri, info=info)
 

@@ -55,6 +55,23 @@ def plan(name: str, parameters: tuple[str, ...], as_json: bool) -> None:
 
 
 @main.command()
+@click.argument("file")
+@parameter_option
+@json_option
+def inspect(file: str, parameters: tuple[str, ...], as_json: bool) -> None:
+    """Show how a data file or folder is read. It needs no model, no network and no server.
+
+    \b
+    prefect-finetune inspect tickets.csv
+    prefect-finetune inspect tickets.csv -p text_columns=body -p label_column=queue
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.inspect import inspect_data
+
+        inspect_data(file, parse_parameters(parameters), output)
+
+
+@main.command()
 @click.option("--target", "targets", multiple=True, help="Run only this target's worker, beside the local one.")
 @click.option("--port", type=click.IntRange(1, 65535), help="The server's port on loopback. [default: 4200]")
 def up(port: int | None, targets: tuple[str, ...]) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
-from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, causes, naming_full_disks
+from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, causes, naming_full_disks, printable
 
 
 @dataclass
@@ -20,14 +20,14 @@ class Output:
     """What a command found before it failed, which the JSON object keeps beside the error."""
 
     def aside(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
     def facts(self, lines: dict[str, str]) -> None:
         for title, text in lines.items():
             self.line(f"{title + ':':<13}{text}")
 
     def line(self, text: str = "") -> None:
-        print(text, file=sys.stderr if self.as_json else self.stream, flush=True)
+        print(printable(text), file=sys.stderr if self.as_json else self.stream, flush=True)
 
     def table(self, rows: Sequence[dict[str, str]]) -> None:
         lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
@@ -54,7 +54,7 @@ def _expected(error: BaseException) -> FinetuneError | None:
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Output]:
     # Libraries and child processes write to descriptor 1 directly, so it is the descriptor that moves.
-    with os.fdopen(os.dup(1), "w") as stream:
+    with os.fdopen(os.dup(1), "w", errors="backslashreplace") as stream:
         os.dup2(2, 1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -55,7 +55,7 @@ def _set_up_logging(verbose: bool) -> None:
 def _print_plan(plan: Plan, output: Output) -> None:
     output.line()
     output.facts(plan_facts(plan))
-    if rows := offer_rows(plan):
+    for rows in filter(None, ([found.model_dump() for found in plan.checks], offer_rows(plan))):
         output.line()
         output.table(rows)
     if notes := plan_notes(plan):

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from prefect_finetune.data.hub import Repo
-from prefect_finetune.data.paths import local_folder, refuse_revision
+from prefect_finetune.data.paths import local_path, refuse_revision
 from prefect_finetune.errors import InputError
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.spec.parameters import ModelChoice
@@ -38,7 +38,9 @@ def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str |
     if name.startswith("@"):
         refuse_revision("revision", choice.revision, name)
         return stored_model(resolve(store, name, "model"), trust)
-    if folder := local_folder("model", name, base_folder):
+    if folder := local_path("model", name, base_folder):
+        if not folder.is_dir():
+            raise InputError(f"model: {folder} is a file. Give the folder that holds it.")
         refuse_revision("revision", choice.revision, name)
         files = _require_complete(name, model_files(folder, trust), weights=True)
         version = digest({file_name: file_digest(file) for file_name, file in files.items()})

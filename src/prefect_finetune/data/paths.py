@@ -1,21 +1,19 @@
-"""Telling a folder from a Hub id."""
+"""Telling a path from a Hub id."""
 
 from pathlib import Path
 
 from prefect_finetune.errors import InputError
 
 
-def local_folder(parameter: str, name: str, base_folder: Path) -> Path | None:
-    """The folder that `name` stands for, or None if it may be a Hub id."""
+def local_path(parameter: str, name: str, base_folder: Path, suffixes: tuple[str, ...] = ()) -> Path | None:
+    """The file or folder that `name` stands for, or None if it may be a Hub id. `suffixes` mark file names."""
     if "://" in name:
-        raise InputError(f'{parameter}: "{name}" is a URL. Give a Hub id, a folder, or @ and a stored id.')
+        raise InputError(f'{parameter}: "{name}" is a URL that cannot be read. Download it, and give its path.')
     path = (base_folder / Path(name).expanduser()).resolve()
-    if path.is_dir():
-        return path
     if path.exists():
-        raise InputError(f"{parameter}: {path} is a file. Give the folder that holds it.")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise InputError(f"{parameter}: there is no folder at {path}. Check the path.")
+        return path
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or set(Path(name.lower()).suffixes) & set(suffixes):
+        raise InputError(f"{parameter}: there is no file or folder at {path}. Check the path.")
     return None
 
 

@@ -1,20 +1,23 @@
-"""Datasets: from the Hub, a folder, the store or the bundled sample."""
+"""A dataset pinned to its content, and the way from there to its stored form."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from prefect_finetune.data import cards
+from prefect_finetune.data.gather import Gathered, gather
 from prefect_finetune.data.glue import GLUE
-from prefect_finetune.data.hub import Repo
-from prefect_finetune.data.paths import local_folder, refuse_revision
-from prefect_finetune.data.tables import RawSplit, read_stored
-from prefect_finetune.errors import InputError, causes, is_disk_full
+from prefect_finetune.data.locations import Access, Files, Located, locate
+from prefect_finetune.data.reader import open_table
+from prefect_finetune.data.reader.files import File
+from prefect_finetune.data.reader.table import Table, listed
+from prefect_finetune.data.tables import HoldOut
+from prefect_finetune.errors import InputError
 from prefect_finetune.keys import digest, file_digest
-from prefect_finetune.spec.parameters import DataSource
-from prefect_finetune.spec.references import DatasetInfo, Objective
+from prefect_finetune.spec.reading import GLUE_DATA, DataSource, GlueSource, Reading
+from prefect_finetune.spec.references import OWN_TASK, DatasetInfo, Objective
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve
 
@@ -22,122 +25,108 @@ DEMO = Objective(
     task="tickets", text_columns=["text"], labels=["account", "billing", "bug", "delivery"], metrics=["accuracy"]
 )
 _DEMO_FOLDER = Path(__file__).parent
+_DEFAULT_FRACTION = 0.1
+_PLACES = {"data", "data_revision", "validation_data", "task"}
 
 
 @dataclass(frozen=True)
 class PinnedData:
     description: str
-    objective: Objective
+    task: str
     content: str
     """Changes whenever the rows could: a commit, a digest of files, or an artifact's id."""
-    read: Callable[[Path], dict[str, RawSplit]]
-    """Reads the splits, given an empty folder to work in."""
+    read: Callable[[Path], tuple[Gathered, HoldOut | None]]
+    """Given an empty folder to work in."""
+    options: dict[str, Any] = field(default_factory=dict)
     stored: Artifact | None = None
 
 
-def pin_data(source: DataSource, store: Store, base_folder: Path, token: str | None) -> PinnedData:
-    if source.data.startswith("@"):
-        refuse_revision("data_revision", source.data_revision, source.data)
+def _glue_task(source: DataSource, access: Access) -> str | None:
+    """With no task named, only GLUE itself is taken for GLUE."""
+    if source.task or source.subset or source.text_columns or source.label_column:
+        return source.task
+    folder, default = access.base_folder / Path(source.data).expanduser(), GlueSource().task
+    is_glue = source.data == GLUE_DATA or (cards.has_configs(folder) and (folder / default).is_dir())
+    return default if is_glue else None
+
+
+def _tables(files: Files, options: Reading, scratch: Path) -> dict[str, list[Table]]:
+    splits = {}
+    for split in sorted(files.splits, key=lambda name: (name != "train", not name.startswith("validation"), name)):
+        if not re.fullmatch(r"[\w.]+", split):
+            raise InputError(f'data: the split "{split}" is oddly named. Rename it.')
+        splits[split] = [open_table(file, options, scratch) for file in files.splits[split]]
+        for table in splits[split]:
+            table.class_names |= files.class_names
+    next(iter(splits.values()))[0].warnings += files.notes
+    return splits
+
+
+def _validation_files(extra: Located, scratch: Path) -> list[File]:
+    splits = extra.fetch(scratch).splits
+    if "validation" not in splits and len(splits) > 1:
+        raise InputError(f"validation_data: it has the splits {listed(list(splits))}. Give the one file to score on.")
+    return splits.get("validation") or next(iter(splits.values()))
+
+
+def pin_data(source: DataSource, access: Access, store: Store | None = None, for_training: bool = True) -> PinnedData:
+    """Without `for_training`, nothing is held out and a lone file is all there is to score."""
+    options = source.model_dump(exclude=_PLACES, exclude_none=True)
+    if store and source.data.startswith("@"):
         return _stored(source, store)
-    if folder := local_folder("data", source.data, base_folder):
-        refuse_revision("data_revision", source.data_revision, source.data)
-        return _folder(source, folder)
-    repo = Repo("dataset", source.data, token)
-    commit = repo.pin(source.data_revision)
+    task = _glue_task(source, access)
+    main = locate("data", source.data, access, source.data_revision, source.subset, task)
+    extra = locate("validation_data", source.validation_data, access) if source.validation_data else None
 
-    def read(scratch: Path) -> dict[str, RawSplit]:
-        with _refusing_bad_data(source), repo.explained():
-            return _splits(_builder(source, scratch, source.data, source.task, revision=commit, token=token))
+    def read(scratch: Path) -> tuple[Gathered, HoldOut | None]:
+        files = main.fetch(scratch)
+        splits = dict(files.splits)
+        if extra:
+            (scratch / "extra").mkdir()
+            splits = {name: group for name, group in splits.items() if not name.startswith("validation")}
+            splits["validation"] = _validation_files(extra, scratch / "extra")
+        elif not for_training and list(splits) == ["train"]:
+            splits = {"validation": splits["train"]}
+        splits_itself = for_training and "train" in splits and not any(name.startswith("validation") for name in splits)
+        for name in () if splits_itself else {"validation_fraction", "split_seed"} & options.keys():
+            raise InputError(f"{name}: no rows are held out, since there are already rows to score on. Leave it out.")
+        tables = _tables(Files(splits, files.class_names, files.notes), source.part(Reading), scratch)
+        rows = gather(tables, source.part(Reading), GLUE[task] if task else None, scratch)
+        if not all(located.unchanged() for located in (main, extra) if located):
+            raise InputError("data: it changed while it was being read. Run again once it is written.")
+        hold_out = HoldOut(source.validation_fraction or _DEFAULT_FRACTION, source.split_seed or 0)
+        return rows, hold_out if splits_itself else None
 
-    return PinnedData(f"{source.task} of {source.data} at commit {commit[:12]}", GLUE[source.task], commit, read)
+    keyed = options | {
+        "validation_data": extra and extra.content,
+        "scoring_only": None if for_training or task else True,
+    }
+    description = (f"{task} in " if task else "") + main.description + (f" and {extra.description}" if extra else "")
+    return PinnedData(description, task or OWN_TASK, main.content, read, keyed)
 
 
 def demo_data() -> PinnedData:
-    import pyarrow.json
-
-    files = {split: _DEMO_FOLDER / f"tickets_{split}.jsonl" for split in ("train", "validation")}
+    paths = {split: _DEMO_FOLDER / f"tickets_{split}.jsonl" for split in ("train", "validation")}
+    files = Files({split: [File(path, path.name)] for split, path in paths.items()})
     return PinnedData(
         "the bundled sample of model-written, model-labelled support tickets",
-        DEMO,
-        digest({split: file_digest(file) for split, file in files.items()}),
-        lambda _: {split: RawSplit(pyarrow.json.read_json(file)) for split, file in files.items()},
+        DEMO.task,
+        digest({split: file_digest(path) for split, path in paths.items()}),
+        lambda scratch: (gather(_tables(files, Reading(), scratch), Reading(), DEMO, scratch), None),
     )
 
 
 def _stored(source: DataSource, store: Store) -> PinnedData:
+    for name in source.model_dump(exclude={"data", "task"}, exclude_none=True):
+        raise InputError(f"{name}: {source.data} is a stored dataset, which has been read already. Leave it out.")
     artifact = resolve(store, source.data, "dataset")
     info = DatasetInfo.model_validate(artifact.details["info"])
     # A stored dataset knows its task, so only a task that was changed from the default can conflict.
-    if source.task not in (info.task, DataSource().task):
+    if source.task not in (None, info.task, GlueSource().task):
         raise InputError(f"task: dataset {artifact.id} holds {info.task}, not {source.task}. Leave task out.")
-    return PinnedData(
-        f"the stored {info.task} dataset {artifact.id}",
-        Objective.model_validate(info.model_dump()),
-        artifact.id,
-        lambda scratch: read_stored(store.fetch(artifact, scratch), info),
-        artifact,
-    )
 
+    def read(scratch: Path) -> tuple[Gathered, None]:
+        files = {name: store.fetch(artifact, scratch, [f"{name}.parquet"]) / f"{name}.parquet" for name in info.splits}
+        return Gathered(Objective.model_validate(info.model_dump()), files, {"skipped_rows": [], "warnings": []}), None
 
-def _folder(source: DataSource, folder: Path) -> PinnedData:
-    card = folder / "README.md"
-    has_configs = card.is_file() and "config_name:" in card.read_text(errors="replace")
-    if not has_configs and (folder / source.task).is_dir():
-        return _folder(source, folder / source.task)
-    arguments = (str(folder), source.task if has_configs else None)
-
-    def content(builder: Any) -> str:
-        # Bytes, not sizes and times, which an edit can leave as they were.
-        splits = {str(s): [file_digest(Path(f)) for f in files] for s, files in builder.config.data_files.items()}
-        return digest([splits, file_digest(card) if card.is_file() else None])
-
-    with tempfile.TemporaryDirectory() as scratch, _refusing_bad_data(source):
-        pinned = content(_builder(source, Path(scratch), *arguments))
-
-    def read(scratch: Path) -> dict[str, RawSplit]:
-        with _refusing_bad_data(source):
-            builder = _builder(source, scratch, *arguments)
-            splits = _splits(builder)
-            if content(builder) != pinned:
-                raise InputError(f"data: {folder} changed while it was being read. Run again once it is written.")
-            return splits
-
-    return PinnedData(f"{source.task} in {folder}", GLUE[source.task], pinned, read)
-
-
-def _builder(source: DataSource, scratch: Path, path: str, config: str | None, **options: Any) -> Any:
-    """A `datasets` builder with an empty cache: the shared one goes by file times and outlives Hub errors."""
-    import datasets
-
-    datasets.config.USE_PARQUET_EXPORT = False  # the viewer's export is another service, and not pinned
-    builder = datasets.load_dataset_builder(path, config, cache_dir=str(scratch), **options)
-    if builder.name not in ("parquet", "json", "arrow"):
-        # Its CSV reader loses rows at stray quotes and turns the text "null" into a missing value.
-        raise InputError(f'data: "{source.data}" holds {builder.name} files. Convert them to Parquet or JSON Lines.')
-    return builder
-
-
-def _splits(builder: Any) -> dict[str, RawSplit]:
-    builder.download_and_prepare(verification_mode="no_checks")
-    return {
-        str(name): RawSplit(split.data.table, getattr(split.features.get("label"), "names", None))
-        for name, split in builder.as_dataset().items()
-    }
-
-
-@contextmanager
-def _refusing_bad_data(source: DataSource) -> Iterator[None]:
-    from datasets.exceptions import DatasetsError
-    from pyarrow import ArrowException
-    from yaml import YAMLError
-
-    try:
-        yield
-    except (DatasetsError, ArrowException, YAMLError, OSError, ValueError) as error:
-        if is_disk_full(error):
-            raise
-        cause = str([cause for cause in causes(error) if str(cause)][-1]).strip().partition("\n")[0].rstrip(".")
-        raise InputError(
-            f'data: cannot read {source.task} from "{source.data}": {cause}. It should hold train and validation '
-            f"splits as Parquet or JSON Lines, directly or under {source.task}/."
-        ) from error
+    return PinnedData(f"the stored {info.task} dataset {artifact.id}", info.task, artifact.id, read, stored=artifact)

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.engine.model import ModelFiles
-from prefect_finetune.engine.rows import Rows
 from prefect_finetune.engine.session import Session
+from prefect_finetune.engine.tokens import stored_tokens
 from prefect_finetune.spec.jobs import CheckJob
-from prefect_finetune.spec.references import is_weights
+from prefect_finetune.spec.references import Workload, is_weights
 from prefect_finetune.store import open_store
 
 
@@ -20,8 +20,12 @@ def run(job: CheckJob, session: Session) -> dict[str, Any]:
     files = ModelFiles(job.model, folder)
     max_length = files.length(job.scoring.max_length or job.model.max_length, info)
     if job.needs_head:
-        files.outputs_for(info, job.scoring)
-    split = next(iter(info.splits))
-    dataset = store.fetch(store.load(f"datasets/{job.dataset.id}"), session.folder / "dataset", [f"{split}.parquet"])
-    sample = Rows(dataset, split, info, files.tokenizer, max_length, chunks=5)
-    return files.workload(sample.lengths).model_dump()
+        files.outputs_for(files.widened(info, job.scoring), job.scoring)
+    counts = stored_tokens(store, job.dataset, files, max_length, session).details
+    return Workload(
+        parameters=files.count_parameters(embeddings=True),
+        active_parameters=files.count_parameters(embeddings=False),
+        tokens_per_row=round(sum(c["tokens"] for c in counts.values()) / sum(s.rows for s in info.splits.values()), 1),
+        max_length=max_length,
+        cut={split: count["cut"] for split, count in counts.items()},
+    ).model_dump()

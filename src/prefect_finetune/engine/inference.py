@@ -29,7 +29,7 @@ def logits_of(
     hands = deal(np.arange(len(rows)), rows.lengths, accelerator.num_processes, token_budget)
     for micro_batch in hands[accelerator.process_index]:
         output = model.network(**rows.inputs(micro_batch, accelerator.device)).logits
-        logits[torch.from_numpy(micro_batch).to(accelerator.device)] = output[:, model.outputs].float()
+        logits[torch.from_numpy(micro_batch).to(accelerator.device)] = model.read(output)
         if on_rows:
             on_rows(len(micro_batch))
     return sum_over_ranks(accelerator, logits)

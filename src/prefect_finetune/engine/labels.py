@@ -20,6 +20,12 @@ def match(model_labels: list[str], data_labels: list[str] | None) -> list[int] |
     return None
 
 
+def widen(data_labels: list[str], model_labels: list[str]) -> list[str]:
+    """The data's labels and then the model's others, if the model knows all of the data's."""
+    known, wanted = set(map(_plain, model_labels)), set(map(_plain, data_labels))
+    return data_labels + [name for name in model_labels if wanted <= known and _plain(name) not in wanted]
+
+
 def require_match(
     model: str, own: list[str] | None, given: list[str] | None, data_labels: list[str] | None
 ) -> list[int]:

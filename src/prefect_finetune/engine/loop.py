@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from prefect_finetune.engine.batches import Indices, Schedule, deal
 from prefect_finetune.engine.inference import logits_of
 from prefect_finetune.engine.model import Classifier
-from prefect_finetune.engine.objective import summed_loss
+from prefect_finetune.engine.objective import row_losses
 from prefect_finetune.engine.rows import Rows
 from prefect_finetune.engine.scoring import TaskMetric
 from prefect_finetune.engine.session import Session
@@ -92,8 +92,9 @@ class Loop:
             with nullcontext() if call == calls else accelerator.no_sync(self.state.wrapped):
                 logits = self.state.wrapped(**self.train.inputs(rows, accelerator.device)).logits
                 labels = torch.from_numpy(self.train.labels[rows]).to(accelerator.device)
-                loss = summed_loss(self.job.dataset.info, logits[:, self.model.outputs], labels) * weight
-                accelerator.backward(loss * accelerator.num_processes)  # DDP averages; a sum is wanted
+                loss = row_losses(self.job.dataset.info, self.model.read(logits), labels).sum() * weight
+                # DDP averages, and a sum is wanted. The scale takes a regression's loss to the network's units.
+                accelerator.backward(loss * (accelerator.num_processes / self.model.scale**2))
             total += loss.detach()
         return total
 

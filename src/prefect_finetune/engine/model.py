@@ -8,16 +8,18 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from prefect_finetune.engine import labels
-from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.objective import problem_type
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.parameters import Recipe, Scoring
-from prefect_finetune.spec.references import ModelSource, Objective, Workload
+from prefect_finetune.spec.references import OWN_TASK, DatasetInfo, ModelSource, Objective
 
 # transformers marks "no limit" with a huge number.
 _NO_LIMIT = 1_000_000
@@ -30,8 +32,27 @@ class Classifier:
     max_length: int
     outputs: list[int]
     """For each of the data's labels, the network's output that stands for it."""
+    shift: float = 0.0
+    scale: float = 1.0
 
+    def read(self, logits: torch.Tensor) -> torch.Tensor:
+        """The network's outputs, in the data's order and units."""
+        return logits[:, self.outputs].float() * self.scale + self.shift
+
+    @torch.no_grad()
+    def standardise(self, targets: NDArray[Any], head_is_trained: bool) -> None:
+        """Let the network work in standard units: at a fine-tuning's rate, it would never reach 250,000."""
+        layer = _output_layer(self.network, 1)
+        self.shift = 0.0 if layer.bias is None else float(targets.mean())
+        self.scale = float(np.sqrt(np.mean((targets - self.shift) ** 2))) or 1.0
+        if head_is_trained:
+            _transform(layer, 1 / self.scale, -self.shift / self.scale)
+
+    @torch.no_grad()
     def export(self, folder: Path) -> None:
+        if (self.shift, self.scale) != (0, 1):
+            _transform(_output_layer(self.network, 1), self.scale, self.shift)
+            self.shift, self.scale = 0.0, 1.0
         # With this, `truncation=True` in plain transformers cuts rows where training did.
         self.tokenizer.model_max_length = self.max_length
         self.network.save_pretrained(folder)
@@ -99,10 +120,8 @@ class ModelFiles:
         with self._explained(), torch.device("meta"):
             return AutoModelForSequenceClassification.from_config(self.config, **self._trust)
 
-    def workload(self, lengths: Indices) -> Workload:
-        total = self._skeleton.num_parameters()
-        active = self._skeleton.num_parameters(exclude_embeddings=True)
-        return Workload(parameters=total, active_parameters=active, tokens_per_row=round(float(lengths.mean()), 1))
+    def count_parameters(self, embeddings: bool) -> int:
+        return int(self._skeleton.num_parameters(exclude_embeddings=not embeddings))
 
     def length(self, asked: int | None, objective: Objective) -> int:
         """The row length to use."""
@@ -119,6 +138,20 @@ class ModelFiles:
         if asked < (least := self.tokenizer.num_special_tokens_to_add(pair=texts > 1) + texts):
             raise InputError(f"max_length: {asked} leaves no room for text. Raise it to at least {least}.")
         return asked
+
+    def widened(self, info: DatasetInfo, scoring: Scoring) -> DatasetInfo:
+        """A user's file need not hold every class that the model knows."""
+        if info.task != OWN_TASK or not info.labels or not self.head_labels:
+            return info
+        if self.config.problem_type == "regression":
+            raise self._refusal("gives a number, and the data was read as classes. Set kind=regression.")
+        wider = labels.widen(info.labels, scoring.model_labels or self.head_labels)
+        multi = info.multi_label or self.config.problem_type == "multi_label_classification"
+        if multi != info.multi_label:
+            raise self._refusal("gives each row several labels, and the data gives one. Set kind=multilabel.")
+        # A binary F1 is that of the second label, which means nothing once labels have been added.
+        metrics = [name for name in info.metrics if name != "f1" or wider == info.labels]
+        return info.model_copy(update={"labels": wider, "metrics": metrics})
 
     def outputs_for(self, objective: Objective, scoring: Scoring) -> list[int]:
         return labels.require_match(self.source.name, self.head_labels, scoring.model_labels, objective.labels)
@@ -151,7 +184,7 @@ class ModelFiles:
         self._require(missing)
         return Classifier(network, self.tokenizer, max_length, outputs)
 
-    def for_training(self, objective: Objective, recipe: Recipe, session: Session) -> Classifier:
+    def for_training(self, objective: Objective, recipe: Recipe, targets: NDArray[Any], session: Session) -> Classifier:
         max_length = self.length(recipe.max_length, objective)
         old = self.head_labels
         kept = labels.match(old, objective.labels) if old else None
@@ -159,7 +192,7 @@ class ModelFiles:
         outputs = kept or list(range(len(names)))
         self.config.id2label = dict(sorted(zip(outputs, names, strict=True)))
         self.config.label2id = dict(zip(names, outputs, strict=True))
-        self.config.problem_type = "single_label_classification" if objective.labels else "regression"
+        self.config.problem_type = problem_type(objective)
         if recipe.dropout is not None:
             _set_dropout(self.config, recipe.dropout)
 
@@ -172,7 +205,10 @@ class ModelFiles:
         elif old:
             session.warn(f"The model's labels ({', '.join(old)}) are not the data's, so it gets a new head.")
             _renew_output_layer(network, len(names))
-        return Classifier(network, self.tokenizer, max_length, outputs)
+        model = Classifier(network, self.tokenizer, max_length, outputs)
+        if objective.task == OWN_TASK and objective.labels is None:
+            model.standardise(targets, head_is_trained=bool(kept))
+        return model
 
 
 def _set_dropout(config: Any, rate: float) -> None:
@@ -181,10 +217,20 @@ def _set_dropout(config: Any, rate: float) -> None:
             setattr(config, name, rate)
 
 
-def _renew_output_layer(network: Any, outputs: int) -> None:
+def _output_layer(network: Any, outputs: int) -> Any:
     body = set(network.base_model.modules())
     layers = [layer for layer in network.modules() if isinstance(layer, torch.nn.Linear) and layer not in body]
-    layer = next(layer for layer in reversed(layers) if layer.out_features == outputs)
+    return next(layer for layer in reversed(layers) if layer.out_features == outputs)
+
+
+def _transform(layer: Any, scale: float, shift: float) -> None:
+    layer.weight.mul_(scale)
+    if layer.bias is not None:
+        layer.bias.mul_(scale).add_(shift)
+
+
+def _renew_output_layer(network: Any, outputs: int) -> None:
+    layer = _output_layer(network, outputs)
     torch.nn.init.normal_(layer.weight, std=getattr(network.config, "initializer_range", 0.02))
     if layer.bias is not None:
         torch.nn.init.zeros_(layer.bias)

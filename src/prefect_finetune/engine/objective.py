@@ -1,4 +1,4 @@
-"""What training minimises: cross-entropy for classes, squared error for a regression."""
+"""What training minimises: cross-entropy for classes, its binary form for sets of them, squared error for a number."""
 
 import torch
 from torch.nn import functional
@@ -6,12 +6,30 @@ from torch.nn import functional
 from prefect_finetune.spec.references import Objective
 
 
-def summed_loss(objective: Objective, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """logits: [rows, labels] in the data's order. labels: [rows]. The caller divides by the global count."""
+def problem_type(objective: Objective) -> str:
+    """As transformers calls it."""
     if objective.labels is None:
-        return functional.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction="sum")
-    return functional.cross_entropy(logits, labels.long(), reduction="sum")
+        return "regression"
+    return "multi_label_classification" if objective.multi_label else "single_label_classification"
+
+
+def row_losses(objective: Objective, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """logits: [rows, labels] in the data's order. labels: [rows], or [rows, labels] of 0 and 1. Returns [rows]."""
+    if objective.labels is None:
+        return functional.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction="none")
+    if objective.multi_label:
+        return functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype), reduction="none").mean(
+            dim=1
+        )
+    return functional.cross_entropy(logits, labels.long(), reduction="none")
+
+
+def probabilities(objective: Objective, logits: torch.Tensor) -> torch.Tensor:
+    return logits.sigmoid() if objective.multi_label else logits.softmax(dim=1)
 
 
 def predictions(objective: Objective, logits: torch.Tensor) -> torch.Tensor:
-    return logits[:, 0] if objective.labels is None else logits.argmax(dim=1)
+    """Shaped as the labels are."""
+    if objective.labels is None:
+        return logits[:, 0]
+    return (logits > 0).long() if objective.multi_label else logits.argmax(dim=1)

@@ -1,45 +1,44 @@
 """A split's rows as tokens, and padded tensors of any of them."""
 
-from collections import defaultdict
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.spec.references import DatasetInfo
+from prefect_finetune.engine.tokens import read_tokens
+from prefect_finetune.spec.references import Objective
+
+Labels = NDArray[np.floating[Any]]
 
 
-def read_labels(folder: Path, split: str) -> NDArray[np.float64]:
-    """Class indices in the dataset's order, or regression targets. NaN where a row has no label."""
-    column = pq.read_table(folder / f"{split}.parquet", columns=["label"])["label"]
-    return np.asarray(column.to_numpy(), dtype=np.float64)
+def read_labels(folder: Path, split: str, objective: Objective) -> Labels:
+    """[rows] of class indices or regression targets, or [rows, classes] of 0 and 1. NaN where a row has no label."""
+    column = pq.read_table(folder / f"{split}.parquet", columns=["label"])["label"].combine_chunks()
+    if not objective.multi_label:
+        return np.array(column.to_numpy(zero_copy_only=False), dtype=np.float64)
+    marks = np.zeros((len(column), len(objective.labels or ())), dtype=np.float16)
+    marks[pc.list_parent_indices(column).to_numpy(), pc.list_flatten(column).to_numpy()] = 1
+    marks[column.is_null().to_numpy(zero_copy_only=False)] = np.nan
+    return marks
+
+
+def has_label(labels: Labels) -> NDArray[np.bool_]:
+    known: NDArray[np.bool_] = ~np.isnan(labels if labels.ndim == 1 else labels[:, 0])
+    return known
 
 
 class Rows:
-    def __init__(
-        self, folder: Path, split: str, info: DatasetInfo, tokenizer: Any, max_length: int, chunks: int | None = None
-    ) -> None:
-        """`chunks` limits the reading to that many thousands of rows, as a sample."""
-        self.labels = read_labels(folder, split)
+    def __init__(self, dataset: Path, tokens: Path, split: str, objective: Objective, tokenizer: Any) -> None:
+        self.labels = read_labels(dataset, split, objective)
         self._padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
         self._pad_left = tokenizer.padding_side == "left"
-        pieces: dict[str, list[NDArray[np.int32]]] = defaultdict(list)
-        lengths: list[int] = []
-        file = pq.ParquetFile(folder / f"{split}.parquet")
-        for chunk in islice(file.iter_batches(1000, columns=info.text_columns), chunks):
-            texts = [chunk[name].to_pylist() for name in info.text_columns]
-            encoded = tokenizer(*texts, truncation=True, max_length=max_length, return_attention_mask=False)
-            lengths += map(len, encoded["input_ids"])
-            for name, values in encoded.items():
-                pieces[name].append(np.fromiter(chain.from_iterable(values), dtype=np.int32))
         # All rows end to end: row i is tokens[starts[i] : starts[i] + lengths[i]].
-        self._tokens = {name: np.concatenate(parts) for name, parts in pieces.items()}
-        self.lengths = np.array(lengths, dtype=np.int64)
+        self.lengths, self._tokens = read_tokens(tokens, split)
         self._starts = np.cumsum(self.lengths) - self.lengths
 
     def __len__(self) -> int:

@@ -9,11 +9,10 @@ from prefect_finetune.engine import strategy
 from prefect_finetune.engine.batches import Schedule
 from prefect_finetune.engine.inputs import fetch_inputs
 from prefect_finetune.engine.loop import Loop
-from prefect_finetune.engine.rows import Rows
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.spec.jobs import TrainJob
-from prefect_finetune.spec.references import TRAINING_FILE, Training, Workload
+from prefect_finetune.spec.references import TRAINING_FILE, Training
 from prefect_finetune.store import Artifact, Store, open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.checkpoints import Checkpoints
@@ -23,12 +22,9 @@ from prefect_finetune.store.index import point
 def run(job: TrainJob, session: Session) -> dict[str, Any]:
     accelerator, precision = strategy.start(job.hardware, job.recipe.precision)
     store, info = open_store(job.store), job.dataset.info
-    dataset, files = fetch_inputs(job, store, session.folder, accelerator)
-    model = files.for_training(info, job.recipe, session)
-
-    def rows(split: str) -> Rows:
-        return Rows(dataset, split, info, model.tokenizer, model.max_length)
-
+    inputs = fetch_inputs(job, job.recipe.max_length, store, session, accelerator)
+    train = inputs.rows("train", info)
+    model = inputs.files.for_training(info, job.recipe, train.labels, session)
     loop = Loop(
         job=job,
         session=session,
@@ -36,8 +32,8 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
         model=model,
         state=TrainingState(accelerator, model.network, job.recipe),
         schedule=Schedule.of(job.recipe, info.splits["train"].rows),
-        train=rows("train"),
-        validation={split: rows(split) for split in info.validation},
+        train=train,
+        validation={split: inputs.rows(split, info) for split in info.validation},
         checkpoints=Checkpoints(store, job.key),
     )
     training = Training(
@@ -61,13 +57,13 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
         return {}
 
     training = training.model_copy(update={"seconds": round(loop.state.position.seconds, 3)})
-    artifact = _publish(job, loop, training, files.workload(loop.train.lengths), store)
+    artifact = _publish(job, loop, training, store)
     point(store, job.key, artifact, job.run_id)
     loop.checkpoints.clear()
     return {"path": artifact.path, "training": training.model_dump()}
 
 
-def _publish(job: TrainJob, loop: Loop, training: Training, workload: Workload, store: Store) -> Artifact:
+def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Artifact:
     folder = loop.session.folder / "export"
     loop.model.export(folder)
     origin = {
@@ -84,7 +80,6 @@ def _publish(job: TrainJob, loop: Loop, training: Training, workload: Workload, 
     details = origin | {
         "base_model_name": job.model.name,
         "training": training.model_dump(),
-        "workload": workload.model_dump(),
         "packages": packages | {"prefect-finetune": __version__},
         "flow_run": job.flow_run,
     }

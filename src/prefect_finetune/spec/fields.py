@@ -21,6 +21,8 @@ def _text(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
+    if type(value) is int:
+        return [value]
     if isinstance(value, str):
         separator = r"\s*,\s*" if "," in value else r"\s+"
         return [name for name in re.split(separator, value.strip()) if name]
@@ -60,7 +62,7 @@ class Group(Spec):
     def _refuse_booleans_as_numbers(cls, values: Any) -> Any:
         for name, value in values.items() if isinstance(values, Mapping) else ():
             field = cls.model_fields.get(name)
-            if isinstance(value, bool) and field is not None and field.annotation is not bool:
+            if isinstance(value, bool) and field is not None and field.annotation not in (bool, bool | None):
                 raise ValueError(f"{name}: {json.dumps(value)} is not valid here. {field.description}")
         return values
 

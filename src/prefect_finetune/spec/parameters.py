@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from prefect_finetune.spec.fields import Duration, Group, Names, Text
+from prefect_finetune.spec.reading import DataSource, GlueSource, OwnSource
 
-GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # Fields whose default differs between deployments.
@@ -22,14 +22,6 @@ class Sampling(Group):
     )
     max_eval_rows: int | None = Field(
         None, ge=1, description="Keep a seeded sample of this many rows of each other split. Unset: all rows."
-    )
-
-
-class DataSource(Group):
-    task: GlueTask = Field("mrpc", description="The GLUE task.")
-    data: Text = Field("nyu-mll/glue", description="A Hub id, a folder, or @ and the id of a stored dataset.")
-    data_revision: Text | None = Field(
-        None, description="A branch, tag or commit of a Hub dataset. Unset: the newest commit."
     )
 
 
@@ -138,7 +130,11 @@ class Outcome(Group):
 # One form per deployment. pydantic lists the fields of the last base first.
 
 
-class GlueParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice, DataSource):
+class GlueParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice, GlueSource):
+    pass
+
+
+class TextParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice, OwnSource):
     pass
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from prefect_finetune.spec.references import Record
+from prefect_finetune.spec.references import Record, Workload
 
 
 class Offer(Record):
@@ -50,10 +50,10 @@ class Quote(Offer):
 
 
 class Finding(Record):
-    """The outcome of one check of a target."""
+    """The outcome of one check of the data, the model or a target."""
 
     check: str
-    status: Literal["ok", "failed", "unknown"]
+    status: Literal["ok", "warning", "failed", "unknown"]
     message: str
 
 
@@ -64,12 +64,16 @@ class Plan(Record):
     steps: int | None = None
     """Training steps still to take."""
     resumes_from_step: int | None = None
+    workload: Workload | None = None
     least_gpu_memory_mib: int | None = None
     offers: list[Quote] = Field(default_factory=list)
     """Cheapest first."""
     rejected: dict[str, str] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
+    checks: list[Finding] = Field(default_factory=list)
+    """Of the data and the model."""
     findings: list[Finding] = Field(default_factory=list)
+    """Of the target."""
 
     @property
     def has_work(self) -> bool:

@@ -6,6 +6,9 @@ from pydantic import BaseModel, ConfigDict
 
 DATASET_FILE = "dataset.json"
 TRAINING_FILE = "training.json"
+BREAKDOWN_FILE = "breakdown.json"
+OWN_TASK = "text"
+"""The task of a user's own data."""
 
 Scores = dict[str, dict[str, int | float | None]]
 """Split name -> figure name -> value. An undefined figure, such as a constant's correlation, is None."""
@@ -24,6 +27,7 @@ class Objective(Record):
     text_columns: list[str]
     labels: list[str] | None
     """Class names by index; None for a regression."""
+    multi_label: bool = False
     metrics: list[str]
     """The headline metric comes first."""
 
@@ -45,6 +49,41 @@ class DatasetInfo(Objective):
     @property
     def validation(self) -> list[str]:
         return [name for name in self.held_out if name.startswith("validation") and self.splits[name].labelled]
+
+
+class Audit(Record):
+    """Counts that the checks of a dataset rest on."""
+
+    classes: dict[str, list[int]]
+    """Rows per split and class."""
+    varies: bool = True
+    duplicates: int = 0
+    conflicts: int = 0
+    overlap: dict[str, int] = {}
+
+
+class ClassFigures(Record):
+    rows: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+class Mistake(Record):
+    idx: int
+    texts: list[str]
+    label: str
+    prediction: str
+    confidence: float | None
+
+
+class Breakdown(Record):
+    per_class: dict[str, ClassFigures] = {}
+    mistakes: list[Mistake] = []
+    confusion: list[list[int]] = []
+    """[true class][predicted class]."""
+    confused: list[int] = []
+    """The classes that `confusion` shows. One more row and column, if there, stand for all others."""
 
 
 class Training(Record):
@@ -73,6 +112,9 @@ class Workload(Record):
     active_parameters: int
     """Those that take part in every token's arithmetic: all but the embeddings."""
     tokens_per_row: float
+    max_length: int
+    cut: dict[str, int]
+    """Rows per split that are longer than that."""
 
 
 class StepRecord(Record):
@@ -109,7 +151,6 @@ class DatasetRef(Reference):
 
 class ModelRef(Reference):
     training: Training
-    workload: Workload
 
 
 class EvaluationRef(Reference):

@@ -99,6 +99,11 @@ class S3Backend:
         start = f"{self.prefix}{folder}/"
         return {entry["Key"].removeprefix(start): entry["Size"] for entry in self._list("Contents", start)}
 
+    def versions(self, prefix: str) -> dict[str, str]:
+        """For each object whose path starts so, a text that changes whenever its content does."""
+        entries = self._list("Contents", self.prefix + prefix)
+        return {entry["Key"].removeprefix(self.prefix): f"{entry['ETag']}{entry['Size']}" for entry in entries}
+
     def folders(self, folder: str, prefix: str = "") -> list[str]:
         start = f"{self.prefix}{folder}/"
         entries = self._list("CommonPrefixes", start + prefix, Delimiter="/")

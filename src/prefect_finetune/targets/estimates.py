@@ -63,7 +63,7 @@ def read_timings(store: Store) -> list[Timing]:
     return [Timing.model_validate(entry) for entry in (store.read_record(_TIMINGS) or {}).get("runs", [])]
 
 
-def record_timing(store: Store, order: Order, target: str, offer: Offer, model: ModelRef) -> None:
+def record_timing(store: Store, order: Order, target: str, offer: Offer, model: ModelRef, workload: Workload) -> None:
     training = model.training
     if model.cached or training.emulated or not training.seconds:
         return
@@ -73,7 +73,7 @@ def record_timing(store: Store, order: Order, target: str, offer: Offer, model: 
         device_name=training.device_name,
         gpus=training.world_size if training.device == "cuda" else 0,
         model=order.model.version,
-        flops_per_second=Work(order, model.workload, training.steps).training_flops / training.seconds,
+        flops_per_second=Work(order, workload, training.steps).training_flops / training.seconds,
     )
     timings = [*read_timings(store), timing][-_TIMINGS_KEPT:]
     store.write_record(_TIMINGS, {"runs": [entry.model_dump() for entry in timings]})

@@ -1,0 +1,51 @@
+"""What people call their columns, and what the cells under those names look like."""
+
+import re
+import unicodedata
+
+# Each is a plain name: lower case, with only letters and digits.
+SURE_TEXT = {"text", "sentence"}
+LIKELY_TEXT = {
+    *("abstract", "article", "body", "comment", "commenttext", "complaint", "content", "description", "document"),
+    *("email", "feedback", "headline", "input", "message", "phrase", "post", "query", "question", "review"),
+    *("reviewtext", "sms", "subject", "texte", "texto", "texts", "ticket", "title", "tweet", "utterance"),
+}
+PAIRS = [
+    *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question")),
+    *((f"{stem}a", f"{stem}b") for stem in ("sentence", "text")),
+    *[("text", "textpair"), ("premise", "hypothesis"), ("question", "sentence"), ("1string", "2string")],
+]
+SURE_LABEL = ["label", "labels", "goldlabel", "target", "class"]
+SCORES = {"score", "similarity", "similarityscore", "relatedness", "price", "value", "amount", "rating"}
+LIKELY_LABEL = SCORES | {
+    *("categories", "category", "emotion", "intent", "isduplicate", "polarity", "quality", "sentiment", "stars"),
+    *("tag", "tags", "topic", "topics", "y"),
+}
+LABEL_ENDINGS = ("label", "class", "category", "sentiment", "intent")
+TEXT_NAMES = SURE_TEXT | LIKELY_TEXT | {name for pair in PAIRS for name in pair}
+LABEL_NAMES = {*SURE_LABEL, *LIKELY_LABEL}
+
+_NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[^a-z])(id|idx|index|uuid|guid|date|time|timestamp|created|updated|at)$"
+    r"|^(#|no\.?|nr\.?|row|unnamed: ?\d+|__index.*)$)|[a-z]I[dD]$"
+)
+
+
+def plain(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def names_an_identifier(name: str) -> bool:
+    """Or a date."""
+    return bool(_IDENTIFIER.search(name.strip())) and not plain(name).startswith(("label", "class", "category"))
+
+
+def words(cell: str) -> float:
+    """Roughly, for scripts without spaces too."""
+    wide = sum(unicodedata.east_asian_width(character) == "W" for character in cell[:200])
+    return len(cell[:2000].split()) + wide / 2

@@ -1,0 +1,79 @@
+"""Excel workbooks."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from typing import Any, Literal
+
+from prefect_finetune.data.reader.files import File
+from prefect_finetune.data.reader.layout import lay_out
+from prefect_finetune.data.reader.table import Row, Table, as_cell, listed, refusal
+from prefect_finetune.errors import FinetuneError, suggest
+from prefect_finetune.spec.reading import Reading
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Any]:
+    from openpyxl import load_workbook
+
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            if "xl/workbook.xml" not in archive.namelist():
+                raise refusal(file.name, "it is an archive, not a table. Unpack it, or save it as xlsx or CSV.")
+            file.require_expansion(sum(entry.file_size for entry in archive.infolist()))
+        with file.path.open("rb") as stream:
+            with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
+                workbook = load_workbook(stream, read_only=True, data_only=True)
+            with closing(workbook):
+                yield workbook
+    except FinetuneError:
+        raise
+    except Exception as error:  # openpyxl lets the errors of zip, XML and its own checks through
+        raise refusal(file.name, f"it cannot be read as a workbook ({error}). Save it again.") from None
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, str):
+        return as_cell(value).replace("_x000D_\n", "\n").replace("_x000D_", "\n").replace("\r\n", "\n")
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return f"{value:0{len(cell.number_format)}}"  # 7, shown as 007
+    return as_cell(value)
+
+
+def _grid(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        yield number, list(map(_shown, cells))
+
+
+def _size(sheet: Any) -> Literal["table", "notes", ""]:
+    widths = [sum(map(bool, cells)) for _, cells in islice(_grid(sheet), 100)]
+    return "table" if sum(width > 1 for width in widths) > 2 else "notes" if any(widths) else ""
+
+
+def read_workbook(file: File, options: Reading) -> Table:
+    with _opened(file) as workbook:
+        names = [sheet.title for sheet in workbook.worksheets]
+        shown = {sheet.title: _size(sheet) for sheet in workbook.worksheets if sheet.sheet_state == "visible"}
+    filled = [name for name, size in shown.items() if size]
+    used = [options.sheet] if options.sheet else [name for name, size in shown.items() if size == "table"] or filled
+    if not used:
+        raise refusal(file.name, "it is empty. Export it again.")
+    if len(used) > 1:
+        raise refusal(file.name, f"it has several sheets ({listed(used)}). Set sheet to one of them.")
+    if used[0] not in names:
+        raise refusal(file.name, f'it has no sheet "{used[0]}". {suggest(used[0], names)}')
+
+    def grid() -> Iterator[Row]:
+        with _opened(file) as workbook:
+            yield from _grid(workbook[used[0]])
+
+    table = lay_out(file.name, grid, options)
+    table.facts = {"format": "xlsx", "sheet": used[0]} | table.facts
+    if len(filled) > 1 and not options.sheet:
+        table.warnings.append(f"{file.name}: only the sheet {listed(used)} holds a table, so only that is read.")
+    return table

@@ -1,0 +1,92 @@
+"""The parameters that say where rows come from and how to read them. All are in the download's key."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from prefect_finetune.spec.fields import Group, Names, Text
+
+GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
+GLUE_DATA = "nyu-mll/glue"
+SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
+
+
+def _separator(value: Any) -> Any:
+    value = (SEPARATORS | {"\\t": "\t"}).get(str(value).lower(), value)
+    if not isinstance(value, str) or len(value) != 1 or value in '"\r\n':
+        raise ValueError(f"give one character, or one of {', '.join(SEPARATORS)}")
+    return value
+
+
+def _quote(value: Any) -> Any:
+    value = {"double": '"', "single": "'", "none": "none"}.get(str(value).lower(), value)
+    if value != "none" and (not isinstance(value, str) or len(value) != 1 or value.isspace() or value in ",;|"):
+        raise ValueError("give double, single, none, or one character")
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "".encode(value)
+        return codecs.lookup(value).name
+    except LookupError:
+        raise ValueError("it is not an encoding. Give one such as utf-8, cp1252 or shift_jis") from None
+
+
+Separator = Annotated[str, BeforeValidator(_separator)]
+Data = Annotated[Text, Field(description="A file, a folder, an s3:// URI, a Hub id, or @ and a stored dataset's id.")]
+
+
+class Location(Group):
+    data: Data = GLUE_DATA
+    data_revision: Text | None = Field(
+        None, description="A branch, tag or commit of a Hub dataset. Unset: the newest commit."
+    )
+
+
+class Splitting(Group):
+    subset: Text | None = Field(None, description="The configuration of a Hub dataset that has several.")
+    validation_data: Text | None = Field(None, description="The rows to score on. Unset: those in data, or a split.")
+    validation_fraction: float | None = Field(
+        None, gt=0, lt=1, description="The share of rows held out when there is no validation data. Unset: 0.1."
+    )
+    split_seed: int | None = Field(None, ge=0, lt=2**32, description="Chooses the rows that are held out. Unset: 0.")
+
+
+class Reading(Group):
+    """Whatever is unset is worked out from the file."""
+
+    text_columns: Names | None = Field(
+        None, min_length=1, description="One column or a pair, by name or by position from 1."
+    )
+    label_column: Text | None = Field(
+        None, description="By name or by position from 1. Several 0/1 columns, with commas, make a multi-label task."
+    )
+    kind: Literal["classification", "multilabel", "regression"] | None = Field(
+        None, description="The kind of task. Unset: from the labels."
+    )
+    label_separator: Separator | None = Field(None, description="What stands between the labels of one row.")
+    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark of regression targets.")
+    encoding: Annotated[Text, AfterValidator(_encoding)] | None = Field(None, description="Such as cp1250.")
+    separator: Separator | None = Field(None, description="comma, semicolon, tab, pipe, or another character.")
+    quote: Annotated[str, BeforeValidator(_quote)] | None = Field(
+        None, description="double, single, another character, or none if quotes are just text."
+    )
+    header: bool | None = Field(None, description="Whether the table's first row names its columns.")
+    skip_rows: int | None = Field(None, ge=0, description="Rows to ignore above the table.")
+    sheet: Text | None = Field(None, description="The sheet of a workbook that has several.")
+
+
+class GlueSource(Location):
+    task: GlueTask = Field("mrpc", description="The GLUE task.")
+
+
+class OwnSource(Reading, Splitting, Location):
+    data: Data = Field(...)
+
+
+class DataSource(Reading, Splitting, Location):
+    task: GlueTask | None = Field(
+        None, description="A GLUE task, whose labels and metrics then apply. Unset: mrpc for GLUE, none for other data."
+    )

@@ -1,0 +1,38 @@
+"""Reading a file as the product does, into plain rows."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect_finetune.data.gather import read_rows, remarks
+from prefect_finetune.data.locations import Access
+from prefect_finetune.data.sources import pin_data
+from prefect_finetune.spec.reading import DataSource
+
+
+@dataclass
+class Read:
+    splits: dict
+    account: dict
+
+    @property
+    def rows(self):
+        return self.splits["train"]
+
+    @property
+    def remarks(self):
+        return "\n".join(remarks(self.account))
+
+
+def read(path, **options):
+    with tempfile.TemporaryDirectory() as scratch:
+        found, _ = pin_data(DataSource.parse({"data": str(path), **options}), Access()).read(Path(scratch))
+        names = found.objective.labels
+
+        def named(label):
+            if names is None or label is None:
+                return label
+            return [names[index] for index in label] if isinstance(label, list) else names[label]
+
+        splits = {s: [(*texts, named(label)) for *texts, label, _ in read_rows(f)] for s, f in found.files.items()}
+        return Read(splits, found.account)
