@@ -22,9 +22,9 @@ def publish_breakdown(split: str, breakdown: Breakdown) -> None:
     if breakdown.confusion:
         create_image_artifact(confusion_picture(breakdown), key="confusion-matrix", description=f"Rows of {split}")
     mistakes = [
-        {"row": str(mistake.idx), "text": " || ".join(mistake.texts), "label": mistake.label}
-        | {"prediction": mistake.prediction}
+        {"label": mistake.label, "prediction": mistake.prediction}
         | ({} if mistake.confidence is None else {"confidence": describe_figure(mistake.confidence)})
+        | {"text": " || ".join(mistake.texts)}  # last, since the UI does not wrap cells
         for mistake in breakdown.mistakes
     ]
     description = f"The worst mistakes on {split}. Wrong labels often show here first"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -71,7 +72,7 @@ def test_classes_with_their_figures_picture_and_mistakes(text, api, tmp_path):
     breakdown = json.loads(Path(result["evaluation"]["uri"], "breakdown.json").read_text())["validation"]
     assert breakdown["confusion"] == [[1, 0, 1], [0, 2, 0], [0, 0, 1]]
     shown = artifacts(api, result)
-    assert "| 4 | red dog | Blue | Red | 0.9" in shown["mistakes"]
+    assert re.fullmatch(r"\| Blue \| Red \| 0\.9\d\d \| red dog \|", shown["mistakes"].split("\n", 2)[2])
     assert "| 1 | Blue | 2 | 1.000 | 0.500 | 0.667 |" in shown["per-class"]
     assert shown["confusion-matrix"].startswith("data:image/png")
     assert "| length | ok | 0 of 205 (0.0%) rows are cut at 128 tokens. |" in shown["checks"]
