@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 from prefect_finetune.data.audit import audit, data_findings
 from prefect_finetune.errors import InputError
@@ -52,6 +53,14 @@ def test_numbered_classes_sort_as_numbers_and_may_be_many(reads):
     assert list(reads(column([str(index % 77) for index in range(400)])).account["labels"]) == list(map(str, range(77)))
 
 
+def test_a_list_of_named_numbers(tmp_path):
+    features = {"labels": {"feature": {"names": ["joy", "fear", "anger"], "_type": "ClassLabel"}, "_type": "List"}}
+    table = pa.table({"text": ["a", "b"], "labels": [[0, 1], [1, 0]]})
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(metadata), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet").account["labels"] == {"joy": 2, "fear": 2, "anger": 0}
+
+
 def test_several_columns_of_marks(reads):
     found = reads("text,rude,spam\na,1,0\nb,1,1\nc,0,0\n", label_column="rude,spam")
     assert found.rows == [("a", ["rude"]), ("b", ["rude", "spam"]), ("c", [])]
@@ -69,6 +78,14 @@ def test_the_sources_label_names_decide(tmp_path):
     for task in (None, "sst2"):
         assert [label for _, label in read(file, task=task).rows] == ["positive", "negative", "negative"]
     assert list(read(file, task="sst2").account["labels"]) == ["negative", "positive"]
+
+
+def test_two_sources_that_number_their_classes_differently_agree_by_name(tmp_path):
+    train = parquet_with_names(tmp_path / "a.parquet", [0, 1], ["good", "bad"])
+    other = parquet_with_names(tmp_path / "b.parquet", [0, 1, -1], ["bad", "good"])
+    (tmp_path / "c.csv").write_text("sentence,label\nx,1\nx,Good\n")
+    assert read(train, validation_data=str(other)).splits["validation"] == [("x", "bad"), ("x", "good"), ("x", None)]
+    assert read(train, validation_data=str(tmp_path / "c.csv")).splits["validation"] == [("x", "bad"), ("x", "good")]
 
 
 @pytest.mark.parametrize(
@@ -198,3 +215,12 @@ def test_what_would_waste_the_run_fails(bench):
 
     assert "nothing to learn" in failed([("a", "x"), ("b", "x")], [("c", "x"), ("d", "y")])[0]
     assert "are not those of train" in failed([("a", "pos"), ("b", "neg")], [("c", "1"), ("d", "0")])[0]
+
+
+def test_a_cards_class_names_apply_to_its_files(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\na,0\nb,1\n")
+    features = [{"name": "text", "dtype": "string"}]
+    features += [{"name": "label", "dtype": {"class_label": {"names": {"0": "ok", "1": "late"}}}}]
+    card = {"dataset_info": {"features": features}, "configs": [{"config_name": "default", "data_files": "rows.csv"}]}
+    (tmp_path / "README.md").write_text(f"---\n{yaml.safe_dump(card)}---\n")
+    assert read(tmp_path).rows == [("a", "ok"), ("b", "late")]

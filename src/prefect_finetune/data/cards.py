@@ -10,8 +10,6 @@ from prefect_finetune.data.reader.columnar import class_names
 from prefect_finetune.data.reader.files import SUFFIXES, File, suffix_of
 from prefect_finetune.errors import InputError, causes, is_disk_full
 
-ClassNames = dict[str, list[str]]
-
 
 def has_configs(folder: Path) -> bool:
     card = folder / "README.md"
@@ -43,19 +41,18 @@ def _builder(path: str, subset: str | None, scratch: Path, **options: Any) -> An
     return datasets.load_dataset_builder(path, subset, cache_dir=str(scratch), **options)
 
 
-def _class_names(builder: Any) -> ClassNames:
+def _class_names(builder: Any) -> dict[str, list[str]]:
     return class_names(builder.info.features.to_dict()) if builder.info.features else {}
 
 
-def folder_files(folder: Path, subset: str | None, scratch: Path) -> tuple[dict[str, list[Path]], ClassNames]:
+def folder_files(folder: Path, subset: str | None, scratch: Path) -> dict[str, list[File]]:
     with _explained(str(folder)):
         builder = _builder(str(folder), subset, scratch)
-    return {str(split): list(map(Path, files)) for split, files in builder.config.data_files.items()}, _class_names(
-        builder
-    )
+    splits, names = builder.config.data_files, _class_names(builder)
+    return {str(split): [File(Path(path), str(path), names) for path in paths] for split, paths in splits.items()}
 
 
-def hub_files(repo: Repo, commit: str, subset: str | None, scratch: Path) -> tuple[dict[str, list[File]], ClassNames]:
+def hub_files(repo: Repo, commit: str, subset: str | None, scratch: Path) -> dict[str, list[File]]:
     from huggingface_hub import hf_hub_download
 
     def download(url: str) -> File:
@@ -63,19 +60,18 @@ def hub_files(repo: Repo, commit: str, subset: str | None, scratch: Path) -> tup
         path = hf_hub_download(
             repo.name, name, repo_type="dataset", revision=commit, token=repo.token, local_dir=scratch
         )
-        return File(Path(path), f"{repo.name}/{name}")
+        return File(Path(path), f"{repo.name}/{name}", _class_names(builder))
 
     with _explained(repo.name), repo.explained():
         builder = _builder(repo.name, subset, scratch, revision=commit, token=repo.token)
         urls = {str(split): list(files) for split, files in builder.config.data_files.items()}
         # Its own CSV reader loses rows at stray quotes and takes the text "null" for a missing value.
         if all(suffix_of(url) in SUFFIXES and f"{commit}/" in url for files in urls.values() for url in files):
-            return {split: list(map(download, files)) for split, files in urls.items()}, _class_names(builder)
+            return {split: list(map(download, files)) for split, files in urls.items()}
         if builder.name == "csv":
             raise InputError(f'data: "{repo.name}" keeps its CSV files in an archive. Unpack it, and give the folder.')
         builder.download_and_prepare(verification_mode="no_checks")
-        prepared = {
+        return {
             str(split): [File(Path(file["filename"]), f"{repo.name} ({split})") for file in rows.cache_files]
             for split, rows in builder.as_dataset().items()
         }
-        return prepared, _class_names(builder)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefect_finetune.data.columns import Choice, choose_columns, follow_columns
-from prefect_finetune.data.labels import Label, Scheme, Seen, infer_scheme, official_scheme, tidy
+from prefect_finetune.data.labels import Label, Scheme, Seen, infer_scheme, official_scheme, spell_out, tidy
 from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Table, Tally, cell_too_long, quoted, refusal
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import Reading
@@ -62,12 +62,18 @@ class Gathered:
     """What was decided and left out, as `inspect` shows it."""
 
 
+def _class_names(table: Table, choice: Choice) -> list[str] | None:
+    names = table.class_names.get(table.columns[choice.labels[0]]) if len(choice.labels) == 1 else None
+    return names if names and not all(map(str.isdigit, names)) else None  # "0" and "1" say nothing
+
+
 @dataclass
 class _Gatherer:
     splits: dict[str, list[Table]]
     options: Reading
     task: Objective | None
     scratch: Path
+    class_names: list[str] | None = None
     tables: list[Table] = field(default_factory=list)
     skipped: Tally = field(default_factory=Tally)
     noted: Tally = field(default_factory=Tally)
@@ -104,6 +110,8 @@ class _Gatherer:
         name, width, number = table.name, len(table.columns), len(self.tables) - 1
         tolerant = self.options.text_columns or self.options.label_column
         index = table.columns.index("idx") if self.task and "idx" in table.columns else None
+        # Each file's own names come first: two sources may number the same classes differently.
+        names = _class_names(table, choice) or self.class_names
         for row, cells in table.rows(self.skipped):
             if stray := len(cells) > width:
                 if not tolerant:
@@ -115,6 +123,7 @@ class _Gatherer:
                 self.noted.add("had stray cells outside the table's columns, which were ignored", name, row)
             texts = [cells[i] if self.task else cells[i].strip() for i in choice.texts]
             label = self._label_cell(table, choice, cells, row)
+            label = spell_out(label, names) if names else label
             if max(len(label), *map(len, texts)) > MAX_CELL_CHARACTERS:
                 raise cell_too_long(name, row)
             if not any(texts):
@@ -164,12 +173,13 @@ def gather(splits: dict[str, list[Table]], options: Reading, task: Objective | N
     """`task` is a GLUE task: its rows are taken as they are, so a bad one is an error instead of being skipped."""
     work, first = _Gatherer(splits, options, task, scratch), next(iter(splits.values()))[0]
     choice = work.choose(first)
+    work.class_names = _class_names(first, choice)
     column = ",".join(first.columns[index] for index in choice.labels)
     seen, strays, warnings = Seen(column), Seen(column), list(choice.warnings)
     for split, tables in splits.items():
         needs_label = not split.startswith("test")
         choices = [choice if table is first else follow_columns(table, first, choice, needs_label) for table in tables]
-        # A test set marks hidden labels with -1, which is a class only if the training rows have it.
+        # A test set whose labels are all -1 has them hidden.
         own = Seen(column) if not needs_label and seen.counts else seen
         rows = (row for pair in zip(tables, choices, strict=True) for row in work.raw_rows(*pair, own, strays))
         write_rows(scratch / f"{split}.raw", _RAW, rows)
@@ -183,14 +193,16 @@ def gather(splits: dict[str, list[Table]], options: Reading, task: Objective | N
             write_rows(scratch / f"{split}.raw", _RAW, rows)
         warnings += [warning for table in tables for warning in table.warnings]
 
-    seen, given = seen if seen.counts else strays, first.class_names.get(column)
+    only_strays = not seen.counts
+    seen = strays if only_strays else seen
     if task:
-        scheme = official_scheme(task.labels, given)
+        scheme = official_scheme(task.labels)
     elif not seen.counts:
         raise refusal(first.name, "no row has both a text and a label. Check text_columns and label_column.")
     else:
-        cells = (cell for split in splits for (cell,) in read_rows(scratch / f"{split}.raw", ["label"]))
-        scheme = infer_scheme(seen, options, (cell.strip() for cell in cells), given)
+        pairs = (pair for split in splits for pair in read_rows(scratch / f"{split}.raw", ["label", "stray"]))
+        cells = (cell.strip() for cell, stray in pairs if only_strays or not stray)
+        scheme = infer_scheme(seen, options, cells, work.class_names)
     pair = len(choice.texts) > 1
     objective = task or Objective(
         task=OWN_TASK,

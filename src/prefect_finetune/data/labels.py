@@ -72,6 +72,17 @@ def _as_list(cell: str) -> list[str] | None:
     return None
 
 
+def spell_out(cell: str, names: list[str]) -> str:
+    """A label whose source names its numbers, with the names in their place. There, -1 means no label."""
+
+    def name(number: str) -> str:
+        return names[int(number)] if number.isdecimal() and int(number) < len(names) else number
+
+    if (items := _as_list(cell)) is not None:
+        return json.dumps(list(map(name, items)))
+    return "" if tidy(cell) == "-1" else name(tidy(cell))
+
+
 def _label_separator(seen: Seen, options: Reading) -> str | None:
     """A character that joins labels which also occur apart, unlike the comma in "Health, Beauty"."""
     cells = {tidy(cell).casefold() for cell in seen.counts}
@@ -133,12 +144,10 @@ def _classes(
     spellings: Counter[str], column: str, given: list[str] | None
 ) -> tuple[list[str], dict[str, int], list[str]]:
     """The class names, each one's index by its folded spelling, and warnings."""
-    if (
-        given
-        and all(name in map(str, range(-1, len(given))) for name in spellings)
-        and not all(map(str.isdigit, given))
-    ):
-        return given, {str(index): index for index in range(len(given))}, []
+    if given and {tidy(name).casefold() for name in spellings} <= (known := {tidy(n).casefold() for n in given}):
+        if len(known) < len(given):
+            raise InputError(f"data: the class names of {quoted(column)} differ only in case or spaces. Rename them.")
+        return given, {tidy(name).casefold(): index for index, name in enumerate(given)}, []
     groups = defaultdict(list)
     for spelling, _ in sorted(spellings.items(), key=lambda item: (-item[1], item[0])):
         groups[tidy(spelling).casefold()].append(spelling)
@@ -185,25 +194,24 @@ def _multi_label(seen: Seen, separator: str | None, cells: Iterable[str], given:
 
 
 def infer_scheme(seen: Seen, options: Reading, cells: Iterable[str], given: list[str] | None) -> Scheme:
-    """`cells` goes over the whole column, and `given` holds the source's own names for class numbers."""
+    """`cells` goes over the whole column, and `given` is the source's own list of classes."""
     kind = options.kind or ("multilabel" if options.label_separator else None)
     if kind is None and sum(_as_list(cell) is not None for cell in seen.counts) > len(seen.counts) / 2:
         kind = "multilabel"
     if kind == "regression" or (kind is None and not given and _is_regression(seen, options)):
         return _regression(seen, options)
-    separator = options.label_separator or (None if kind == "classification" else _label_separator(seen, options))
+    separator = options.label_separator or (
+        None if kind == "classification" or given else _label_separator(seen, options)
+    )
     if kind == "multilabel" or separator:
         return _multi_label(seen, separator, cells, given)
     names, index, warnings = _classes(seen.counts, seen.column, given)
     return Scheme(lambda cell: index.get(tidy(cell).casefold()), names, warnings=warnings)
 
 
-def official_scheme(labels: list[str] | None, given: list[str] | None) -> Scheme:
-    """A GLUE task's labels. Where the source names its numbers, the names decide."""
+def official_scheme(labels: list[str] | None) -> Scheme:
+    """A GLUE task's labels, by name or by their official number."""
     if labels is None:
         return Scheme(lambda cell: numbers.parse(cell, "point"))
-    # Names that only repeat the numbers say nothing, so the official order applies.
-    order = given if given and not all(map(str.isdigit, given)) else labels
-    index = {name: number for number, name in enumerate(labels)}
-    index |= {str(number): index[name] for number, name in enumerate(order) if name in index}
+    index = {key: number for number, name in enumerate(labels) for key in (name, str(number))}
     return Scheme(lambda cell: index.get(tidy(cell).casefold()), labels)

@@ -25,7 +25,6 @@ _NOT_DATA = re.compile(r"(^|/)([._]|~\$)|(^|/)(readme|license|dataset_info|datas
 @dataclass
 class Files:
     splits: dict[str, list[File]]
-    class_names: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -101,21 +100,21 @@ def _local(description: str, files: Files, extra: Path | None = None) -> Located
 def _folder(folder: Path, subset: str | None, required: bool) -> Located:
     if cards.has_configs(folder):
         with tempfile.TemporaryDirectory() as scratch:
-            paths, class_names = cards.folder_files(folder, subset, Path(scratch))
-        splits = {_canonical(s): [File(path, str(path)) for path in group] for s, group in paths.items()}
-        return _local(str(folder), Files(splits, class_names), folder / "README.md")
+            found = cards.folder_files(folder, subset, Path(scratch))
+        return _local(str(folder), _with_usual_names(found), folder / "README.md")
     if subset and (folder / subset).is_dir():
         return _folder(folder / subset, subset, required=False)
     if subset and required:
         raise InputError(f'subset: {folder} has no subfolder "{subset}". Leave subset out.')
-    found = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
-    names, notes = sort_into_splits(str(folder), (path.relative_to(folder).as_posix() for path in found))
+    paths = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
+    names, notes = sort_into_splits(str(folder), (path.relative_to(folder).as_posix() for path in paths))
     splits = {split: [File(folder / name, str(folder / name)) for name in group] for split, group in names.items()}
     return _local(str(folder), Files(splits, notes=notes))
 
 
-def _canonical(split: str) -> str:
-    return _SPLITS.get(split, split)
+def _with_usual_names(splits: dict[str, list[File]]) -> Files:
+    renamed = {_SPLITS.get(split, split): files for split, files in splits.items()}
+    return Files(renamed if len(renamed) == len(splits) else splits)  # "dev" beside "validation" stays
 
 
 def _s3(parameter: str, uri: str, access: AwsAccess) -> Located:
@@ -156,8 +155,7 @@ def _hub(name: str, revision: str | None, subset: str | None, token: str | None)
     commit = repo.pin(revision)
 
     def fetch(scratch: Path) -> Files:
-        splits, class_names = cards.hub_files(repo, commit, subset, scratch)
-        return Files({_canonical(split): files for split, files in splits.items()}, class_names)
+        return _with_usual_names(cards.hub_files(repo, commit, subset, scratch))
 
     return Located(f"{name} at commit {commit[:12]}", commit, fetch)
 

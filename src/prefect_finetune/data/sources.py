@@ -56,8 +56,8 @@ def _tables(files: Files, options: Reading, scratch: Path) -> dict[str, list[Tab
         if not re.fullmatch(r"[\w.]+", split):
             raise InputError(f'data: the split "{split}" is oddly named. Rename it.')
         splits[split] = [open_table(file, options, scratch) for file in files.splits[split]]
-        for table in splits[split]:
-            table.class_names |= files.class_names
+        for table, file in zip(splits[split], files.splits[split], strict=True):
+            table.class_names |= file.class_names
     next(iter(splits.values()))[0].warnings += files.notes
     return splits
 
@@ -90,7 +90,7 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
         splits_itself = for_training and "train" in splits and not any(name.startswith("validation") for name in splits)
         for name in () if splits_itself else {"validation_fraction", "split_seed"} & options.keys():
             raise InputError(f"{name}: no rows are held out, since there are already rows to score on. Leave it out.")
-        tables = _tables(Files(splits, files.class_names, files.notes), source.part(Reading), scratch)
+        tables = _tables(Files(splits, files.notes), source.part(Reading), scratch)
         rows = gather(tables, source.part(Reading), GLUE[task] if task else None, scratch)
         if not all(located.unchanged() for located in (main, extra) if located):
             raise InputError("data: it changed while it was being read. Run again once it is written.")

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,6 +34,8 @@ class File:
     path: Path
     name: str
     """For messages."""
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+    """What a dataset card calls the numbers in its columns."""
 
     def require_expansion(self, unpacked: int) -> None:
         if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * self.path.stat().st_size):
