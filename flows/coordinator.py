@@ -41,8 +41,6 @@ class Request:
         info = self.order.dataset.info
         if self.order.recipe and "train" not in info.splits:
             raise InputError(f"data: there is no train split, only {', '.join(info.splits)}. Add one.")
-        if not info.held_out:
-            raise InputError("data: there is only a train split, so nothing to score. Add a validation split.")
 
 
 def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:

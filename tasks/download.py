@@ -48,9 +48,10 @@ def download(
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as name:
             (rows, hold_out), output = data.read(Path(scratch)), Path(name)
             info = write_dataset(rows, hold_out, sampling, output)
+            held_out = info.splits["validation"].rows if hold_out else 0
             details = {"info": info.model_dump(), "source": data.description, "audit": audit(output, info).model_dump()}
             artifact = store.opened.publish("dataset", files_in(output), details)
-        store.opened.write_record(account_path, {"account": rows.account})
+        store.opened.write_record(account_path, {"account": rows.account | {"held_out": held_out}})
         point(store.opened, key, artifact)
         return artifact
 
@@ -77,5 +78,7 @@ def _tell(account: dict[str, Any], task: str) -> None:
             f"Read {account['rows']:,} rows: text from {listed(account['text_columns'])}, "
             f"labels from {quoted(account['label_column'])} ({account['kind']}{classes})."
         )
+    if account["held_out"]:
+        say(f"There is no validation data, so {account['held_out']:,} rows are held out for scoring.")
     for remark in remarks(account):
         say(remark, logging.WARNING)

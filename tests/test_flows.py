@@ -131,13 +131,15 @@ def test_download_and_evaluate_run_alone(glue, data):
     assert "model" not in scored
 
 
-@pytest.mark.parametrize(
-    ("sizes", "message"),
-    [({"train": 0}, "there is no train split"), ({"validation": 0, "test": 0}, "nothing to score")],
-)
-def test_missing_splits_are_refused(glue, tmp_path, sizes, message):
-    with pytest.raises(InputError, match=message):
-        glue(data=str(make_data(tmp_path / "partial", **sizes)))
+def test_training_needs_a_train_split(glue, tmp_path):
+    with pytest.raises(InputError, match="there is no train split"):
+        glue(data=str(make_data(tmp_path / "partial", train=0)))
+
+
+def test_without_validation_rows_some_are_held_out_and_the_run_says_so(glue, tmp_path, caplog):
+    result = glue(data=str(make_data(tmp_path / "partial", validation=0, test=0)))
+    assert result["dataset"]["rows"] == {"train": 31, "validation": 4}
+    assert "no validation data, so 4 rows are held out" in caplog.text
 
 
 def test_what_the_ui_gets(glue, api):
