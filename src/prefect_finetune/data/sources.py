@@ -13,7 +13,7 @@ from prefect_finetune.data.locations import Access, Files, Located, locate
 from prefect_finetune.data.reader import open_table
 from prefect_finetune.data.reader.files import File
 from prefect_finetune.data.reader.table import Table, listed
-from prefect_finetune.data.tables import HoldOut
+from prefect_finetune.data.tables import HoldOut, in_split_order
 from prefect_finetune.errors import InputError
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.spec.reading import GLUE_DATA, DataSource, GlueSource, Reading
@@ -52,7 +52,7 @@ def _glue_task(source: DataSource, access: Access) -> str | None:
 
 def _tables(files: Files, options: Reading, scratch: Path) -> dict[str, list[Table]]:
     splits = {}
-    for split in sorted(files.splits, key=lambda name: (name != "train", not name.startswith("validation"), name)):
+    for split in in_split_order(files.splits):
         if not re.fullmatch(r"[\w.]+", split):
             raise InputError(f'data: the split "{split}" is oddly named. Rename it.')
         splits[split] = [open_table(file, options, scratch) for file in files.splits[split]]

@@ -2,6 +2,7 @@
 
 import hashlib
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -24,6 +25,10 @@ _SAMPLE_SEED = 0
 class HoldOut:
     fraction: float
     seed: int
+
+
+def in_split_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name != "train", not name.startswith("validation"), name))
 
 
 def fingerprints(file: Path, columns: list[str]) -> NDArray[np.uint64]:
@@ -81,7 +86,7 @@ def write_dataset(rows: Gathered, hold_out: HoldOut | None, sampling: Sampling, 
         parts |= {"train": (file, ~held), "validation": (file, held)}
 
     splits = {}
-    for name in sorted(parts, key=lambda name: (name != "train", not name.startswith("validation"), name)):
+    for name in in_split_order(parts):
         (file, keep), path = parts[name], folder / f"{name}.parquet"
         keep = _sample(keep, sampling.max_train_rows if name == "train" else sampling.max_eval_rows)
         write_rows(path, stored_schema(objective), compress(read_rows(file), keep))

@@ -8,7 +8,7 @@ from prefect_finetune.data.reader.delimited import read_delimited
 from prefect_finetune.data.reader.encoding import decode
 from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.data.reader.records import MAX_DOCUMENT_BYTES, read_json
-from prefect_finetune.data.reader.table import Table, refusal
+from prefect_finetune.data.reader.table import Table, empty, refusal
 from prefect_finetune.data.reader.workbook import read_workbook
 from prefect_finetune.spec.reading import Reading
 
@@ -23,7 +23,7 @@ def open_table(file: File, options: Reading, scratch: Path) -> Table:
     except (PermissionError, FileNotFoundError) as error:
         raise refusal(file.name, f"it cannot be opened ({error.strerror}). Check the file.") from None
     if not head.strip(b" \t\r\n\x00\xef\xbb\xbf\xff\xfe"):
-        raise refusal(file.name, "it is empty. Export it again.")
+        raise empty(file.name)
     if head.startswith(b"PAR1") or suffix == ".parquet":
         return read_columnar(file, parquet=True)
     if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):

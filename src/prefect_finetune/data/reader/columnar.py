@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefect_finetune.data.reader.files import File
-from prefect_finetune.data.reader.table import Row, Table, Tally, as_cell, refusal
+from prefect_finetune.data.reader.table import Row, Table, Tally, as_cell, empty, refusal
 
 _BATCH_ROWS = 4096
 
@@ -50,7 +50,7 @@ def read_columnar(file: File, parquet: bool) -> Table:
             file.require_expansion(sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)))
         first = next(_batches(file, parquet), None)
     if first is None:
-        raise refusal(file.name, "it is empty. Export it again.")
+        raise empty(file.name)
 
     def rows(_: Tally) -> Iterator[Row]:
         number = 0

@@ -2,9 +2,7 @@
 
 import bz2
 import gzip
-import io
 import lzma
-import shutil
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -52,19 +50,14 @@ class File:
         if opener is None:
             return self
         with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy, opener(self.path) as stream:
-            shutil.copyfileobj(_Limited(self, stream), copy, 2**20)
+            while chunk := self._next_chunk(stream):
+                copy.write(chunk)
         return File(Path(copy.name), self.name)
 
-
-class _Limited(io.RawIOBase):
-    def __init__(self, file: File, stream: IO[bytes] | Any) -> None:
-        self.file = file
-        self.stream = stream
-
-    def read(self, size: int = -1) -> bytes:
+    def _next_chunk(self, stream: IO[bytes]) -> bytes:
         try:
-            chunk: bytes = self.stream.read(size)
+            chunk = stream.read(2**20)
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise refusal(self.file.name, f"it cannot be unpacked ({error}). Copy or pack it again.") from None
-        self.file.require_expansion(self.stream.tell())
+            raise refusal(self.name, f"it cannot be unpacked ({error}). Copy or pack it again.") from None
+        self.require_expansion(stream.tell())
         return chunk

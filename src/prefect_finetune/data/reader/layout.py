@@ -7,7 +7,7 @@ from itertools import islice
 from statistics import median
 
 from prefect_finetune.data.reader.names import LABEL_NAMES, TEXT_NAMES, is_number, plain, words
-from prefect_finetune.data.reader.table import MAX_COLUMNS, Row, Table, Tally, listed, refusal
+from prefect_finetune.data.reader.table import MAX_COLUMNS, Row, Table, Tally, empty, listed, refusal
 from prefect_finetune.spec.reading import Reading
 
 _SAMPLE_ROWS = 1000
@@ -141,7 +141,7 @@ def lay_out(name: str, grid: Callable[[], Iterator[Row]], options: Reading) -> T
                 yield number, cells
 
     if not (sample := list(islice(content(), _SAMPLE_ROWS))):
-        raise refusal(name, "it is empty. Export it again.")
+        raise empty(name)
     index, has_header = _find(name, sample, options)
     first_row, first = sample[index]
     body = [trimmed(cells) for _, cells in sample[index + has_header :]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect_finetune.data.reader.encoding import Text
 from prefect_finetune.data.reader.layout import lay_out
-from prefect_finetune.data.reader.table import MAX_COLUMNS, Row, Table, Tally, as_cell, listed, refusal
+from prefect_finetune.data.reader.table import MAX_COLUMNS, Row, Table, Tally, as_cell, empty, listed, refusal
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import Reading
 
@@ -88,7 +88,7 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _table(name: str, records: Records, options: Reading) -> Table:
     first = next(records(), None)
     if first is None:
-        raise refusal(name, "it is empty. Export it again.")
+        raise empty(name)
     shape = list if isinstance(first[1], list) else dict
 
     def checked() -> Iterator[tuple[int, Any]]:

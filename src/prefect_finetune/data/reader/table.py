@@ -47,6 +47,10 @@ def refusal(file: str, problem: str, row: int | None = None) -> InputError:
     return InputError(f"{file}{f', row {row:,}' if row else ''}: {problem}")
 
 
+def empty(file: str) -> InputError:
+    return refusal(file, "it is empty. Export it again.")
+
+
 def cell_too_long(file: str, row: int) -> InputError:
     problem = f"a cell or line has more than the limit of {MAX_CELL_CHARACTERS:,} characters. Shorten or remove it."
     return refusal(file, problem, row)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from prefect_finetune.data.reader.files import File
 from prefect_finetune.data.reader.layout import lay_out
-from prefect_finetune.data.reader.table import Row, Table, as_cell, listed, refusal
+from prefect_finetune.data.reader.table import Row, Table, as_cell, empty, listed, refusal
 from prefect_finetune.errors import FinetuneError, suggest
 from prefect_finetune.spec.reading import Reading
 
@@ -62,7 +62,7 @@ def read_workbook(file: File, options: Reading) -> Table:
     filled = [name for name, size in shown.items() if size]
     used = [options.sheet] if options.sheet else [name for name, size in shown.items() if size == "table"] or filled
     if not used:
-        raise refusal(file.name, "it is empty. Export it again.")
+        raise empty(file.name)
     if len(used) > 1:
         raise refusal(file.name, f"it has several sheets ({listed(used)}). Set sheet to one of them.")
     if used[0] not in names:
