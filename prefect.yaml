@@ -22,8 +22,14 @@ deployments:
     name: text
     entrypoint: prefect_finetune.flows.finetune.text
   - <<: *coordinator
+    name: instruct
+    entrypoint: prefect_finetune.flows.finetune.instruct
+  - <<: *coordinator
     name: dataset
     entrypoint: prefect_finetune.flows.download.dataset
   - <<: *coordinator
     name: model
     entrypoint: prefect_finetune.flows.evaluate.model
+  - <<: *coordinator
+    name: batch
+    entrypoint: prefect_finetune.flows.predict.batch

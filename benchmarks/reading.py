@@ -47,12 +47,14 @@ def read(folder: Path) -> Callable[[], object]:
 def tokenise(folder: Path) -> Callable[[], object]:
     from transformers import AutoTokenizer
 
-    from prefect_finetune.engine import tokens
+    from prefect_finetune.engine.classifier import rows
     from prefect_finetune.spec.references import DATASET_FILE, DatasetInfo
 
     info = DatasetInfo.model_validate_json((folder / DATASET_FILE).read_bytes())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    return lambda: [tokens.tokenise(folder, split, info, tokenizer, 128, folder) for split in info.splits]
+    return lambda: [
+        rows.tokenise(folder / f"{s}.parquet", info.text_columns, tokenizer, 128, folder) for s in info.splits
+    ]
 
 
 STAGES = {"read": read, "tokenise": tokenise}

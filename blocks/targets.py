@@ -2,6 +2,7 @@
 
 import platform
 from abc import ABC, abstractmethod
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import psutil
@@ -14,7 +15,7 @@ from pydantic import Field, field_validator
 from prefect_finetune.blocks.documents import name_of
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import InputError, TargetError
-from prefect_finetune.launch import local_gpus
+from prefect_finetune.launch.hardware import cpu_has_bf16, gpu_memory_mib, local_gpus, ram_mib
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.container import looks_secret
@@ -37,6 +38,11 @@ class Target(Block, ABC):
     @property
     def pool(self) -> str:
         return LOCAL_POOL
+
+    @property
+    def has_deepspeed(self) -> bool:
+        """This project's image has it."""
+        return True
 
     @abstractmethod
     def offers(self, store: FinetuneStore) -> list[Offer]: ...
@@ -90,10 +96,15 @@ class LocalTarget(OwnMachine):
         return self._block_document_name or LOCAL
 
     def offers(self, store: FinetuneStore) -> list[Offer]:
-        gpus, memory_mib = local_gpus(), psutil.virtual_memory().total // 2**20
         # With no GPU the count stays unknown: a rehearsal needs none, and `local_hardware` refuses the rest.
-        shape = {"gpus": len(gpus), "gpu": gpus[0]} if gpus else {}
-        return [self._offer(platform.node(), vcpus=psutil.cpu_count(), memory_mib=memory_mib, **shape)]
+        gpus = local_gpus()
+        shape = {"gpus": len(gpus), "gpu": gpus[0], "gpu_memory_mib": gpu_memory_mib(gpus[0])} if gpus else {}
+        cpu = {"vcpus": psutil.cpu_count(), "memory_mib": ram_mib(), "cpu_bf16": cpu_has_bf16()}
+        return [self._offer(platform.node(), **cpu, **shape)]
+
+    @property
+    def has_deepspeed(self) -> bool:
+        return find_spec("deepspeed") is not None
 
     def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def worker() -> str:

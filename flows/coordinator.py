@@ -11,6 +11,7 @@ from prefect_finetune.blocks.choice import choose_target
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.targets import RemoteTarget, Target
 from prefect_finetune.data.models import pin_model
+from prefect_finetune.data.outputs import Destination
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.job import work
 from prefect_finetune.keys import work_key
@@ -18,7 +19,8 @@ from prefect_finetune.launch import local_gpus
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.orders import Execution, Order, Results
-from prefect_finetune.spec.parameters import Budget, Checkpointing, Compute, ModelChoice, Outcome
+from prefect_finetune.spec.parameters import Budget, Checkpointing, Compute, Delivery, ModelChoice, Outcome, Sharding
+from prefect_finetune.spec.plans import is_done
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.targets.estimates import record_timing
 from prefect_finetune.targets.ledger import Ledger
@@ -36,6 +38,8 @@ class Request:
     order: Order
     budget: Budget
     target: Target
+    tag: str | None = None
+    output: Destination | None = None
 
     def __post_init__(self) -> None:
         info = self.order.dataset.info
@@ -52,9 +56,10 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
     for found in plan.checks:
         if found.status == "warning":
             say(found.message, logging.WARNING)
-    ledger = Ledger(order, budget, plan.offers, first_step=plan.resumes_from_step or 0)
+    ledger = Ledger(order, budget, plan.offers, first_step=plan.resumes_from_step or plan.resumes_from_row or 0)
+    ledger.longest_row = plan.workload.longest_row if plan.workload else 0
     if not plan.has_work:
-        return report(order, _from_the_cache(order, target, store), ledger, store)
+        return report(order, _from_the_cache(order, target, store), ledger, store, request.tag, request.output)
     if shown:
         say(" ".join([f"Plan: {describe_quote(plan.offers[0])}.", *plan.notes]))
     if budget.confirm:
@@ -66,7 +71,7 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
         results = supervise(order, target, store, ledger, work)
     if results.model and plan.workload and ledger.attempts:
         record_timing(store.opened, order, target.name, ledger.attempts[-1].offer, results.model, plan.workload)
-    return report(order, results, ledger, store)
+    return report(order, results, ledger, store, request.tag, request.output)
 
 
 def _from_the_cache(order: Order, target: Target, store: FinetuneStore) -> Results:
@@ -80,7 +85,7 @@ def _remotely(order: Order, target: RemoteTarget, store: FinetuneStore, ledger: 
     waiting = "Another run has a job for the same work, so this one waits for it."
     with store.opened.backend.lock(f"job-{work_key(order).digest}", lambda: say(waiting)):
         end_orphan(order, store)
-        if (hits := cache_hits(order, store))["evaluation"]:
+        if is_done(hits := cache_hits(order, store)):
             return _from_the_cache(order, target, store)
         if not hits.get("model"):
             order = order.model_copy(update={"model": stage(order.model, store)})
@@ -98,6 +103,8 @@ def place(parameters: Group) -> tuple[Target, Execution]:
     execution = Execution(
         compute=compute,
         checkpointing=parameters.part(Checkpointing),
+        sharding=parameters.part(Sharding),
+        shard_rows=parameters.part(Delivery).shard_rows,
         refresh=parameters.part(Outcome).refresh,
         emulate_gpus=current_settings().emulate_gpus,
         flow_run=flow_run.name,

@@ -13,4 +13,4 @@ from prefect_finetune.tasks.report import report_dataset
 @form_flow("download", DownloadParameters)
 def dataset(p: DownloadParameters, store: FinetuneStore) -> dict[str, Any]:
     """Put a dataset in the store, for later runs to use as data=@ID."""
-    return report_dataset(download(p.part(DataSource), p.part(Sampling), store, p.refresh), store)
+    return report_dataset(download(p.part(DataSource), p.part(Sampling), store, p.refresh), store, p.tag)

@@ -1,22 +1,36 @@
 """The pipeline: download here; then `carry_out` plans, fine-tunes, evaluates and reports."""
 
 from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.errors import InputError
 from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Budget, DemoParameters, GlueParameters, Recipe, Sampling, TextParameters
+from prefect_finetune.spec.parameters import (
+    Answering,
+    Budget,
+    DemoParameters,
+    FinetuneParameters,
+    GlueParameters,
+    InstructParameters,
+    Recipe,
+    Sampling,
+    Scoring,
+    TextParameters,
+)
 from prefect_finetune.spec.reading import DataSource
+from prefect_finetune.spec.references import INSTRUCT
 from prefect_finetune.tasks import download
 
 
-def finetune(
-    p: GlueParameters | TextParameters | DemoParameters, data: DataSource | None, store: FinetuneStore
-) -> Request:
+def finetune(p: FinetuneParameters, data: DataSource | None, store: FinetuneStore) -> Request:
     target, execution = place(p)
     base = pin(p, store)
     dataset = download(data, p.part(Sampling), store)
-    order = Order(dataset=dataset, model=base, recipe=p.part(Recipe), execution=execution)
-    return Request(order, p.part(Budget), target)
+    if dataset.info.is_chat and not isinstance(p, InstructParameters):
+        raise InputError("data: it holds conversations. Use finetune/instruct, or set text_columns and label_column.")
+    scoring = p.part(Answering).part(Scoring)
+    order = Order(dataset=dataset, model=base, recipe=p.part(Recipe), scoring=scoring, execution=execution)
+    return Request(order, p.part(Budget), target, p.tag)
 
 
 @order_flow("finetune", GlueParameters)
@@ -29,6 +43,12 @@ def glue(p: GlueParameters, store: FinetuneStore) -> Request:
 def text(p: TextParameters, store: FinetuneStore) -> Request:
     """Fine-tune a classifier or a regressor on your own rows. `prefect-finetune inspect` shows how they are read."""
     return finetune(p, p.part(DataSource), store)
+
+
+@order_flow("finetune", InstructParameters)
+def instruct(p: InstructParameters, store: FinetuneStore) -> Request:
+    """Teach a causal language model to answer instructions or conversations, and compare it with its base."""
+    return finetune(p, p.part(DataSource).model_copy(update={"kind": INSTRUCT}), store)
 
 
 @order_flow("finetune", DemoParameters)

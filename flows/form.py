@@ -12,6 +12,7 @@ from pydantic import Field
 from prefect_finetune import errors
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.flows.coordinator import Request, carry_out
+from prefect_finetune.flows.presets import with_preset
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.tasks.states import completed, in_working_folder
 
@@ -22,10 +23,11 @@ Body = Callable[[G, FinetuneStore], R]
 
 class FormFlow(Flow[..., Any]):
     form: type[Group]
+    deployment: str
     request: Body[Any, Request] | None = None
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        return self.form.parse(parameters).model_dump()
+        return self.form.parse(with_preset(self.deployment, self.form, parameters)).model_dump()
 
 
 def _signature(form: type[Group]) -> inspect.Signature:
@@ -61,7 +63,7 @@ def _flow(name: str, form: type[G], named_as: Callable[..., Any], body: Body[G, 
         setattr(run, attribute, getattr(named_as, attribute))
     run.__signature__ = _signature(form)  # type: ignore[attr-defined]
     flow = FormFlow(run, name=name, persist_result=False, result_serializer="json")
-    flow.form = form
+    flow.form, flow.deployment = form, f"{name}/{named_as.__name__}"
     return flow
 
 

@@ -15,7 +15,7 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.errors import FinetuneError, Interrupted, TargetError
 from prefect_finetune.launch import STOP_SECONDS
 from prefect_finetune.spec.orders import Order, Results, Tether
-from prefect_finetune.tasks import evaluate, fine_tune
+from prefect_finetune.tasks import evaluate, fine_tune, predict
 from prefect_finetune.tasks.dispatch import JOB_FLOW
 from prefect_finetune.tasks.pulse import Pulse
 from prefect_finetune.tasks.states import completed
@@ -23,6 +23,8 @@ from prefect_finetune.tasks.states import completed
 
 def work(order: Order, store: FinetuneStore) -> Results:
     dataset, source, execution = order.dataset, order.model, order.execution
+    if order.predicting:
+        return Results(predictions=predict(dataset, source, order.predicting, execution, store))
     model = fine_tune(dataset, source, order.recipe, execution, store) if order.recipe else None
     evaluation = evaluate(dataset, model or source, order.scoring, execution, store, source.trust_remote_code)
     return Results(model=model, evaluation=evaluation)
@@ -44,7 +46,7 @@ class _Watchdog:
 
 @flow(name=JOB_FLOW, persist_result=False, result_serializer="json")
 def job(order: dict[str, Any], store: str, tether: dict[str, Any]) -> State[Any]:
-    """Fine-tune and evaluate on this machine. Other runs start this; it is not meant to be started by hand."""
+    """Do an order on this machine. Other runs start this; it is not meant to be started by hand."""
     watchdog = _Watchdog()
     try:
         if order.get("version") != __version__:

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
@@ -11,7 +11,7 @@ from prefect_finetune.data.audit import audit
 from prefect_finetune.data.gather import remarks
 from prefect_finetune.data.locations import Access
 from prefect_finetune.data.reader.table import listed, quoted
-from prefect_finetune.data.sources import demo_data, pin_data
+from prefect_finetune.data.sources import demo_data, pin_data, pin_unlabelled
 from prefect_finetune.data.tables import write_dataset
 from prefect_finetune.keys import download_key
 from prefect_finetune.settings import current_settings
@@ -19,7 +19,7 @@ from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.references import OWN_TASK, DatasetInfo, DatasetRef
+from prefect_finetune.spec.references import INSTRUCT, OWN_TASK, DatasetInfo, DatasetRef
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
@@ -35,10 +35,14 @@ def download(
     store: FinetuneStore,
     refresh: bool = False,
     for_training: bool = True,
+    unlabelled: Literal["texts", "prompts"] | None = None,
 ) -> DatasetRef:
-    """Put a dataset in the store. With no source, it is the bundled sample."""
+    """Put a dataset in the store. With no source, it is the bundled sample. `unlabelled` rows are to be predicted."""
     access = Access(current_settings().base_folder, hub_token(), store.access)
-    data = pin_data(source, access, store.opened, for_training) if source else demo_data()
+    if source and unlabelled:
+        data = pin_unlabelled(source, access, store.opened, chat=unlabelled == "prompts")
+    else:
+        data = pin_data(source, access, store.opened, for_training) if source else demo_data()
     say(f"Data: {data.description}.")
     key = download_key(data.task, data.content, sampling, **data.options)
     # Under the key, not in the manifest: different files can give the same rows.
@@ -72,7 +76,14 @@ def download(
 
 
 def _tell(account: dict[str, Any], task: str) -> None:
-    if task == OWN_TASK:
+    if account["kind"] == "unlabelled":
+        say(f"Read {account['rows']:,} rows: the model reads {listed(account['text_columns'])}.")
+    elif account["kind"] == INSTRUCT:
+        say(
+            f"Read {account['rows']:,} conversations: prompts from {listed(account['text_columns'])}, "
+            f"answers from {quoted(account['label_column'])}."
+        )
+    elif task == OWN_TASK:
         classes = f", {len(account['labels']):,} classes" if account["labels"] else ""
         say(
             f"Read {account['rows']:,} rows: text from {listed(account['text_columns'])}, "

@@ -14,6 +14,7 @@ from prefect_finetune.spec.references import DatasetRef, ModelRef, ModelSource, 
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.cache import find_or_make
 from prefect_finetune.tasks.engine import run_job
+from prefect_finetune.tasks.prepare import merge, stage
 from prefect_finetune.tasks.states import step
 
 
@@ -25,12 +26,17 @@ def fine_tune(
     trained_now = {}
 
     def make(key: Key, lock_lost: threading.Event) -> Artifact:
+        hardware = local_hardware(execution.compute, execution.emulate_gpus, execution.sharding)
+        model = on_this_machine(merge(base, store) if base.adapter else base, hub_token())
+        if not model.artifact and (recipe.lora_rank or dataset.info.is_chat):
+            # An adapter is nothing without its base, and a language model is scored beside it.
+            model = model.model_copy(update={"artifact": stage(model, store).artifact})
         job = TrainJob(
             store=store.uri,
             key=key,
             dataset=dataset,
-            hardware=local_hardware(execution.compute, execution.emulate_gpus),
-            model=on_this_machine(base, hub_token()),
+            hardware=hardware,
+            model=model,
             recipe=recipe,
             checkpointing=execution.checkpointing,
             flow_run=execution.flow_run,

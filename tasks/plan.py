@@ -4,19 +4,21 @@ from prefect.artifacts import create_markdown_artifact
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.blocks.targets import RemoteTarget, Target
-from prefect_finetune.data.audit import data_findings, length_finding
+from prefect_finetune.data.audit import data_findings, length_findings
 from prefect_finetune.data.models import stored_model
 from prefect_finetune.errors import InputError, TargetError
-from prefect_finetune.keys import evaluate_key, finetune_key, work_key
+from prefect_finetune.keys import evaluate_key, finetune_key, predict_key, work_key
 from prefect_finetune.launch import local_hardware
+from prefect_finetune.sizing.layout import choose_layout, require_possible
+from prefect_finetune.sizing.memory import Demand, Machine
 from prefect_finetune.spec.fields import seconds_in
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Budget
-from prefect_finetune.spec.plans import Finding, Offer, Plan, Quote
+from prefect_finetune.spec.parameters import Budget, Sharding
+from prefect_finetune.spec.plans import Finding, Layout, Offer, Plan, Quote
 from prefect_finetune.spec.references import Audit
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.targets.estimates import Timing, Work, estimate, read_timings
-from prefect_finetune.targets.offers import cheapest_first, objection, remarks
+from prefect_finetune.targets.offers import cheapest_first, machine_of, objection, remarks
 from prefect_finetune.tasks.cache import find
 from prefect_finetune.tasks.markdown import table
 from prefect_finetune.tasks.prepare import check
@@ -25,6 +27,9 @@ from prefect_finetune.tasks.summary import plan_markdown
 
 def cache_hits(order: Order, store: FinetuneStore) -> dict[str, bool]:
     hits, model = {"dataset": order.dataset.cached}, order.model
+    if order.predicting:
+        key = predict_key(order.dataset.id, model, order.predicting)
+        return hits | {"predictions": bool(find(store.opened, key, order.execution).artifact)}
     if order.recipe:
         trained = find(store.opened, finetune_key(order.dataset.id, model, order.recipe), order.execution).artifact
         if not trained:
@@ -50,30 +55,45 @@ def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore
     if plan.findings and plan.findings[0].check == "credentials" and plan.findings[0].status == "failed":
         raise TargetError(plan.findings[0].message)
 
-    done = steps = 0
-    if order.recipe and not plan.cached["model"]:
-        done = Checkpoints(store.opened, work_key(order)).newest_step()
-        steps = order.recipe.steps(order.dataset.info.splits["train"].rows) - done
-    work = Work(order, check(order, store), steps)
-    access = f"{order.model.name} can be read and built: {work.workload.parameters:,} parameters."
-    checks.append(length_finding(work.workload.cut, info, work.workload.max_length))
-    checks.append(Finding(check="model", status="ok", message=access))
-    least = work.least_gpu_memory_mib if compute.gpus else None
+    recipe, execution = None if plan.cached.get("model") else order.recipe, order.execution
+    if recipe:
+        quantized = recipe.quantize != "none"
+        require_possible(execution.sharding, compute.gpus or compute.processes, quantized, target.has_deepspeed)
+    workload = check(order, store)
+    done = Checkpoints(store.opened, work_key(order)).newest_step()
+    work = Work(order, workload, recipe.steps(workload.rows(info, "train")) - done if recipe else 0)
+    access = f"{order.model.name} can be read and built: {workload.parameters:,} parameters."
+    checks += [*length_findings(workload, info), Finding(check="model", status="ok", message=access)]
     timings, quotes, rejected = read_timings(store.opened), [], {}
     for offer in target.offers(store):
-        if reason := objection(offer, compute, budget, least or 0):
-            rejected[offer.name] = reason
-        else:
-            quotes.append(_quote(offer, work, target.name, timings))
+        try:
+            if reason := objection(offer, compute, budget):
+                raise InputError(reason)
+            layout = _layout(work, machine_of(offer, execution, target.has_deepspeed), trains=bool(recipe))
+            quotes.append(_quote(offer, layout, work, target.name, timings))
+        except InputError as error:
+            rejected[offer.name] = str(error).removesuffix(".")
     quotes = cheapest_first(quotes)
     longest = seconds_in(budget.max_duration) if budget.max_duration else None
     notes = remarks(quotes[0], compute, budget, longest) if quotes else []
-    known: dict[str, object] = {"steps": steps, "resumes_from_step": done or None, "least_gpu_memory_mib": least}
-    known |= {"workload": work.workload, "checks": checks}
+    memory = quotes[0].layout.memory if quotes and quotes[0].layout else None
+    known: dict[str, object] = {"steps": work.steps, "workload": workload, "checks": checks, "memory": memory}
+    known["resumes_from_row" if order.predicting else "resumes_from_step"] = done or None
+    known["least_gpu_memory_mib"] = memory.total_mib if memory and compute.gpus else None
     return plan.model_copy(update=known | {"offers": quotes, "rejected": rejected, "notes": notes})
 
 
-def _quote(offer: Offer, work: Work, target: str, timings: list[Timing]) -> Quote:
+def _layout(work: Work, machine: Machine, trains: bool) -> Layout:
+    """That of the order's first job. The scoring after a training must fit too."""
+    order, tokens = work.order, work.order.execution.compute.micro_batch_tokens
+    quantized = (order.recipe or order.model).quantize != "none"
+    precision = (order.predicting or order.scoring).precision
+    jobs = [(Demand(work.workload, order.recipe, quantized=quantized), order.execution.sharding)] * trains
+    jobs.append((Demand(work.workload, None, precision, quantized), Sharding()))
+    return [choose_layout(demand, machine, sharding, tokens) for demand, sharding in jobs][0]  # noqa: RUF015
+
+
+def _quote(offer: Offer, layout: Layout, work: Work, target: str, timings: list[Timing]) -> Quote:
     seconds, basis = estimate(work, target, offer, timings)
     dollars = None if seconds is None else offer.dollars(seconds + offer.idle_seconds)
     return Quote(
@@ -81,6 +101,7 @@ def _quote(offer: Offer, work: Work, target: str, timings: list[Timing]) -> Quot
         estimated_seconds=seconds and round(seconds),
         estimated_dollars=dollars and round(dollars, 4),
         basis=basis,
+        layout=layout,
     )
 
 
@@ -96,7 +117,7 @@ def require_feasible(plan: Plan) -> None:
     if failed := [f"data: {found.check}. {found.message}" for found in plan.checks if found.status == "failed"]:
         raise InputError(" ".join(failed))
     if plan.has_work and not plan.offers:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in plan.rejected.items())
+        reasons = ". ".join(f"{name}: {reason}" for name, reason in plan.rejected.items())
         raise InputError(f'No machine of the target "{plan.target}" fits this run. {reasons}.')
     if failed := [found.message for found in plan.findings if found.status == "failed"]:
         raise TargetError(" ".join(failed))

@@ -1,16 +1,17 @@
-"""What the coordinator does before a machine is rented: check the order, and stage its model."""
+"""What comes before the work itself: checking an order, and putting its base model in the store."""
 
+import tempfile
 from pathlib import Path
 
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.data.models import model_files, on_this_machine
-from prefect_finetune.keys import check_key, stage_key
-from prefect_finetune.spec.jobs import CheckJob, Key
+from prefect_finetune.data.models import model_files, on_this_machine, writes_text
+from prefect_finetune.keys import check_key, merge_key, stage_key
+from prefect_finetune.spec.jobs import CheckJob, Key, MergeJob
 from prefect_finetune.spec.orders import Execution, Order
-from prefect_finetune.spec.parameters import Scoring
 from prefect_finetune.spec.references import ModelSource, Workload
 from prefect_finetune.store import Artifact
+from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
 from prefect_finetune.tasks.cache import find, find_or_make
 from prefect_finetune.tasks.engine import run_job
@@ -24,14 +25,12 @@ def _from_store(model: ModelSource, staged: Artifact) -> ModelSource:
 @step("check")
 def check(order: Order, store: FinetuneStore) -> Workload:
     """Find the order's mistakes, and its size, in a CPU process that loads no weights."""
-    scoring = Scoring(max_length=order.recipe.max_length) if order.recipe else order.scoring
-    path = f"checks/{check_key(order.dataset.id, order.model, scoring, not order.recipe).digest}.json"
+    path = f"checks/{check_key(order).digest}.json"
     if not (passed := store.opened.read_record(path)):
         staged = find(store.opened, stage_key(order.model), Execution()).artifact
         model = _from_store(order.model, staged) if staged else on_this_machine(order.model, hub_token(), weights=False)
-        job = CheckJob(
-            store=store.uri, dataset=order.dataset, model=model, scoring=scoring, needs_head=not order.recipe
-        )
+        purpose = {name: getattr(order, name) for name in ("recipe", "scoring", "predicting")}
+        job = CheckJob(store=store.uri, dataset=order.dataset, model=model, **purpose)
         passed = run_job("check", job, store)
         store.opened.write_record(path, passed)
     return Workload.model_validate(passed)
@@ -54,3 +53,21 @@ def stage(model: ModelSource, store: FinetuneStore) -> ModelSource:
         store.opened, stage_key(model), make, lambda _: f"{model.name} is already in the store.", Execution()
     )
     return _from_store(model, staged)
+
+
+@step("merge")
+def merge(model: ModelSource, store: FinetuneStore) -> ModelSource:
+    """Make a stored adapter and its base into one model, which further training can start from."""
+
+    def make(key: Key, _: object) -> Artifact:
+        with tempfile.TemporaryDirectory() as folder:
+            chat = writes_text(model, store.opened, None)
+            run_job("merge", MergeJob(store=store.uri, model=model, chat=chat, folder=folder), store)
+            artifact = store.opened.publish(
+                "base", files_in(Path(folder)), {"name": model.name, "version": model.version}
+            )
+        point(store.opened, key, artifact)
+        return artifact
+
+    merged, _ = find_or_make(store.opened, merge_key(model), make, lambda _: "it was merged before.", Execution())
+    return _from_store(model, merged).model_copy(update={"base": None, "adapter": False, "quantize": "none"})

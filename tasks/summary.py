@@ -2,25 +2,27 @@
 
 from typing import Any
 
-from prefect_finetune.spec.plans import Attempt, Plan, Quote, Spend, describe_dollars, describe_seconds
-from prefect_finetune.spec.references import Training, describe_figure
+from prefect_finetune.sizing.layout import describe_parts
+from prefect_finetune.spec.plans import Attempt, Plan, Quote, Spend, describe_dollars, describe_mib, describe_seconds
+from prefect_finetune.spec.references import INSTRUCT, Training, describe_figure
 from prefect_finetune.tasks.markdown import bullets, literal, table
 
 
 def score_rows(result: dict[str, Any]) -> list[dict[str, str]]:
-    rows = []
+    chat = result["dataset"]["task"] == INSTRUCT
+    rows, hidden = [], ("rows", "tokens", "answered_rows") if chat else ("rows", "loss")
     for split, figures in result.get("metrics", {}).items():
         baseline = result["baseline"].get(split, {})
         rows += [
             {
                 "split": split,
-                "rows": describe_figure(figures["rows"]),
+                "rows": describe_figure(figures["answered_rows" if name == "rouge_l" else "rows"]),
                 "metric": name,
                 "score": describe_figure(value),
-                "baseline": describe_figure(baseline[name]) if name in baseline else "",
+                "base model" if chat else "baseline": describe_figure(baseline[name]) if name in baseline else "",
             }
             for name, value in figures.items()
-            if name not in ("rows", "loss")
+            if name not in hidden
         ]
     return rows
 
@@ -32,6 +34,8 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
     dataset = result["dataset"]
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in dataset["rows"].items())
     lines = {"Run": result["run"], "Dataset": f"{dataset['id']}{cached(dataset)}: {dataset['task']}, {sizes}"}
+    if "tag" in result:
+        lines["Tag"] = result["tag"]
     if "training" in result:
         training = Training.model_validate(result["training"])
         resumed = f", resumed from step {training.resumed_from_step:,}" if training.resumed_from_step else ""
@@ -39,6 +43,11 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
         lines["Training"] = (
             f"{training.steps:,} steps in {duration} on {training.hardware}{resumed}{cached(result['model'])}"
         )
+        if training.peak_memory_mib:
+            estimate = describe_mib(training.estimated_memory_mib)
+            lines["Memory"] = (
+                f"{describe_mib(training.peak_memory_mib)} at most (estimated: {estimate}), {training.strategy}"
+            )
     attempts = result.get("attempts", [])
     if len(attempts) > 1 or any(attempt["flow_run"] for attempt in attempts):
         lines["Used"] = describe_spend(Spend.model_validate(result["spend"]), len(attempts))
@@ -46,7 +55,11 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
         unscored = [split for split in evaluation["rows"] if split not in result["metrics"]]
         note = f" ({', '.join(unscored)}: no labels, so no score)" if unscored else ""
         lines["Predictions"] = f"{evaluation['uri']}/predictions{cached(evaluation)}{note}"
-    if "model" in result:
+    if made := result.get("predictions"):
+        empty = f", none for {made['unanswered']:,} of the input's" * bool(made["unanswered"])
+        lines["Predictions"] = f"{made['uri']}{cached(made)}: {made['rows']:,} rows{empty}"
+        lines |= {"Output": made["output"]} if made["output"] else {}
+    elif "model" in result:
         lines["Model"] = result["model"]["uri"]
     elif not evaluation:
         lines["Files"] = dataset["uri"]
@@ -97,8 +110,15 @@ def plan_facts(plan: Plan) -> dict[str, str]:
         return lines
     resumed = f", from the checkpoint of step {plan.resumes_from_step:,}" if plan.resumes_from_step else ""
     lines["Work"] = f"{plan.steps:,} steps{resumed}, then scoring" if plan.steps else "scoring"
-    if plan.least_gpu_memory_mib:
-        lines["Memory"] = f"{_gib(plan.least_gpu_memory_mib)} on each GPU, and more for activations"
+    if "predictions" in plan.cached:
+        lines["Work"] = "predicting" + (
+            f", after {plan.resumes_from_row:,} finished rows" if plan.resumes_from_row else ""
+        )
+    if memory := plan.memory:
+        where = "on each GPU" if plan.gpus else "in each process"
+        lines["Layout"] = str(plan.offers[0].layout)
+        lines["Memory"] = f"about {describe_mib(memory.total_mib)} {where}: {describe_parts(memory)}"
+        lines["RAM"] = f"about {describe_mib(memory.ram_mib)} in all"
     return lines
 
 
@@ -107,9 +127,10 @@ def offer_rows(plan: Plan) -> list[dict[str, str]]:
         {
             "instance": offer.instance,
             "zones": ",".join([*offer.zones[:1], *(zone[-1] for zone in offer.zones[1:])]),
-            "GPUs": f"{offer.gpus} x {offer.gpu} {_gib(offer.gpu_memory_mib)}".strip() if offer.gpu else "",
+            "GPUs": f"{offer.gpus} x {offer.gpu} {describe_mib(offer.gpu_memory_mib)}".strip() if offer.gpu else "",
             "vCPUs": str(offer.vcpus or ""),
-            "RAM": _gib(offer.memory_mib),
+            "RAM": describe_mib(offer.memory_mib),
+            "strategy": offer.layout.strategy + " + offload" * (offer.layout.offload != "none") if offer.layout else "",
             "spot": "yes" if offer.spot else "no",
             "per hour": describe_dollars(offer.price),
             "est. time": describe_seconds(offer.estimated_seconds),
@@ -133,7 +154,3 @@ def plan_notes(plan: Plan) -> list[str]:
 def plan_markdown(plan: Plan) -> str:
     notes = "\n".join(f"- {literal(note)}" for note in plan_notes(plan))
     return "\n\n".join(filter(None, [bullets(plan_facts(plan)), table(offer_rows(plan)), notes]))
-
-
-def _gib(mib: int | None) -> str:
-    return "" if mib is None else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"

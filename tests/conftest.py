@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import samples, servers
 from tests.support.bench import Bench, run_here
+from tests.support.language import FACT_ROWS, make_language_model
 from tests.support.reading import read
 
 pytest_plugins = ["tests.support.drills"]
@@ -18,6 +19,18 @@ def tiny_model(tmp_path_factory):
     return samples.make_model(tmp_path_factory.mktemp("tiny model"))
 
 
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    return make_language_model(tmp_path_factory.mktemp("tiny lm"))
+
+
+@pytest.fixture(scope="session")
+def taught(tmp_path_factory, tiny_lm):
+    """A bench, and in its store a model that knows eight answers by heart."""
+    bench = Bench(tmp_path_factory.mktemp("taught"))
+    return bench, bench.train(bench.conversations(FACT_ROWS), tiny_lm, max_steps=80, lr=5e-3)
+
+
 @pytest.fixture
 def data(tmp_path):
     """35 training, 7 validation and 3 unlabelled rows, shaped as MRPC."""
@@ -25,10 +38,15 @@ def data(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def real_glue():
+def real_data():
     if not (folder := os.environ.get("FINETUNE_TEST_DATA")):
         pytest.skip("FINETUNE_TEST_DATA does not name a folder with GLUE's files")
-    return Path(folder, "glue")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def real_glue(real_data):
+    return real_data / "glue"
 
 
 @pytest.fixture

@@ -5,29 +5,18 @@ import shutil
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 from prefect_finetune.errors import FinetuneError, Interrupted
 from prefect_finetune.launch import run_engine
 from prefect_finetune.spec.jobs import Progress
-from tests.support.bench import Bench, history, weights
+from tests.support.bench import Bench, history, signal_ranks_at, weights
 from tests.support.samples import make_data
 
 # 40 steps an epoch, with the model's own dropout. The listener trails the engine by a few steps at most.
 RECIPE = {"epochs": 3, "batch_size": 4, "checkpoint_steps": 7}
 pytestmark = pytest.mark.xdist_group("resume")
-
-
-def signal_ranks_at(step, number):
-    def listen(event):
-        if isinstance(event, Progress) and event.done == step:
-            for process in psutil.Process().children(recursive=True):
-                if "prefect_finetune.engine" in process.cmdline() and not process.children():
-                    process.send_signal(number)
-
-    return listen
 
 
 def checkpoints(bench):

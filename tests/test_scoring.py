@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from prefect_finetune.data.glue import GLUE
-from prefect_finetune.engine.scoring import TaskMetric
+from prefect_finetune.engine.classifier.scoring import TaskMetric
 from prefect_finetune.errors import InputError
 from tests.support.bench import rows_of
 from tests.support.samples import make_data, make_model

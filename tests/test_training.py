@@ -10,19 +10,14 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from prefect_finetune.engine.batches import Schedule, deal
-from prefect_finetune.engine.strategy import choose_precision
 from prefect_finetune.errors import InputError, NonFiniteLoss
+from prefect_finetune.sizing.layout import choose_precision
 from prefect_finetune.spec.parameters import Recipe
-from tests.support.bench import history, rows_of, weights
+from tests.support.bench import history, needs_gpus, rows_of, weights
 from tests.support.samples import make_data, make_model
 
-CUDA = torch.cuda.device_count()
 # 33 rows in batches of 8: each epoch ends with one row, so some ranks have nothing to do.
 RECIPE = {"epochs": 2, "batch_size": 8, "lr": 1e-3, "warmup_steps": 3, "dropout": 0, "max_grad_norm": 1.0}
-
-
-def needs_gpus(count):
-    return [pytest.mark.gpu, pytest.mark.skipif(count > CUDA, reason=f"needs {count} CUDA device(s)")]
 
 
 def plain_training(folder, rows):

@@ -11,11 +11,20 @@ from typing import Any
 
 from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Recipe, Sampling, Scoring
+from prefect_finetune.spec.parameters import Predicting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
 
 # Raise a stage's version when the same inputs come to give a different result.
-VERSIONS = {"download": 1, "stage": 1, "check": 1, "tokenise": 1, "fine-tune": 1, "evaluate": 1}
+VERSIONS = {
+    "download": 1,
+    "stage": 1,
+    "merge": 1,
+    "check": 2,
+    "tokenise": 1,
+    "fine-tune": 1,
+    "evaluate": 1,
+    "predict": 1,
+}
 
 
 def digest(value: Any) -> str:
@@ -45,24 +54,52 @@ def stage_key(model: ModelSource) -> Key:
     return _key("stage", model=model.version, trust_remote_code=model.trust_remote_code or None)
 
 
+def merge_key(model: ModelSource) -> Key:
+    return _key("merge", **stage_key(model).inputs)
+
+
+def _adapter(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "lora_rank": recipe.lora_rank or None,
+        "lora_alpha": recipe.alpha or None,
+        "lora_dropout": recipe.lora_dropout or None,
+        "lora_targets": sorted(set(recipe.lora_targets or ())) or None,
+        "quantize": None if recipe.quantize == "none" else recipe.quantize,
+    }
+
+
 def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe) -> Key:
-    values = recipe.model_dump(exclude={"epochs"} if recipe.max_steps else None)
+    values = recipe.model_dump(exclude={"epochs"} if recipe.max_steps else None) | _adapter(recipe)
     return _key("fine-tune", dataset=dataset_id, **stage_key(model).inputs, **values)
 
 
 def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring) -> Key:
-    values = scoring.model_dump() | {"max_length": scoring.max_length or model.max_length}
+    values = scoring.model_dump(exclude_defaults=True) | {"max_length": scoring.max_length or model.max_length}
     return _key("evaluate", dataset=dataset_id, **stage_key(model).inputs, **values)
 
 
-def check_key(dataset_id: str, model: ModelSource, scoring: Scoring, needs_head: bool) -> Key:
-    return _key("check", needs_head=needs_head, **evaluate_key(dataset_id, model, scoring).inputs)
+def predict_key(dataset_id: str, model: ModelSource, predicting: Predicting) -> Key:
+    values = predicting.model_dump(exclude=None if predicting.temperature else {"seed"})
+    return _key("predict", dataset=dataset_id, **stage_key(model).inputs, **values)
+
+
+def check_key(order: Order) -> Key:
+    values: dict[str, Any]
+    if recipe := order.recipe:
+        values = {"for": "training", "max_length": recipe.max_length, "dropout": recipe.dropout, **_adapter(recipe)}
+    elif order.predicting:
+        values = {"for": "predicting", "max_length": order.predicting.max_length}
+    else:
+        values = order.scoring.model_dump(include={"max_length", "model_labels"})
+    return _key("check", dataset=order.dataset.id, **stage_key(order.model).inputs, **values)
 
 
 def work_key(order: Order) -> Key:
     """The key that an order's first task works under, which names its checkpoints too."""
     if order.recipe:
         key = finetune_key(order.dataset.id, order.model, order.recipe)
+    elif order.predicting:
+        key = predict_key(order.dataset.id, order.model, order.predicting)
     else:
         key = evaluate_key(order.dataset.id, order.model, order.scoring)
     return candidates(key, order.execution.rehearsal)[0]

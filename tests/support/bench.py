@@ -4,27 +4,30 @@ import json
 import tempfile
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
+import pytest
 
 from prefect_finetune import keys
 from prefect_finetune.data.locations import Access
-from prefect_finetune.data.models import pin_model, stored_model
-from prefect_finetune.data.sources import pin_data
+from prefect_finetune.data.models import pin_model, stored_model, writes_text
+from prefect_finetune.data.sources import pin_data, pin_unlabelled
 from prefect_finetune.data.tables import write_dataset
 from prefect_finetune.launch import run_engine
-from prefect_finetune.spec.jobs import EvaluateJob, Hardware, Note, TrainJob
-from prefect_finetune.spec.parameters import Checkpointing, ModelChoice, Recipe, Sampling, Scoring
+from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Hardware, MergeJob, Note, PredictJob, Progress, TrainJob
+from prefect_finetune.spec.parameters import Checkpointing, ModelChoice, Predicting, Recipe, Sampling, Scoring, Sharding
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.references import DatasetRef
+from prefect_finetune.spec.references import DatasetRef, Workload
 from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import files_in
+from tests.support.samples import write_rows
 
 
 def run_here(job, listen, *_, **__):
     """As `run_engine` for one CPU process, but in this one, which saves importing torch again."""
     from accelerate.state import AcceleratorState
 
-    from prefect_finetune.engine import check, evaluation, train
+    from prefect_finetune.engine import check, evaluation, merge, prediction, train
     from prefect_finetune.engine.session import Session
 
     class Guest(Session):
@@ -34,7 +37,9 @@ def run_here(job, listen, *_, **__):
     assert (job.hardware.device, job.hardware.world_size) == ("cpu", 1)
     AcceleratorState._reset_state(reset_partial_state=True)
     with tempfile.TemporaryDirectory() as folder:
-        module = {"check": check, "train": train, "evaluate": evaluation}[job.kind]
+        module = {"check": check, "train": train, "evaluate": evaluation, "predict": prediction, "merge": merge}[
+            job.kind
+        ]
         return module.run(job, Guest(Path(folder), listen))
 
 
@@ -53,7 +58,21 @@ class Bench:
 
     def dataset(self, data, task="mrpc", for_training=True, options=(), **sampling):
         source = DataSource.parse({"task": task, "data": str(data), **dict(options)})
-        pinned, output = pin_data(source, Access(self.folder), self.store, for_training), self.scratch()
+        return self._published(pin_data(source, Access(self.folder), self.store, for_training), **sampling)
+
+    def conversations(self, train, validation=None):
+        """From lists of rows. Without `validation`, the training rows are scored."""
+        folder = self.scratch()
+        write_rows(folder / "train.jsonl", train)
+        write_rows(folder / "validation.jsonl", validation or train)
+        return self.dataset(folder, task=None, options={"kind": "instruct"})
+
+    def unlabelled(self, rows, chat):
+        write_rows(file := self.scratch() / "rows.jsonl", rows)
+        return self._published(pin_unlabelled(DataSource(data=str(file)), Access(), self.store, chat))
+
+    def _published(self, pinned, **sampling):
+        output = self.scratch()
         info = write_dataset(*pinned.read(self.scratch()), Sampling(**sampling), output)
         artifact = self.store.publish("dataset", files_in(output), {"info": info.model_dump()})
         return DatasetRef(id=artifact.id, uri=artifact.uri, info=info)
@@ -65,6 +84,7 @@ class Bench:
         return stored_model(model, trust_remote_code)
 
     def train_job(self, dataset, model, ranks=1, tokens=8192, device="cpu", checkpoint_steps=None, **recipe):
+        sharding = Sharding(**{name: recipe.pop(name) for name in Sharding.model_fields if name in recipe})
         recipe = Recipe(**{"precision": "fp32", "lr": 1e-3, "batch_size": 8} | recipe)
         source = self.source(model)
         return TrainJob(
@@ -73,20 +93,53 @@ class Bench:
             dataset=dataset,
             model=source,
             recipe=recipe,
-            hardware=Hardware(device=device, world_size=ranks, micro_batch_tokens=tokens),
+            hardware=Hardware(device=device, world_size=ranks, micro_batch_tokens=tokens, sharding=sharding),
             checkpointing=Checkpointing(checkpoint_steps=checkpoint_steps),
         )
 
+    def result(self, job, listen=None):
+        hardware = job.hardware
+        alone = (hardware.world_size, hardware.device) == (1, "cpu") and not hardware.sharding.strategy.startswith(
+            "zero"
+        )
+        return (run_here if alone else run_engine)(job, listen or self.events.append)
+
     def run(self, job, listen=None):
-        alone = job.hardware.world_size == 1 and job.hardware.device == "cpu"
-        return self.store.load((run_here if alone else run_engine)(job, listen or self.events.append)["path"])
+        return self.store.load(self.result(job, listen)["path"])
+
+    def check(self, dataset, model, **recipe):
+        job = CheckJob(store=self.store.uri, dataset=dataset, model=self.source(model), recipe=Recipe(**recipe))
+        return Workload(**self.result(job))
+
+    def merge(self, model):
+        source, folder = self.source(model), self.scratch()
+        chat = writes_text(source, self.store, None)
+        self.result(MergeJob(store=self.store.uri, model=source, chat=chat, folder=str(folder)))
+        return folder
+
+    def predict_job(self, rows, model, ranks=1, tokens=8192, strategy="auto", shard_rows=None, **predicting):
+        source, predicting = self.source(model), Predicting(**predicting)
+        dataset = self.unlabelled(rows, writes_text(source, self.store, None))
+        return PredictJob(
+            store=self.store.uri,
+            key=keys.predict_key(dataset.id, source, predicting),
+            dataset=dataset,
+            model=source,
+            predicting=predicting,
+            hardware=Hardware(world_size=ranks, micro_batch_tokens=tokens, sharding=Sharding(strategy=strategy)),
+            shard_rows=shard_rows,
+        )
+
+    def predict(self, rows, model, **options):
+        return rows_of(self.run(self.predict_job(rows, model, **options)).uri, "predictions")
 
     def train(self, dataset, model, **options):
         return self.run(self.train_job(dataset, model, **options))
 
-    def evaluate(self, dataset, model, ranks=1, device="cpu", trust_remote_code=False, **scoring):
+    def evaluate(self, dataset, model, ranks=1, device="cpu", trust_remote_code=False, strategy="auto", **scoring):
         source, scoring = self.source(model, trust_remote_code), Scoring(**scoring)
-        key, hardware = keys.evaluate_key(dataset.id, source, scoring), Hardware(device=device, world_size=ranks)
+        key = keys.evaluate_key(dataset.id, source, scoring)
+        hardware = Hardware(device=device, world_size=ranks, sharding=Sharding(strategy=strategy))
         return self.run(
             EvaluateJob(
                 store=self.store.uri, key=key, dataset=dataset, model=source, scoring=scoring, hardware=hardware
@@ -101,8 +154,34 @@ def history(model):
 def weights(model):
     from safetensors.torch import load_file
 
-    return load_file(Path(model.uri, "model.safetensors"))
+    (file,) = Path(model.uri).glob("*model.safetensors")
+    return load_file(file)
 
 
 def rows_of(folder, name):
     return pq.read_table(Path(folder, f"{name}.parquet")).to_pylist()
+
+
+def assert_same_steps(model, expected, tolerance=1e-4):
+    for name in ("loss", "grad_norm"):
+        found = [step[name] for step in history(model)["steps"]]
+        assert found == pytest.approx([step[name] for step in expected], rel=tolerance, abs=tolerance), name
+
+
+def signal_ranks_at(done, number):
+    """A listener that signals the engine's ranks once they report this much progress."""
+
+    def listen(event):
+        if isinstance(event, Progress) and event.done == done:
+            for process in psutil.Process().children(recursive=True):
+                if "prefect_finetune.engine" in process.cmdline() and not process.children():
+                    process.send_signal(number)
+
+    return listen
+
+
+def needs_gpus(count):
+    import torch
+
+    enough = torch.cuda.device_count() >= count
+    return [pytest.mark.gpu, pytest.mark.skipif(not enough, reason=f"needs {count} CUDA device(s)")]

@@ -25,11 +25,14 @@ main.add_command(aws_commands.aws)
 @json_option
 @click.option("--verbose", "-v", is_flag=True, help="Also show Prefect's and the libraries' messages.")
 def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) -> None:
-    """Run a deployment's flow here and now, with no server to set up.
+    """Run a deployment's flow here and now, with no server to set up. NAME may also be a parameter file.
 
     \b
     prefect-finetune run demo
     prefect-finetune run glue -p task=rte -p gpus=2
+    prefect-finetune run instruct -p data=chats.jsonl -p tag=helper
+    prefect-finetune run predict -p model=@helper -p data=questions.csv -p output=answers.csv
+    prefect-finetune run dolly -p model=EleutherAI/pythia-2.8b
     prefect-finetune run evaluate/model -p model=@3f9a -p task=rte --json
     """
     with reporting(as_json) as output:
@@ -88,16 +91,31 @@ def up(port: int | None, targets: tuple[str, ...]) -> None:
 @main.command()
 @click.argument("ref")
 @click.option("--output", "-o", "folder", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
+@click.option("--trust-remote-code", is_flag=True, help="For --merge: run Python code that ships with the base.")
 @json_option
-def pull(ref: str, folder: Path, as_json: bool) -> None:
+def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: bool) -> None:
     """Copy a model, a dataset or predictions out of the store, checking every file.
 
-    REF is an id, the start of one, or a flow run's name. Plain transformers loads a pulled model.
+    REF is an id, the start of one, a tag or a flow run's name. Plain transformers loads a pulled model, and peft a
+    pulled adapter.
     """
     with reporting(as_json) as output:
-        from prefect_finetune.cli.pull import pull_artifact
+        from prefect_finetune.cli.stored import pull_artifact
 
-        pull_artifact(ref, folder, output)
+        pull_artifact(ref, folder, output, merge, trust_remote_code)
+
+
+@main.command()
+@click.argument("ref")
+@click.argument("name")
+@json_option
+def tag(ref: str, name: str, as_json: bool) -> None:
+    """Give a name to something in the store, for use as @NAME. A tag that exists is moved."""
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.stored import tag_artifact
+
+        tag_artifact(ref, name, output)
 
 
 @main.group()

@@ -1,5 +1,6 @@
 """`inspect`: how a file is read."""
 
+import json
 import tempfile
 from itertools import islice
 from pathlib import Path
@@ -24,8 +25,11 @@ def _examples(rows: Gathered) -> list[dict[str, Any]]:
             return label
         return [names[index] for index in label] if isinstance(label, list) else names[label]
 
+    def shown(texts: list[str]) -> list[str]:
+        return [message["content"] for message in json.loads(texts[0])] if rows.objective.is_chat else texts
+
     first = read_rows(next(iter(rows.files.values())))
-    return [{"texts": texts, "label": named(label)} for *texts, label, _ in islice(first, _EXAMPLES)]
+    return [{"texts": shown(texts), "label": named(label)} for *texts, label, _ in islice(first, _EXAMPLES)]
 
 
 def inspect_data(name: str, values: dict[str, Any], output: Output) -> None:
@@ -40,10 +44,11 @@ def inspect_data(name: str, values: dict[str, Any], output: Output) -> None:
     if "header" in account:
         facts["Header"] = f"row {account['first_row']}" if account["header"] else "none"
     splits = ", ".join(f"{count:,} {split}" for split, count in account["splits"].items())
+    chat = rows.objective.is_chat
     facts |= {
         "Columns": listed(account["columns"], 30),
-        "Text": listed(account["text_columns"]),
-        "Label": quoted(account["label_column"], 200),
+        "Prompt" if chat else "Text": listed(account["text_columns"]),
+        "Answer" if chat else "Label": quoted(account["label_column"], 200),
         "Kind": account["kind"],
         "Rows": f"{account['rows']:,}" + f" ({splits})" * (len(account["splits"]) > 1),
         "Skipped": f"{account['skipped']:,}",
@@ -51,7 +56,8 @@ def inspect_data(name: str, values: dict[str, Any], output: Output) -> None:
     output.facts(facts)
     labels = sorted(account["labels"].items(), key=lambda item: -item[1])
     examples = [
-        {"first rows": " | ".join(quoted(text, 60) for text in row["texts"]), "label": str(row["label"])}
+        {"first rows": " | ".join(quoted(text, 60) for text in row["texts"][-2:])}
+        | ({"answer": quoted(row["label"], 60)} if chat else {"label": str(row["label"])})
         for row in account["examples"]
     ]
     for table in filter(None, [[{"label": k, "rows": f"{n:,}"} for k, n in labels[:_LABELS_SHOWN]], examples]):

@@ -15,6 +15,7 @@ from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.form import FormFlow
 from prefect_finetune.flows.plan import plan as plan_flow
+from prefect_finetune.flows.presets import SUFFIXES, bundled_presets, read_preset
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.tasks.confirm import asker
 from prefect_finetune.tasks.monitor import console
@@ -71,6 +72,8 @@ def _ask_here(plan: Plan) -> bool:
 
 
 def _prepare(name: str, values: dict[str, Any], verbose: bool) -> tuple[FormFlow, dict[str, Any]]:
+    if name in bundled_presets() or name.endswith(SUFFIXES):
+        name, values = read_preset(name).deployment, values | {"preset": name}
     deployment = find_deployment(name)
     parameters = deployment.flow.validate_parameters(deployment.parameters | values)
     _set_up_logging(verbose)

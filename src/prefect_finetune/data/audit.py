@@ -11,7 +11,7 @@ from prefect_finetune.data.gather import read_rows
 from prefect_finetune.data.reader.table import listed, quoted
 from prefect_finetune.data.tables import fingerprints
 from prefect_finetune.spec.plans import Finding
-from prefect_finetune.spec.references import Audit, DatasetInfo
+from prefect_finetune.spec.references import Audit, DatasetInfo, Workload
 
 _IMBALANCE = 10
 
@@ -27,7 +27,8 @@ def audit(folder: Path, info: DatasetInfo) -> Audit:
 
     train = folder / "train.parquet"
     prints = fingerprints(train, info.text_columns)
-    values = (hash(tuple(label)) % 2**52 if info.multi_label else label for (label,) in read_rows(train, ["label"]))
+    hashed = info.multi_label or info.is_chat
+    values = (hash(tuple(label)) % 2**52 if hashed else label for (label,) in read_rows(train, ["label"]))
     codes = np.fromiter(values, dtype=np.float64)
     order = np.lexsort((codes, prints))
     prints, codes = prints[order], codes[order]
@@ -82,7 +83,7 @@ def _class_findings(found: Audit, info: DatasetInfo, names: list[str]) -> Iterat
 def data_findings(found: Audit, info: DatasetInfo) -> Iterator[Finding]:
     """For a run that trains."""
     rows = info.splits["train"].rows
-    if not found.varies:
+    if not found.varies and not info.is_chat:
         problem = (
             "Every training row has the same label, so there is nothing to learn. Add rows, or check label_column."
         )
@@ -93,13 +94,20 @@ def data_findings(found: Audit, info: DatasetInfo) -> Iterator[Finding]:
     yield _finding("duplicates", "warning" if found.duplicates else "ok", message)
     subject = "1 training text occurs" if found.conflicts == 1 else f"{found.conflicts:,} training texts occur"
     message = f"{subject} with different labels."
-    yield _finding("conflicting labels", "warning" if found.conflicts else "ok", message)
+    if not info.is_chat:  # a question may well have several good answers
+        yield _finding("conflicting labels", "warning" if found.conflicts else "ok", message)
     for split, count in found.overlap.items():
         message = f"{_share(count, info.splits[split].rows)} rows of {split} are also training rows."
         yield _finding("overlap", "warning" if count else "ok", message + " The score will be too high." * bool(count))
 
 
-def length_finding(cut: dict[str, int], info: DatasetInfo, max_length: int) -> Finding:
-    count, total = sum(cut.values()), sum(split.rows for split in info.splits.values())
-    message, many = f"{_share(count, total)} rows are cut at {max_length:,} tokens.", count > 0.01 * total
-    return _finding("length", "warning" if many else "ok", message + " Raise max_length to keep more." * many)
+def length_findings(workload: Workload, info: DatasetInfo) -> Iterator[Finding]:
+    total, length = sum(split.rows for split in info.splits.values()), f"{workload.max_length:,} tokens"
+    count, left_out = sum(workload.cut.values()), sum(workload.left_out.values())
+    if not info.is_chat or any(split.labelled for split in info.splits.values()):
+        message, many = f"{_share(count, total)} rows are cut at {length}.", count > 0.01 * total
+        yield _finding("length", "warning" if many else "ok", message + " Raise max_length to keep more." * many)
+    if left_out:
+        splits = ", ".join(f"{rows:,} of {split}" for split, rows in workload.left_out.items())
+        message = f"{_share(left_out, total)} rows leave no room for an answer within {length}, and are left out"
+        yield _finding("no room for an answer", "warning", f"{message} ({splits}).")

@@ -172,6 +172,11 @@ class _Chooser:
         return found
 
 
+def named_columns(table: Table, option: str, wanted: list[str]) -> list[int]:
+    """The columns that an option names."""
+    return _Chooser(table).require(option, wanted, " ")
+
+
 def choose_columns(table: Table, options: Reading, needs_label: bool = True) -> Choice:
     chooser = _Chooser(table)
     texts = chooser.require("text_columns", options.text_columns, " ") if options.text_columns else []

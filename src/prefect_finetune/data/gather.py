@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from prefect_finetune.data.columns import Choice, choose_columns, follow_columns
 from prefect_finetune.data.labels import Label, Scheme, Seen, infer_scheme, official_scheme, spell_out, tidy
-from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Table, Tally, cell_too_long, quoted, refusal
+from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, Tally, cell_too_long, quoted, refusal
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import OWN_TASK, Objective
@@ -50,6 +50,7 @@ def read_rows(path: Path, columns: list[str] | None = None) -> Iterator[tuple[An
 
 def stored_schema(objective: Objective) -> Any:
     label = pa.list_(pa.int64()) if objective.multi_label else pa.int64() if objective.labels else pa.float64()
+    label = pa.large_string() if objective.is_chat else label
     return pa.schema(dict.fromkeys(objective.text_columns, pa.large_string()) | {"label": label, "idx": pa.int64()})
 
 
@@ -60,6 +61,8 @@ class Gathered:
     """Each split's rows, in the stored form."""
     account: dict[str, Any]
     """What was decided and left out, as `inspect` shows it."""
+    extras: list[Path] = field(default_factory=list)
+    """Files to store beside the splits."""
 
 
 def _class_names(table: Table, choice: Choice) -> list[str] | None:
@@ -112,15 +115,8 @@ class _Gatherer:
         index = table.columns.index("idx") if self.task and "idx" in table.columns else None
         # Each file's own names come first: two sources may number the same classes differently.
         names = _class_names(table, choice) or self.class_names
-        for row, cells in table.rows(self.skipped):
-            if stray := len(cells) > width:
-                if not tolerant:
-                    problem = (
-                        f"it has {len(cells)} cells and the table has {width} columns. Put quotes around a text that "
-                        "holds the separator, or set text_columns and label_column to ignore what lies outside them."
-                    )
-                    raise refusal(name, problem, row)
-                self.noted.add("had stray cells outside the table's columns, which were ignored", name, row)
+        for row, cells in checked_rows(table, bool(tolerant), self.skipped, self.noted):
+            stray = len(cells) > width
             texts = [cells[i] if self.task else cells[i].strip() for i in choice.texts]
             label = self._label_cell(table, choice, cells, row)
             label = spell_out(label, names) if names else label
@@ -219,23 +215,44 @@ def gather(splits: dict[str, list[Table]], options: Reading, task: Objective | N
     if (empty := work.skipped.counts.get("has no text", 0)) > work.sizes.total():
         raise InputError(f"text_columns: {empty:,} rows, most of them, have no text there. Positions count from 1.")
 
-    warnings += scheme.warnings
-    warnings += [f"{_rows(count)} {what}, from {work.noted.firsts[what]}." for what, count in work.noted.counts.items()]
-    reasons = [{"reason": why, "rows": n, "first": work.skipped.firsts[why]} for why, n in work.skipped.counts.items()]
-    account = {
-        "rows": work.sizes.total(),
-        "skipped": sum(work.skipped.counts.values()),
+    decided = {
         "kind": scheme.kind,
         "text_columns": [first.columns[index] for index in choice.texts],
         "label_column": column,
         "labels": {name: work.counts[index] for index, name in enumerate(scheme.names or ())},
+    }
+    account = account_of(first, decided, work.sizes, work.skipped, work.noted, warnings + scheme.warnings)
+    return Gathered(objective, files, account)
+
+
+def account_of(
+    first: Table, decided: dict[str, Any], sizes: Counter[str], skipped: Tally, noted: Tally, warnings: list[str]
+) -> dict[str, Any]:
+    return {
+        "rows": sizes.total(),
+        "skipped": sum(skipped.counts.values()),
+        **decided,
         **first.facts,
         "columns": first.columns,
-        "splits": dict(work.sizes),
-        "skipped_rows": reasons,
-        "warnings": warnings,
+        "splits": dict(sizes),
+        "skipped_rows": [{"reason": why, "rows": n, "first": skipped.firsts[why]} for why, n in skipped.counts.items()],
+        "warnings": warnings + [f"{_rows(n)} {what}, from {noted.firsts[what]}." for what, n in noted.counts.items()],
     }
-    return Gathered(objective, files, account)
+
+
+def checked_rows(table: Table, tolerant: bool, skipped: Tally, noted: Tally) -> Iterator[Row]:
+    """Stray cells may have shifted the others, so they are refused unless the user has named the columns."""
+    for row, cells in table.rows(skipped):
+        if len(cells) > len(table.columns):
+            if not tolerant:
+                problem = (
+                    f"it has {len(cells)} cells and the table has {len(table.columns)} columns. Put quotes around "
+                    "a text that holds the separator, or set text_columns and label_column to ignore what lies "
+                    "outside them."
+                )
+                raise refusal(table.name, problem, row)
+            noted.add("had stray cells outside the table's columns, which were ignored", table.name, row)
+        yield row, cells
 
 
 def _rows(count: int) -> str:

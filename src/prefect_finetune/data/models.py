@@ -1,5 +1,6 @@
 """Base models: from the Hub, a folder or the store."""
 
+import json
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from prefect_finetune.data.paths import local_path, refuse_revision
 from prefect_finetune.errors import InputError
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.spec.parameters import ModelChoice
-from prefect_finetune.spec.references import ModelSource, is_weights
+from prefect_finetune.spec.references import ADAPTER_CONFIG, INSTRUCT, ModelSource, is_weights
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import MANIFEST
 from prefect_finetune.store.index import resolve
@@ -50,6 +51,7 @@ def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str |
 
 
 def stored_model(artifact: Artifact, trust_remote_code: bool) -> ModelSource:
+    recipe, base = artifact.details["recipe"], artifact.details.get("base")
     return ModelSource(
         kind="stored",
         name=f"@{artifact.id}",
@@ -57,7 +59,21 @@ def stored_model(artifact: Artifact, trust_remote_code: bool) -> ModelSource:
         artifact=artifact.path,
         max_length=artifact.details["training"]["max_length"],
         trust_remote_code=trust_remote_code,
+        base=base and base | {"trust_remote_code": trust_remote_code},
+        adapter=bool(recipe.get("lora_rank")),
+        quantize=recipe.get("quantize", "none"),
     )
+
+
+def writes_text(model: ModelSource, store: Store, token: str | None) -> bool:
+    """Whether it is a language model rather than a classifier."""
+    if model.artifact:
+        return bool(store.load(model.artifact).details["task"] == INSTRUCT)
+    try:
+        config = json.loads(Path(str(on_this_machine(model, token, weights=False).folder), "config.json").read_bytes())
+    except ValueError:
+        raise InputError(f'model: the config.json of "{model.name}" is not valid JSON. Check its files.') from None
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
 
 
 def _patterns(code: bool) -> list[str]:
@@ -74,6 +90,8 @@ def model_files(folder: Path, code: bool) -> dict[str, Path]:
 
 def _require_complete(name: str, files: dict[str, Path], weights: bool) -> dict[str, Path]:
     remedy = "Choose a model that transformers wrote with save_pretrained."
+    if ADAPTER_CONFIG in files and not any(map(is_weights, files)):
+        raise InputError(f'model: "{name}" is an adapter. Give a stored one as @ID, or merge it into its base first.')
     if "config.json" not in files:
         raise InputError(f'model: "{name}" has no config.json. {remedy}')
     if weights and not any(map(is_weights, files)):

@@ -1,6 +1,7 @@
 """The one stored form of a dataset: a Parquet file per split, and a description."""
 
 import hashlib
+import shutil
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -80,9 +81,8 @@ def write_dataset(rows: Gathered, hold_out: HoldOut | None, sampling: Sampling, 
         strata = np.fromiter((_stratum(label) for (label,) in read_rows(file, ["label"])), dtype=np.int32)
         held = held_out(fingerprints(file, objective.text_columns), strata, hold_out)
         if not held.any():
-            raise InputError(
-                "data: no class has two different texts, so none can be held out. Add rows, or set validation_data."
-            )
+            cause = "there are no two different prompts" if objective.is_chat else "no class has two different texts"
+            raise InputError(f"data: {cause}, so none can be held out. Add rows, or set validation_data.")
         parts |= {"train": (file, ~held), "validation": (file, held)}
 
     splits = {}
@@ -93,6 +93,8 @@ def write_dataset(rows: Gathered, hold_out: HoldOut | None, sampling: Sampling, 
         splits[name] = Split(
             rows=int(keep.sum()), labelled=sum(row[0] is not None for row in read_rows(path, ["label"]))
         )
+    for file in rows.extras:
+        shutil.copyfile(file, folder / file.name)
     info = DatasetInfo(**objective.model_dump(), splits=splits)
     (folder / DATASET_FILE).write_text(info.model_dump_json(indent=1), encoding="utf-8")
     return info

@@ -13,7 +13,7 @@ from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import EngineCrash, FinetuneError, OutOfMemory, naming_full_disks
 from prefect_finetune.spec.jobs import JOB, Done, Failure, Job
 
-_MODULES = {"check": "check", "train": "train", "evaluate": "evaluation"}
+_MODULES = {"check": "check", "train": "train", "evaluate": "evaluation", "predict": "prediction", "merge": "merge"}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 

@@ -1,40 +1,107 @@
 """Bringing a job's dataset, tokens and model from the store to this machine, once for all its ranks."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from accelerate import Accelerator
 
-from prefect_finetune.engine.model import ModelFiles
-from prefect_finetune.engine.rows import Rows
+from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.session import Session
-from prefect_finetune.engine.tokens import stored_tokens
-from prefect_finetune.spec.jobs import Job
-from prefect_finetune.spec.references import Objective
-from prefect_finetune.store import Store
+from prefect_finetune.engine.strategy import Strategy, strategy_for
+from prefect_finetune.engine.workload import COUNTS_FILE, measure
+from prefect_finetune.keys import tokens_key
+from prefect_finetune.sizing.layout import choose_layout
+from prefect_finetune.sizing.memory import Demand, Machine
+from prefect_finetune.spec.jobs import DataJob
+from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource, Workload, is_weights
+from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.artifacts import files_in
+from prefect_finetune.store.index import look_up, point
+
+
+def _folder(model: ModelSource, session: Session) -> Path:
+    return Path(model.folder or session.folder / f"model-{model.version}")
+
+
+def fetch_model(model: ModelSource, store: Store, session: Session, weights: bool = True) -> None:
+    if model.artifact and not model.folder:
+        artifact = store.load(model.artifact)
+        names = [name for name in artifact.manifest.files if weights or not is_weights(name)]
+        store.fetch(artifact, _folder(model, session), names)
+    if model.adapter and model.base:
+        fetch_model(model.base, store, session, weights)
+
+
+def open_model(model: ModelSource, chat: bool, session: Session) -> ModelFiles[Any]:
+    """A model that has been fetched, as a language model or as a classifier."""
+    base = _folder(model.base, session) if model.adapter and model.base else None
+    if chat:
+        from prefect_finetune.engine.language.files import LanguageFiles
+
+        return LanguageFiles(model, _folder(model, session), base)
+    from prefect_finetune.engine.classifier.files import ClassifierFiles
+
+    return ClassifierFiles(model, _folder(model, session), base)
+
+
+def stored_tokens(
+    store: Store, dataset: DatasetRef, files: ModelFiles[Any], max_length: int, session: Session
+) -> Artifact:
+    """A dataset is tokenised once per tokenizer and length."""
+    key, info = tokens_key(dataset.id, files.identity, max_length), dataset.info
+    if found := look_up(store, [key]).artifact:
+        return found
+    with store.backend.lock(key.digest, lambda: session.note("Another run is tokenising these rows.")):
+        if found := look_up(store, [key]).artifact:
+            return found
+        rows = store.fetch(store.load(f"datasets/{dataset.id}"), session.folder / "texts")
+        (folder := session.folder / "tokenised").mkdir()
+        session.note(f"Tokenising {sum(split.rows for split in info.splits.values()):,} rows.")
+        counts = {split: files.tokenise(rows / f"{split}.parquet", info, max_length, folder) for split in info.splits}
+        # Two datasets can have the same tokens and differ in what was cut, so the counts are part of the id.
+        (folder / COUNTS_FILE).write_text(json.dumps(counts))
+        artifact = store.publish("encoding", files_in(folder), counts)
+        point(store, key, artifact)
+        return artifact
 
 
 @dataclass(frozen=True)
 class Inputs:
+    job: DataJob
     dataset: Path
     tokens: Path
-    files: ModelFiles
+    files: ModelFiles[Any]
+    max_length: int
 
-    def rows(self, split: str, objective: Objective) -> Rows:
-        return Rows(self.dataset, self.tokens, split, objective, self.files.tokenizer)
+    def rows(self, split: str, info: DatasetInfo | None = None) -> Any:
+        return self.files.rows(self.dataset, self.tokens, split, info or self.job.dataset.info)
+
+    def workload(self, recipe: Recipe | None = None) -> Workload:
+        return measure(self.files, self.job.dataset.info, self.tokens, self.max_length, recipe)
+
+    def strategy(
+        self, accelerator: Accelerator, machine: Machine, recipe: Recipe | None = None, precision: str = "auto"
+    ) -> Strategy:
+        """The simplest that fits this machine."""
+        hardware, quantize = self.job.hardware, (recipe or self.job.model).quantize
+        demand = Demand(self.workload(recipe), recipe, precision, quantized=quantize != "none")
+        return strategy_for(accelerator, choose_layout(demand, machine, hardware.sharding, hardware.micro_batch_tokens))
 
 
-def fetch_inputs(job: Job, max_length: int | None, store: Store, session: Session, accelerator: Accelerator) -> Inputs:
+def fetch_inputs(
+    job: DataJob, max_length: int | None, store: Store, session: Session, accelerator: Accelerator
+) -> Inputs:
     dataset, tokens = session.folder / "dataset", session.folder / "tokens"
-    model = Path(job.model.folder or session.folder / "model")
     if accelerator.is_local_main_process:
         store.fetch(store.load(f"datasets/{job.dataset.id}"), dataset)
-        if job.model.artifact and not job.model.folder:
-            store.fetch(store.load(job.model.artifact), model)
+        fetch_model(job.model, store, session)
     accelerator.wait_for_everyone()
-    files = ModelFiles(job.model, model)
+    files = open_model(job.model, job.dataset.info.is_chat, session)
     length = files.length(max_length, job.dataset.info)
     if accelerator.is_local_main_process:
         store.fetch(stored_tokens(store, job.dataset, files, length, session), tokens)
     accelerator.wait_for_everyone()
-    return Inputs(dataset, tokens, files)
+    return Inputs(job, dataset, tokens, files, length)

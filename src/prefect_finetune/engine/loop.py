@@ -4,21 +4,19 @@ import math
 import shutil
 import time
 from collections import deque
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from prefect_finetune.engine.batches import Indices, Schedule, deal
-from prefect_finetune.engine.inference import logits_of
-from prefect_finetune.engine.model import Classifier
-from prefect_finetune.engine.objective import row_losses
-from prefect_finetune.engine.rows import Rows
-from prefect_finetune.engine.scoring import TaskMetric
+from prefect_finetune.engine.batches import Schedule
+from prefect_finetune.engine.model import Model
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
-from prefect_finetune.engine.strategy import sum_over_ranks
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import sum_over_ranks
+from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.errors import Interrupted, NonFiniteLoss
 from prefect_finetune.spec.jobs import Progress, TrainJob
 from prefect_finetune.spec.references import EpochRecord, StepRecord, describe_figures
@@ -31,13 +29,17 @@ NON_FINITE_PATIENCE = 3
 class Loop:
     job: TrainJob
     session: Session
-    accelerator: Accelerator
-    model: Classifier
+    strategy: Strategy
+    model: Model[Any]
     state: TrainingState
     schedule: Schedule
-    train: Rows
-    validation: dict[str, Rows]
+    train: Tokens
+    validation: dict[str, Tokens]
     checkpoints: Checkpoints
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return self.strategy.accelerator
 
     def run(self) -> None:
         state, every = self.state, self.job.checkpointing
@@ -55,7 +57,7 @@ class Loop:
             # Clocks and signals differ between ranks, so wishes to save or stop are summed with the loss.
             wishes = local_loss.new_tensor([due, self.session.stop_requested])
             loss, save, stop = sum_over_ranks(self.accelerator, torch.cat([local_loss, wishes])).tolist()
-            grad_norm, sound = self._update(loss, lr)
+            grad_norm, sound = self.strategy.update(lr, loss)
 
             record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
             state.position.steps.append(record)
@@ -78,39 +80,20 @@ class Loop:
 
     def _accumulate(self, step: int) -> torch.Tensor:
         """Leave the global batch's mean gradient on every rank. Returns this rank's part of the mean loss: [1]."""
-        accelerator, batch = self.accelerator, self.schedule.batch(step)
-        hands = deal(batch, self.train.lengths, accelerator.num_processes, self.job.hardware.micro_batch_tokens)
-        calls = max(map(len, hands))
-        own: list[tuple[Indices, float]] = [(rows, 1 / len(batch)) for rows in hands[accelerator.process_index]]
-        # Every rank must make the same number of calls, so a short hand is filled with rows of no weight.
-        own += [(batch[:1], 0.0)] * (calls - len(own))
+        strategy, model, batch = self.strategy, self.model, self.schedule.batch(step)
+        global_targets = model.targets(self.train, batch)
+        own = strategy.share_of(batch, self.train.lengths, model.padded, training=True)
 
-        self.state.wrapped.train()
-        torch.manual_seed(self.schedule.dropout_seed(step, accelerator.process_index))
-        total = torch.zeros(1, device=accelerator.device)
-        for call, (rows, weight) in enumerate(own, start=1):
-            with nullcontext() if call == calls else accelerator.no_sync(self.state.wrapped):
-                logits = self.state.wrapped(**self.train.inputs(rows, accelerator.device)).logits
-                labels = torch.from_numpy(self.train.labels[rows]).to(accelerator.device)
-                loss = row_losses(self.job.dataset.info, self.model.read(logits), labels).sum() * weight
-                # DDP averages, and a sum is wanted. The scale takes a regression's loss to the network's units.
-                accelerator.backward(loss * (accelerator.num_processes / self.model.scale**2))
+        strategy.module.train()
+        torch.manual_seed(self.schedule.dropout_seed(step, self.accelerator.process_index))
+        total = torch.zeros(1, device=strategy.device)
+        for call, (rows, counts) in enumerate(own, start=1):
+            with strategy.accumulating(last=call == len(own)):
+                with strategy.autocast():
+                    loss = model.loss(strategy.module, self.train, rows, strategy.device) * (counts / global_targets)
+                strategy.backward(loss / model.scale**2)
             total += loss.detach()
         return total
-
-    def _update(self, loss: float, lr: float) -> tuple[float, bool]:
-        """Clip and step. Returns the gradient's norm, and whether the step was sound."""
-        optimizer, scaled = self.state.optimizer, self.accelerator.scaler is not None
-        limit = self.job.recipe.max_grad_norm or math.inf
-        grad_norm = float(self.accelerator.clip_grad_norm_(self.state.parameters.values(), limit))
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        # In fp16 an overflowing gradient is routine: the scaler skips that step and lowers its scale.
-        sound = math.isfinite(loss) and (scaled or math.isfinite(grad_norm))
-        if sound or scaled:
-            optimizer.step()
-        optimizer.zero_grad()
-        return grad_norm, sound
 
     def _diverged(self) -> NonFiniteLoss:
         return NonFiniteLoss(
@@ -122,20 +105,19 @@ class Loop:
         done, epochs = self.state.done, self.state.position.epochs
         if not self.schedule.ends_epoch(done) or (epochs and epochs[-1].step == done):
             return
-        metric, scores = TaskMetric(self.job.dataset.info, self.session.folder), {}
-        epoch = round(done / self.schedule.steps_per_epoch, 2)
+        epoch, scores = round(done / self.schedule.steps_per_epoch, 2), {}
         for split, rows in self.validation.items():
-            logits = logits_of(self.accelerator, self.model, rows, self.job.hardware.micro_batch_tokens)
-            if not logits.isfinite().all():
+            if (figures := self.model.score(self.strategy, rows, self.session.folder)) is None:
                 raise self._diverged()
-            scores[split] = metric.score(logits, rows.labels)
+            scores[split] = figures
             self.session.note(f"Epoch {epoch:g}, {split}: {describe_figures(scores[split])}")
         epochs.append(EpochRecord(step=done, epoch=epoch, scores=scores))
 
     def _save(self) -> None:
+        folder = self.session.folder / "saving"
+        self.state.write(folder)
+        self.accelerator.wait_for_everyone()
         if self.accelerator.is_main_process:
-            folder = self.session.folder / "saving"
-            self.state.write(folder)
             self.checkpoints.save(self.state.done, folder)
             shutil.rmtree(folder)
         self.accelerator.wait_for_everyone()

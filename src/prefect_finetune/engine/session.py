@@ -13,7 +13,7 @@ from typing import Self
 
 import psutil
 
-from prefect_finetune.spec.jobs import LAUNCHER_VARIABLE, STOP_FILE, Event, Note
+from prefect_finetune.spec.jobs import LAUNCHER_VARIABLE, STOP_FILE, Event, Note, Progress
 
 
 class Session:
@@ -43,6 +43,18 @@ class Session:
 
     def warn(self, message: str) -> None:
         self.report(Note(message=message, level="warning"))
+
+    def counting(self, total: int, done: int = 0) -> Callable[[int], None]:
+        """Reports progress through `total` rows. Call it with each number that has been done."""
+        first, started = done, time.monotonic()
+
+        def count(rows: int) -> None:
+            nonlocal done
+            if (done := min(total, done + rows)) > first:
+                speed = (done - first) / (time.monotonic() - started)
+                self.report(Progress(unit="row", done=done, total=total, per_second=speed))
+
+        return count
 
     def defer_signals(self) -> None:
         """From now on, SIGTERM and SIGINT only ask to stop, which the loop does after a checkpoint."""

@@ -1,15 +1,22 @@
-"""Everything that training changes, and its form as a checkpoint: safetensors and JSON, so no pickle."""
+"""Everything that training changes, as a checkpoint: whole tensors by name, so any strategy on any ranks reads it.
 
+The files are safetensors and JSON, so there is no pickle.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from pydantic import BaseModel
-from safetensors.torch import load_file, load_model, save_file, save_model
+from safetensors.torch import load_file, save_file
 
-from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.engine.strategy.replicated import WEIGHT, Strategy
 from prefect_finetune.spec.references import EpochRecord, StepRecord
+
+_FILE_BYTES = 2**28
+"""The first rank holds about this much of a checkpoint at a time."""
 
 
 class Position(BaseModel):
@@ -21,42 +28,56 @@ class Position(BaseModel):
 
 
 class TrainingState:
-    def __init__(self, accelerator: Accelerator, network: Any, recipe: Recipe) -> None:
-        self.accelerator = accelerator
-        self.network = network.to(accelerator.device)
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
         self.position = Position()
-        self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        groups = [
-            {"params": [p for p in self.parameters.values() if p.ndim > 1], "weight_decay": recipe.weight_decay},
-            {"params": [p for p in self.parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self._adamw = torch.optim.AdamW(groups, lr=recipe.lr, fused=True)
-        # Neither a loader nor a scheduler is prepared: accelerate would repeat rows and step once per rank.
-        self.wrapped, self.optimizer = accelerator.prepare(network, self._adamw)
+        network = strategy.network
+        stored = network.state_dict().keys()
+        self._buffers = {name: buffer for name, buffer in network.named_buffers() if name in stored}
+        # A tied weight may have been saved under any of its names.
+        first = {id(parameter): name for name, parameter in strategy.parameters.items()}
+        everyone = network.named_parameters(remove_duplicate=False)
+        self._names = {name: first[id(parameter)] for name, parameter in everyone if id(parameter) in first}
 
     @property
     def done(self) -> int:
         return len(self.position.steps)
 
+    def tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """All that an exported model needs from training. Every rank must go through them."""
+        return chain(self.strategy.weights(), self._buffers.items())
+
     def write(self, folder: Path) -> None:
+        """Every rank must call this, and the first one writes."""
         folder.mkdir(exist_ok=True)
-        save_model(self.network, str(folder / "model.safetensors"))
-        moments = {
-            f"{name}:{part}": value
-            for name, parameter in self.parameters.items()
-            for part, value in self._adamw.state.get(parameter, {}).items()
-        }
-        save_file(moments, folder / "optimizer.safetensors")
-        scaler = self.accelerator.scaler
-        self.position.scaler = scaler.state_dict() if scaler else None
-        (folder / "position.json").write_text(self.position.model_dump_json())
+        self._write_files(folder, "model", self.tensors())
+        self._write_files(folder, "optimizer", ((f"{n}:{part}", value) for n, part, value in self.strategy.moments()))
+        if self.strategy.accelerator.is_main_process:
+            self.position.scaler = self.strategy.loss_scale()
+            (folder / "position.json").write_text(self.position.model_dump_json())
+
+    def _write_files(self, folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        held: dict[str, torch.Tensor] = {}
+        size, name = 0, stem
+        for count, (key, tensor) in enumerate(tensors):
+            if not self.strategy.accelerator.is_main_process:
+                continue
+            if size >= _FILE_BYTES:
+                save_file(held, folder / f"{name}.safetensors")
+                held, size, name = {}, 0, f"{stem}-{count}"
+            held[key] = tensor.to("cpu", copy=True).contiguous()
+            size += tensor.nbytes
+        if held:
+            save_file(held, folder / f"{name}.safetensors")
 
     def read(self, folder: Path) -> None:
-        load_model(self.network, folder / "model.safetensors")
-        for key, value in load_file(folder / "optimizer.safetensors").items():
-            name, _, part = key.rpartition(":")
-            parameter = self.parameters[name]
-            self._adamw.state[parameter][part] = value.to(parameter.device, copy=True)
+        for file in folder.glob("*.safetensors"):
+            for key, tensor in load_file(file).items():
+                name, _, part = key.partition(":")
+                if name in self._buffers:
+                    self._buffers[name].copy_(tensor)
+                else:
+                    self.strategy.restore(self._names[name], part or WEIGHT, tensor)
         self.position = Position.model_validate_json((folder / "position.json").read_bytes())
-        if self.accelerator.scaler and self.position.scaler:
-            self.accelerator.scaler.load_state_dict(self.position.scaler)
+        if self.position.scaler:
+            self.strategy.restore_loss_scale(self.position.scaler)

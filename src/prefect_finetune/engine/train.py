@@ -5,12 +5,13 @@ from importlib.metadata import version
 from typing import Any
 
 from prefect_finetune import __version__
-from prefect_finetune.engine import strategy
 from prefect_finetune.engine.batches import Schedule
-from prefect_finetune.engine.inputs import fetch_inputs
+from prefect_finetune.engine.inputs import Inputs, fetch_inputs
 from prefect_finetune.engine.loop import Loop
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
+from prefect_finetune.engine.strategy import ranks
+from prefect_finetune.sizing.layout import choose_precision
 from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.references import TRAINING_FILE, Training
 from prefect_finetune.store import Artifact, Store, open_store
@@ -19,44 +20,55 @@ from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.index import point
 
 
+def _set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs, int]:
+    """The loop, its inputs, and the number of parameters that it trains."""
+    recipe, info, machine = job.recipe, job.dataset.info, ranks.claim_machine(job.hardware)
+    accelerator = ranks.join(job.hardware, choose_precision(recipe.precision, job.hardware.device, machine.bf16))
+    inputs = fetch_inputs(job, recipe.max_length, store, session, accelerator)
+    strategy = inputs.strategy(accelerator, machine, recipe)
+    train, validation = inputs.rows("train"), {split: inputs.rows(split) for split in info.validation}
+    loading = strategy.loading(frozen=bool(recipe.lora_rank), quantized=recipe.quantize != "none")
+    model = inputs.files.for_training(info, recipe, train, loading, session)
+    trained = model.network.num_parameters(only_trainable=True)
+    strategy.prepare(model.network, recipe)
+    state, schedule = TrainingState(strategy), Schedule.of(recipe, len(train))
+    loop = Loop(job, session, strategy, model, state, schedule, train, validation, Checkpoints(store, job.key))
+    return loop, inputs, trained
+
+
 def run(job: TrainJob, session: Session) -> dict[str, Any]:
-    accelerator, precision = strategy.start(job.hardware, job.recipe.precision)
-    store, info = open_store(job.store), job.dataset.info
-    inputs = fetch_inputs(job, job.recipe.max_length, store, session, accelerator)
-    train = inputs.rows("train", info)
-    model = inputs.files.for_training(info, job.recipe, train.labels, session)
-    loop = Loop(
-        job=job,
-        session=session,
-        accelerator=accelerator,
-        model=model,
-        state=TrainingState(accelerator, model.network, job.recipe),
-        schedule=Schedule.of(job.recipe, info.splits["train"].rows),
-        train=train,
-        validation={split: inputs.rows(split, info) for split in info.validation},
-        checkpoints=Checkpoints(store, job.key),
-    )
+    store = open_store(job.store)
+    loop, inputs, trained = _set_up(job, store, session)
+    accelerator, layout, resumed = loop.accelerator, loop.strategy.layout, loop.resume()
+    loop.model.settle(loop.strategy, [loop.train, *loop.validation.values()], session)
     training = Training(
         steps=loop.schedule.steps,
         world_size=accelerator.num_processes,
         device=accelerator.device.type,
-        device_name=strategy.device_name(accelerator),
-        strategy=strategy.name(accelerator),
-        precision=precision,
+        device_name=ranks.device_name(accelerator),
         emulated=job.hardware.emulated,
         seconds=0,
-        resumed_from_step=loop.resume(),
-        max_length=model.max_length,
+        resumed_from_step=resumed,
+        max_length=loop.model.max_length,
+        padding_free=not loop.model.padded,
+        trained_parameters=trained,
+        estimated_memory_mib=layout.memory and layout.memory.total_mib,
+        **layout.model_dump(include={"strategy", "precision", "offload", "gradient_checkpointing"}),
     )
     session.note(f"Training for {training.steps:,} steps on {training.hardware}.")
+    session.note(f"{trained:,} parameters are trained: {layout}.")
     if loop.schedule.warmup_steps > training.steps:
         session.warn("warmup_steps is more than the number of steps, so lr is never reached.")
     session.defer_signals()
     loop.run()
+    measured = {"seconds": round(loop.state.position.seconds, 3), "peak_memory_mib": ranks.peak_memory_mib(accelerator)}
+    if loop.strategy.sharded:
+        weights = {name: value.to("cpu", copy=True) for name, value in loop.state.tensors() if not session.rank}
+        loop.model = loop.model if session.rank else inputs.files.rebuilt(loop.model, job.recipe, weights)
     if not accelerator.is_main_process:
         return {}
 
-    training = training.model_copy(update={"seconds": round(loop.state.position.seconds, 3)})
+    training = training.model_copy(update=measured)
     artifact = _publish(job, loop, training, store)
     point(store, job.key, artifact, job.run_id)
     loop.checkpoints.clear()
@@ -65,7 +77,7 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
 
 def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Artifact:
     folder = loop.session.folder / "export"
-    loop.model.export(folder)
+    loop.model.export(folder, job.model)
     origin = {
         "dataset": job.dataset.id,
         "task": job.dataset.info.task,
@@ -73,14 +85,17 @@ def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Art
         "recipe": job.recipe.model_dump(),
     }
     # This file is part of the id, so it holds what made the weights and nothing about when or how fast.
-    made_by = training.model_dump(exclude={"seconds", "resumed_from_step"})
+    made_by = training.model_dump(exclude={"seconds", "resumed_from_step", "estimated_memory_mib", "peak_memory_mib"})
     history = loop.state.position.model_dump(include={"steps", "epochs"})
     (folder / TRAINING_FILE).write_text(json.dumps(origin | {"training": made_by, "history": history}))
-    packages = {name: version(name) for name in ("torch", "transformers", "accelerate")}
+    packages = {name: version(name) for name in ("torch", "transformers", "accelerate", "peft")}
     details = origin | {
         "base_model_name": job.model.name,
         "training": training.model_dump(),
         "packages": packages | {"prefect-finetune": __version__},
         "flow_run": job.flow_run,
+        "texts": len(job.dataset.info.text_columns),
     }
+    if job.recipe.lora_rank or job.dataset.info.is_chat:
+        details["base"] = job.model.model_dump(exclude={"base", "folder"} if job.model.artifact else {"base"})
     return store.publish("model", files_in(folder), details)

@@ -33,7 +33,7 @@ _FOREIGN_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 def command(job: Job, job_file: Path) -> list[str]:
     # -P keeps the working folder off the module path, where a user's datasets/ or evaluate.py would be found.
     python, engine = [sys.executable, "-P"], ["-m", "prefect_finetune.engine", str(job_file)]
-    if job.kind == "check":
+    if job.kind in ("check", "merge"):
         return python + engine
     options = [f"--nproc-per-node={job.hardware.world_size}", f"--log-dir={job_file.parent / 'torchrun'}"]
     return [*python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *options, *engine]
@@ -46,6 +46,7 @@ def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     fixed = {LAUNCHER_VARIABLE: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    fixed["DS_ACCELERATOR"] = job.hardware.device
     if job.hardware.device == "cpu":
         fixed |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     return defaults | inherited | dict(extra) | fixed

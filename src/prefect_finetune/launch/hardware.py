@@ -11,18 +11,43 @@ import psutil
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.jobs import Hardware
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.parameters import Compute, Sharding
 from prefect_finetune.spec.plans import is_gpu
+
+
+def _nvidia_smi(*options: str) -> str:
+    try:
+        return subprocess.run(["nvidia-smi", *options], capture_output=True, text=True, timeout=60).stdout
+    except FileNotFoundError:
+        return ""
+    except subprocess.TimeoutExpired:
+        raise InputError("gpus: nvidia-smi does not answer. Check the driver, or set gpus=0.") from None
+
+
+def gpu_memory_mib(name: str) -> int | None:
+    """Of the largest GPU of this name. The engine asks torch about the ones that it gets."""
+    listing = _nvidia_smi("--query-gpu=name,memory.total", "--format=csv,noheader,nounits")
+    return max(map(int, re.findall(rf"^{re.escape(name)}, (\d+)$", listing, re.MULTILINE)), default=None)
+
+
+def ram_mib() -> int:
+    """What a process here may use: in a container, less than the machine has."""
+    sizes = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(sizes) // 2**20
+
+
+def cpu_has_bf16() -> bool:
+    with suppress(OSError):
+        return bool(re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text()))
+    return False
 
 
 def local_gpus() -> list[str]:
     """The names of the NVIDIA GPUs that a process started here could use. The engine checks again with torch."""
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
-    except FileNotFoundError:
-        return []
-    except subprocess.TimeoutExpired:
-        raise InputError("gpus: nvidia-smi does not answer. Check the driver, or set gpus=0.") from None
+    listing = _nvidia_smi("-L")
     # Each GPU's line, with those of its MIG devices below it.
     installed = re.findall(r"^GPU \d+: (.*) \((UUID: .*(?:\n .*)*)", listing, re.MULTILINE)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
@@ -38,7 +63,7 @@ def local_gpus() -> list[str]:
     return list(takewhile(bool, (name_of(entry.strip()) for entry in visible.split(","))))
 
 
-def local_hardware(compute: Compute, emulated: bool) -> Hardware:
+def local_hardware(compute: Compute, emulated: bool, sharding: Sharding | None = None) -> Hardware:
     """The ranks for a job whose GPU count is settled. It never gets the CPU in place of a GPU unasked."""
     gpus = compute.gpus or 0
     if gpus and not emulated:
@@ -58,6 +83,8 @@ def local_hardware(compute: Compute, emulated: bool) -> Hardware:
         world_size=gpus or compute.processes,
         emulated=bool(gpus) and emulated,
         micro_batch_tokens=compute.micro_batch_tokens,
+        sharding=sharding or Sharding(),
+        ram_mib=ram_mib(),
     )
 
 

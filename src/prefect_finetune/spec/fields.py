@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from prefect_finetune.errors import InputError, suggest
@@ -43,8 +43,19 @@ def _duration(value: Any) -> Any:
     return value
 
 
+def is_tag(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name))
+
+
+def _tag(name: str) -> str:
+    if not is_tag(name := name.removeprefix("@")):
+        raise ValueError("a tag is up to 100 letters, digits, dots, dashes and underscores, such as v0.2 or production")
+    return name
+
+
 Duration = Annotated[str, BeforeValidator(_duration)]
 Text = Annotated[str, BeforeValidator(_text)]
+Tag = Annotated[Text, AfterValidator(_tag)]
 Names = Annotated[list[Text], BeforeValidator(_names)]
 
 GroupT = TypeVar("GroupT", bound="Group")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, TypeAdapter
 
 from prefect_finetune.spec.fields import Spec
-from prefect_finetune.spec.parameters import Checkpointing, Recipe, Scoring
+from prefect_finetune.spec.parameters import Checkpointing, Predicting, Recipe, Scoring, Sharding
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 
 LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
@@ -26,25 +26,37 @@ class Hardware(Spec):
     world_size: int = 1
     emulated: bool = False
     micro_batch_tokens: int = 8192
+    sharding: Sharding = Sharding()
+    ram_mib: int | None = None
 
 
 class _Job(Spec):
     store: str
-    dataset: DatasetRef
     model: ModelSource
     hardware: Hardware = Hardware()
     run_id: str | None = None
 
 
-class CheckJob(_Job):
+class DataJob(_Job):
+    dataset: DatasetRef
+
+
+class CheckJob(DataJob):
     """Find what would fail a job, from the model's configuration and tokenizer alone."""
 
     kind: Literal["check"] = "check"
-    scoring: Scoring
-    needs_head: bool
+    recipe: Recipe | None = None
+    scoring: Scoring = Scoring()
+    predicting: Predicting | None = None
+
+    @property
+    def max_length(self) -> int | None:
+        if self.recipe:
+            return self.recipe.max_length
+        return self.predicting.max_length if self.predicting else self.scoring.max_length or self.model.max_length
 
 
-class TrainJob(_Job):
+class TrainJob(DataJob):
     kind: Literal["train"] = "train"
     key: Key
     recipe: Recipe
@@ -52,13 +64,28 @@ class TrainJob(_Job):
     flow_run: str | None = None
 
 
-class EvaluateJob(_Job):
+class EvaluateJob(DataJob):
     kind: Literal["evaluate"] = "evaluate"
     key: Key
     scoring: Scoring
 
 
-Job = CheckJob | TrainJob | EvaluateJob
+class PredictJob(DataJob):
+    kind: Literal["predict"] = "predict"
+    key: Key
+    predicting: Predicting
+    shard_rows: int | None = None
+
+
+class MergeJob(_Job):
+    """Write an adapter and its base as one model."""
+
+    kind: Literal["merge"] = "merge"
+    chat: bool
+    folder: str
+
+
+Job = CheckJob | TrainJob | EvaluateJob | PredictJob | MergeJob
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
 
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from prefect_finetune import __version__
 from prefect_finetune.spec.fields import Spec
-from prefect_finetune.spec.parameters import Checkpointing, Compute, Recipe, Scoring
-from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource
+from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef
 
 
 class Execution(Spec):
@@ -14,6 +14,8 @@ class Execution(Spec):
 
     compute: Compute = Compute(gpus=0)
     checkpointing: Checkpointing = Checkpointing()
+    sharding: Sharding = Sharding()
+    shard_rows: int | None = None
     refresh: bool = False
     emulate_gpus: bool = False
     flow_run: str | None = None
@@ -28,13 +30,14 @@ class Execution(Spec):
 
 
 class Order(Spec):
-    """Fine-tune `model` if there is a recipe, then score it."""
+    """Fine-tune `model` if there is a recipe, then score it; or, with `predicting`, only run it over the rows."""
 
     dataset: DatasetRef
     model: ModelSource
     execution: Execution
     recipe: Recipe | None = None
     scoring: Scoring = Scoring()
+    predicting: Predicting | None = None
     version: str = __version__
 
     def executed_with(self, **changes: Any) -> Self:
@@ -54,5 +57,6 @@ class Tether(Spec):
 
 
 class Results(Spec):
-    model: ModelRef | None
-    evaluation: EvaluationRef
+    model: ModelRef | None = None
+    evaluation: EvaluationRef | None = None
+    predictions: PredictionsRef | None = None

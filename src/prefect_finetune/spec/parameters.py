@@ -1,19 +1,24 @@
 """Every parameter, defined once. Descriptions are the help text of the Prefect UI's forms."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prefect_finetune.spec.fields import Duration, Group, Names, Text
-from prefect_finetune.spec.reading import DataSource, GlueSource, OwnSource
+from prefect_finetune.spec.fields import Duration, Group, Names, Tag, Text
+from prefect_finetune.spec.reading import DataSource, GlueSource, InstructSource, OwnSource, PredictSource
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # Fields whose default differs between deployments.
-Model = Annotated[Text, Field(description="A Hub id, a folder, or @ and the id of a stored model.")]
+Model = Annotated[Text, Field(description="A Hub id, a folder, or @ and a stored model's id or tag.")]
 Epochs = Annotated[float, Field(gt=0, description="Passes over the training rows.")]
 LearningRate = Annotated[float, Field(gt=0, description="The peak learning rate.")]
+LoraRank = Annotated[int, Field(ge=0, description="Train a LoRA adapter of this rank. 0: train all weights.")]
+MaxLength = Annotated[
+    int | None,
+    Field(ge=4, description="Rows are cut to this many tokens. Unset: the model's own; 2,048 at most in a chat."),
+]
 
 
 class Sampling(Group):
@@ -43,7 +48,7 @@ class Recipe(Group):
         None, ge=0, description="Steps of linear warm-up before the linear decay. Unset: a tenth of all steps."
     )
     batch_size: int = Field(16, ge=1, description="Rows per step, over all GPUs together.")
-    max_length: int = Field(128, ge=4, description="Rows are cut to this many tokens.")
+    max_length: MaxLength = 128
     seed: int = Field(42, ge=0, lt=2**32, description="Seeds the row order, a new head and dropout.")
     dropout: float | None = Field(
         None, ge=0, lt=1, description="The rate of every dropout layer. Unset: the model's own."
@@ -53,6 +58,27 @@ class Recipe(Group):
     precision: Precision = Field(
         "auto", description="auto: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
     )
+    lora_rank: LoraRank = 0
+    lora_alpha: float | None = Field(
+        None, gt=0, description="The adapter's output is scaled by this over the rank. Unset: twice the rank."
+    )
+    lora_dropout: float | None = Field(None, ge=0, lt=1, description="Dropout on the adapter's input. Unset: none.")
+    lora_targets: Names | None = Field(
+        None, min_length=1, description="The layers to adapt, such as q_proj,v_proj. Unset: every linear layer."
+    )
+    quantize: Literal["none", "nf4"] = Field("none", description="nf4 keeps the frozen weights in 4 bits (QLoRA).")
+
+    @model_validator(mode="after")
+    def _adapter_settings_need_an_adapter(self) -> Self:
+        if not self.lora_rank:
+            for name in ("lora_alpha", "lora_dropout", "lora_targets", "quantize"):
+                if getattr(self, name) not in (None, "none"):
+                    raise ValueError(f"{name}: it applies to LoRA, and lora_rank is 0. Set lora_rank, or unset it.")
+        return self
+
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or 2.0 * self.lora_rank
 
     def steps_per_epoch(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)
@@ -61,16 +87,61 @@ class Recipe(Group):
         return self.max_steps or max(1, math.ceil(round(self.epochs * self.steps_per_epoch(rows), 6)))
 
 
-class Scoring(Group):
+class Answering(Group):
+    """The answers that a language model writes when it is scored."""
+
+    answer_rows: int | None = Field(
+        None, ge=0, description="A language model answers a sample of this many rows, for ROUGE-L. Unset: 32."
+    )
+    max_new_tokens: int | None = Field(None, ge=1, description="The most tokens in one answer. Unset: 128.")
+
+    @property
+    def answers(self) -> int:
+        return 32 if self.answer_rows is None else self.answer_rows
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.max_new_tokens or 128
+
+
+class Inference(Group):
+    max_length: MaxLength = None
+    precision: Precision = Field(
+        "auto", description="auto: fp32, or 16 bits for over two billion parameters where the hardware has them."
+    )
+
+
+class Scoring(Answering, Inference):
     """What decides a score, besides the data and the model."""
 
-    max_length: int | None = Field(
-        None, ge=4, description="Rows are cut to this many tokens. Unset: the model's own length."
-    )
     model_labels: Names | None = Field(
         None,
         description="The data's label names in the order of the model's outputs, "
         "for a model whose own names differ or are LABEL_0, LABEL_1.",
+    )
+
+
+class Generation(Group):
+    """How a language model writes."""
+
+    max_new_tokens: int = Field(256, ge=1, description="The most tokens in one answer.")
+    temperature: float = Field(0, ge=0, description="0 takes the likeliest token each time. More gives more variety.")
+    top_p: float = Field(1, gt=0, le=1, description="Draw from the likeliest tokens that add up to this probability.")
+    samples: int = Field(1, ge=1, description="Answers per prompt, each in an output row of its own.")
+    seed: int = Field(42, ge=0, lt=2**32, description="Seeds the draws.")
+
+    @model_validator(mode="after")
+    def _draws_need_a_temperature(self) -> Self:
+        if not self.temperature and (name := "samples" if self.samples > 1 else "top_p" if self.top_p < 1 else None):
+            raise ValueError(f"{name}: at temperature 0 a prompt has only one answer. Set temperature, such as 0.7.")
+        return self
+
+
+class Predicting(Generation, Inference):
+    """What decides a prediction, besides the data and the model."""
+
+    max_length: int | None = Field(
+        None, ge=4, description="A classifier cuts rows here, and a longer prompt is not answered. Unset: the model's."
     )
 
 
@@ -100,6 +171,26 @@ class Compute(Group):
         return self
 
 
+class Sharding(Group):
+    """How training is fitted into memory. None of it is in a key."""
+
+    strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = Field(
+        "auto", description="How the GPUs share the model. auto: the simplest way that fits."
+    )
+    offload: Literal["auto", "none", "optimizer"] = Field(
+        "auto", description="Keep the optimizer in the machine's RAM (zero2 and zero3). auto: if nothing else fits."
+    )
+    gradient_checkpointing: bool | None = Field(
+        None, description="Save memory by computing activations twice. Unset: if memory calls for it."
+    )
+
+    @model_validator(mode="after")
+    def _only_zero_offloads(self) -> Self:
+        if self.offload == "optimizer" and self.strategy in ("ddp", "fsdp"):
+            raise ValueError(f"offload: {self.strategy} does not offload. Set strategy to zero2, zero3 or auto.")
+        return self
+
+
 class Budget(Group):
     """What a run may rent and spend. None of it is in a key."""
 
@@ -125,28 +216,69 @@ class Checkpointing(Group):
 
 class Outcome(Group):
     refresh: bool = Field(False, description="Do the work again although it is cached.")
+    tag: Tag | None = Field(None, description="Give this name to what the run makes, for use as @NAME.")
+
+
+class Delivery(Group):
+    output: Text | None = Field(
+        None, description="A .jsonl, .parquet or .csv file to write, here or at an s3:// URI. Unset: the store only."
+    )
+    shard_rows: int | None = Field(
+        None, ge=1, description="Save progress after this many rows. Unset: 4,096 texts or 64 answers a process."
+    )
+
+
+class Preset(Group):
+    preset: Text | None = Field(
+        None, description="A parameter file, by name or path. Its values replace this form's defaults."
+    )
 
 
 # One form per deployment. pydantic lists the fields of the last base first.
 
 
-class GlueParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice, GlueSource):
+class FinetuneParameters(Preset, Outcome, Checkpointing, Budget, Sharding, Sampling, Recipe, Compute, ModelChoice):
     pass
 
 
-class TextParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice, OwnSource):
+class GlueParameters(FinetuneParameters, GlueSource):
     pass
 
 
-class DemoParameters(Outcome, Checkpointing, Budget, Sampling, Recipe, Compute, ModelChoice):
+class TextParameters(FinetuneParameters, OwnSource):
+    pass
+
+
+class DemoParameters(FinetuneParameters):
     model: Model = "google/bert_uncased_L-2_H-128_A-2"
     epochs: Epochs = 10
     lr: LearningRate = 5e-4
 
 
-class DownloadParameters(Outcome, Sampling, DataSource):
+class InstructParameters(Answering, FinetuneParameters, InstructSource):
+    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    epochs: Epochs = 1
+    lr: float | None = Field(  # type: ignore[assignment]
+        None, gt=0, description="The peak learning rate. Unset: 2e-4 for LoRA, 2e-5 for all weights."
+    )
+    max_length: MaxLength = None
+    lora_rank: LoraRank = 16
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lr_suits_the_method(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("lr") is None:
+            return values | {"lr": 2e-5 if values.get("lora_rank") in (0, "0") else 2e-4}
+        return values
+
+
+class DownloadParameters(Preset, Outcome, Sampling, DataSource):
     pass
 
 
-class EvaluateParameters(Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice):
+class EvaluateParameters(Preset, Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice):
+    model: Model = Field(...)
+
+
+class PredictParameters(Preset, Outcome, Budget, Compute, Predicting, Delivery, PredictSource, ModelChoice):
     model: Model = Field(...)

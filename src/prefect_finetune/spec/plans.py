@@ -20,6 +20,7 @@ class Offer(Record):
     """Of one GPU."""
     vcpus: int | None = None
     memory_mib: int | None = None
+    cpu_bf16: bool = False
     spot: bool | None = None
     price: float | None = None
     """Dollars per hour. Where it differs by zone, the highest."""
@@ -41,9 +42,42 @@ class Offer(Record):
         return None if self.price is None else self.price * seconds / 3600
 
 
+class Memory(Record):
+    """An estimate, in MiB."""
+
+    parts: dict[str, int]
+    """Of one GPU or, where there is none, one process."""
+    total_mib: int
+    ram_mib: int
+    """Of the machine."""
+
+
+class Layout(Record):
+    """How a job is fitted onto a machine."""
+
+    strategy: str
+    precision: str
+    micro_batch_tokens: int
+    offload: str = "none"
+    gradient_checkpointing: bool = False
+    memory: Memory | None = None
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.strategy in ("fsdp", "zero3")
+
+    def __str__(self) -> str:
+        extras = ["optimizer offloaded"] * (self.offload != "none")
+        extras += ["gradient checkpointing"] * self.gradient_checkpointing
+        return ", ".join(
+            [self.strategy, self.precision, *extras, f"up to {self.micro_batch_tokens:,} tokens at a time"]
+        )
+
+
 class Quote(Offer):
     """An offer that fits a job, with estimates for that job."""
 
+    layout: Layout | None = None
     estimated_seconds: float | None = None
     estimated_dollars: float | None = None
     basis: str = ""
@@ -65,6 +99,9 @@ class Plan(Record):
     """Training steps still to take."""
     resumes_from_step: int | None = None
     workload: Workload | None = None
+    resumes_from_row: int | None = None
+    memory: Memory | None = None
+    """On the first offer."""
     least_gpu_memory_mib: int | None = None
     offers: list[Quote] = Field(default_factory=list)
     """Cheapest first."""
@@ -77,7 +114,7 @@ class Plan(Record):
 
     @property
     def has_work(self) -> bool:
-        return not self.cached["evaluation"]
+        return not is_done(self.cached)
 
 
 class Attempt(Record):
@@ -92,13 +129,17 @@ class Attempt(Record):
     """Or the kind of error."""
     reason: str = ""
     checkpoint_step: int = 0
-    """The newest checkpoint when it ended."""
+    """The newest checkpoint when it ended; in a prediction, the rows that are done."""
 
 
 class Spend(Record):
     machine_seconds: float
     gpu_seconds: float
     estimated_dollars: float | None
+
+
+def is_done(cached: dict[str, bool]) -> bool:
+    return cached.get("evaluation") or cached.get("predictions", False)
 
 
 def is_gpu(wanted: str, name: str) -> bool:
@@ -113,3 +154,9 @@ def describe_seconds(seconds: float | None) -> str:
 
 def describe_dollars(dollars: float | None) -> str:
     return "unknown" if dollars is None else f"${dollars:,.3f}" if 0 < dollars < 0.1 else f"${dollars:,.2f}"
+
+
+def describe_mib(mib: int | None) -> str:
+    if mib is None:
+        return ""
+    return f"{mib} MiB" if mib < 1000 else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"

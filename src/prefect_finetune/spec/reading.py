@@ -35,7 +35,7 @@ def _encoding(value: str) -> str:
 
 
 Separator = Annotated[str, BeforeValidator(_separator)]
-Data = Annotated[Text, Field(description="A file, a folder, an s3:// URI, a Hub id, or @ and a stored dataset's id.")]
+Data = Annotated[Text, Field(description="A file, a folder, an s3:// URI, a Hub id, or @ and a dataset's id or tag.")]
 
 
 class Location(Group):
@@ -45,8 +45,11 @@ class Location(Group):
     )
 
 
-class Splitting(Group):
+class Subset(Group):
     subset: Text | None = Field(None, description="The configuration of a Hub dataset that has several.")
+
+
+class Splitting(Subset):
     validation_data: Text | None = Field(None, description="The rows to score on. Unset: those in data, or a split.")
     validation_fraction: float | None = Field(
         None, gt=0, lt=1, description="The share of rows held out when there is no validation data. Unset: 0.1."
@@ -54,20 +57,21 @@ class Splitting(Group):
     split_seed: int | None = Field(None, ge=0, lt=2**32, description="Chooses the rows that are held out. Unset: 0.")
 
 
-class Reading(Group):
-    """Whatever is unset is worked out from the file."""
-
+class Columns(Group):
     text_columns: Names | None = Field(
         None, min_length=1, description="One column or a pair, by name or by position from 1."
     )
     label_column: Text | None = Field(
         None, description="By name or by position from 1. Several 0/1 columns, with commas, make a multi-label task."
     )
-    kind: Literal["classification", "multilabel", "regression"] | None = Field(
-        None, description="The kind of task. Unset: from the labels."
+    kind: Literal["classification", "multilabel", "regression", "instruct"] | None = Field(
+        None, description="The kind of task. Unset: from the columns and the labels."
     )
     label_separator: Separator | None = Field(None, description="What stands between the labels of one row.")
     decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark of regression targets.")
+
+
+class Dialect(Group):
     encoding: Annotated[Text, AfterValidator(_encoding)] | None = Field(None, description="Such as cp1250.")
     separator: Separator | None = Field(None, description="comma, semicolon, tab, pipe, or another character.")
     quote: Annotated[str, BeforeValidator(_quote)] | None = Field(
@@ -78,12 +82,31 @@ class Reading(Group):
     sheet: Text | None = Field(None, description="The sheet of a workbook that has several.")
 
 
+class Reading(Dialect, Columns):
+    """Whatever is unset is worked out from the file."""
+
+
 class GlueSource(Location):
     task: GlueTask = Field("mrpc", description="The GLUE task.")
 
 
 class OwnSource(Reading, Splitting, Location):
     data: Data = Field(...)
+
+
+class InstructSource(Dialect, Splitting, Location):
+    data: Data = Field(...)
+    text_columns: Names | None = Field(
+        None, min_length=1, description="The columns that make the prompt. Unset: from a known layout."
+    )
+    label_column: Text | None = Field(None, description="The column of answers. Unset: from a known layout.")
+
+
+class PredictSource(Dialect, Subset, Location):
+    data: Data = Field(...)
+    text_columns: Names | None = Field(
+        None, min_length=1, description="The columns that the model reads, by name or by position from 1."
+    )
 
 
 class DataSource(Reading, Splitting, Location):

@@ -1,5 +1,6 @@
 """The small JSON values that tasks return and pass to each other."""
 
+from itertools import count
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -7,10 +8,18 @@ from pydantic import BaseModel, ConfigDict
 DATASET_FILE = "dataset.json"
 TRAINING_FILE = "training.json"
 BREAKDOWN_FILE = "breakdown.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ANSWERS_FILE = "answers.json"
+INPUT_FILE = "input.arrow"
+"""The rows to predict, with all their columns."""
+PREDICTIONS_FILE = "predictions.parquet"
 OWN_TASK = "text"
 """The task of a user's own data."""
+INSTRUCT = "instruct"
+"""The task of conversations. The text is the messages before the last answer, as JSON; the label is that answer."""
 
-Scores = dict[str, dict[str, int | float | None]]
+Figures = dict[str, int | float | None]
+Scores = dict[str, Figures]
 """Split name -> figure name -> value. An undefined figure, such as a constant's correlation, is None."""
 
 
@@ -30,6 +39,10 @@ class Objective(Record):
     multi_label: bool = False
     metrics: list[str]
     """The headline metric comes first."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.task == INSTRUCT
 
 
 class Split(Record):
@@ -86,6 +99,16 @@ class Breakdown(Record):
     """The classes that `confusion` shows. One more row and column, if there, stand for all others."""
 
 
+class Comparison(Record):
+    """What a language model answered to one row, beside its base model."""
+
+    idx: int
+    prompt: str
+    reference: str
+    answer: str
+    base_answer: str | None = None
+
+
 class Training(Record):
     steps: int
     world_size: int
@@ -97,12 +120,40 @@ class Training(Record):
     seconds: float
     resumed_from_step: int | None
     max_length: int
+    offload: str = "none"
+    gradient_checkpointing: bool = False
+    padding_free: bool = False
+    trained_parameters: int | None = None
+    estimated_memory_mib: int | None = None
+    peak_memory_mib: int | None = None
+    """Of the process, or the GPU, that used most."""
 
     @property
     def hardware(self) -> str:
         if self.emulated:
             return f"{self.world_size} x emulated GPU (a rehearsal on CPU processes) in {self.precision}"
         return f"{self.world_size} x {self.device_name} in {self.precision}"
+
+
+class Shape(Record):
+    """A network's dimensions, as far as memory depends on them."""
+
+    layers: int
+    hidden: int
+    vocabulary: int
+    """Logits for each answer token; 0 in a classifier."""
+    layer_parameters: int
+    linear_parameters: int
+    head_parameters: int
+    largest_tensor: int
+    activations: int
+    """Values that enter and leave the linear layers, for each token."""
+    cache: int
+    """Keys and values for each token."""
+    dropout_heads: int
+    """Attention heads, over all layers, whose weights go through dropout."""
+    adapted_inputs: int
+    adapted_outputs: int
 
 
 class Workload(Record):
@@ -115,6 +166,16 @@ class Workload(Record):
     max_length: int
     cut: dict[str, int]
     """Rows per split that are longer than that."""
+    left_out: dict[str, int] = {}
+    """Rows per split with no room for any answer."""
+    longest_row: int = 0
+    row_deviation: float = 0
+    answer_share: float = 0
+    """Of all tokens."""
+    shape: Shape | None = None
+
+    def rows(self, info: DatasetInfo, split: str) -> int:
+        return info.splits[split].rows - self.left_out.get(split, 0)
 
 
 class StepRecord(Record):
@@ -156,9 +217,18 @@ class ModelRef(Reference):
 class EvaluationRef(Reference):
     metrics: Scores
     baseline: Scores
-    """The same metrics for always giving the training rows' most common label, or their mean."""
+    """The same for a language model's base; else for always giving the most common training label, or the mean."""
     predictions: dict[str, int]
     """Rows per split, labelled or not."""
+    precision: str = "fp32"
+
+
+class PredictionsRef(Reference):
+    rows: int
+    input_rows: int
+    unanswered: int
+    precision: str
+    resumed_from_row: int | None = None
 
 
 class ModelSource(Record):
@@ -175,6 +245,18 @@ class ModelSource(Record):
     """Where this machine holds its files, if it does."""
     max_length: int | None = None
     """The length that a stored model was trained with."""
+    base: "ModelSource | None" = None
+    """What a stored adapter or language model was trained from."""
+    adapter: bool = False
+    quantize: str = "none"
+
+
+def free_names(names: list[str], taken: list[str]) -> list[str]:
+    """Names for new columns. One that is in use gets a number."""
+    chosen = list(taken)
+    for name in names:
+        chosen.append(next(each for n in count(1) if (each := f"{name}_{n}" if n > 1 else name) not in chosen))
+    return chosen[len(taken) :]
 
 
 def is_weights(file_name: str) -> bool:
@@ -185,5 +267,5 @@ def describe_figure(value: float | None) -> str:
     return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
-def describe_figures(figures: dict[str, int | float | None]) -> str:
+def describe_figures(figures: Figures) -> str:
     return ", ".join(f"{name} {describe_figure(value)}" for name, value in figures.items())

@@ -17,7 +17,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 _DAMAGE_NOTE = ".damaged"
 
-Kind = Literal["dataset", "model", "base", "encoding", "evaluation", "checkpoint"]
+Kind = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "checkpoint"]
 
 
 class FileEntry(BaseModel):

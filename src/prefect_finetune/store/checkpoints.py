@@ -1,4 +1,4 @@
-"""Checkpoints live under the key of their training, so starting that work again resumes it."""
+"""Checkpoints live under the key of their work, so starting that work again resumes it."""
 
 import uuid
 from collections.abc import Callable
@@ -55,3 +55,30 @@ class Checkpoints:
 
     def clear(self) -> None:
         self.store.backend.delete(self.root)
+
+
+class Shards(Checkpoints):
+    """The finished runs of rows of a prediction. All are kept, and each one's step is the row where it ends."""
+
+    @staticmethod
+    def file_name(start: int) -> str:
+        return f"{start:012d}.parquet"
+
+    def add(self, start: int, end: int, file: Path) -> None:
+        path = f"{self.root}/{start:012d}-{self._writer}"
+        self.store.publish("checkpoint", {self.file_name(start): file}, {"step": end}, path)
+
+    def fetch(self, folder: Path, warn: Callable[[str], None]) -> int:
+        """Copy the whole shards that follow each other from the first row, and return the row where they end."""
+        done = 0
+        for name in self._names():
+            if int(name.partition("-")[0]) == done:
+                try:
+                    shard = self.store.load(f"{self.root}/{name}")
+                    self.store.fetch(shard, folder)
+                    done = int(shard.details["step"])
+                    continue
+                except DamagedArtifact:
+                    warn(f"The shard after row {done:,} is unusable, so the work goes on from there.")
+            self.store.backend.delete(f"{self.root}/{name}")
+        return done

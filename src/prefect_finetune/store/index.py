@@ -1,16 +1,18 @@
-"""Ways to find an artifact: by the key of the work that made it, by id, or by a flow run's name."""
+"""Ways to find an artifact: by the key of the work that made it, by id, by tag, or by a flow run's name."""
 
 import json
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
 from prefect_finetune.errors import DamagedArtifact, InputError
+from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Key
 from prefect_finetune.store.artifacts import MANIFEST, Artifact, Kind, Store
 
-_NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation")
+_NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction")
 _ARTIFACT_PATH = re.compile(r"[a-z]+/[0-9a-f]+")
 
 
@@ -83,13 +85,24 @@ def name_run(store: Store, run_name: str, path: str) -> None:
     store.write_record(_run_path(run_name), {"artifact": path})
 
 
+def set_tag(store: Store, name: str, path: str) -> str | None:
+    """Let a tag stand for an artifact, and return what it stood for before. Its record keeps every move."""
+    with store.backend.lock(f"tag-{name}", lambda: None):
+        record = store.read_record(f"tags/{name}.json") or {}
+        if (before := _pointed_at(record)) != path:
+            history = [*record.get("history", []), {"artifact": path, "at": datetime.now(UTC).isoformat()}]
+            store.write_record(f"tags/{name}.json", {"artifact": path, "history": history})
+    return before
+
+
 def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
-    """The artifact that a flow run's name, an id or a unique prefix of an id stands for."""
+    """The artifact that a tag, a flow run's name, an id or a unique prefix of an id stands for, in that order."""
     name = reference.removeprefix("@")
-    paths = [path] if (path := _pointed_at(store.read_record(_run_path(name)))) else _with_prefix(store, name)
-    if not paths:
+    pointers = [*[f"tags/{name}.json"] * is_tag(name), _run_path(name)]
+    paths = [path for pointer in pointers if (path := _pointed_at(store.read_record(pointer)))][:1]
+    if not (paths := paths or _with_prefix(store, name)):
         raise InputError(
-            f'"{name}" is not an id or a run name in the store at {store.uri}. '
+            f'"{name}" is not an id or a run name in the store at {store.uri}, nor a tag. '
             "Use the id or the name that a finished run printed."
         )
     wanted = [path for path in paths if kind is None or path.startswith(f"{kind}s/")]

@@ -17,6 +17,8 @@ _SHARE_OF_PEAK = 0.15
 _FLOPS_PER_VCPU = 5e10
 _SHORTEST_STEP_SECONDS = 0.03
 _LOADING_SECONDS = 20
+_WRITING_COST = 10
+"""Of a token that is written, to one that is read: writing waits on memory."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,16 @@ class Work:
         recipe, info = self.order.recipe, self.order.dataset.info
         epochs = self.steps / recipe.steps_per_epoch(info.splits["train"].rows) if recipe else 0
         rows = sum(info.splits[name].rows * (1 + epochs * (name in info.validation)) for name in info.held_out)
-        return self._forward_flops_per_row * rows
-
-    @property
-    def least_gpu_memory_mib(self) -> int:
-        """Weights in fp32; in training also their gradients and AdamW's two moments. Activations come on top."""
-        return self.workload.parameters * (16 if self.steps else 4) // 2**20 + 1
+        if predicting := self.order.predicting:
+            rows *= predicting.samples
+        if not info.is_chat:
+            return self._forward_flops_per_row * rows
+        twice = 2 if recipe or self.order.model.base else 1  # the base model is scored too
+        answers = rows if predicting else twice * self.order.scoring.answers * len(info.held_out)
+        written = answers * (predicting.max_new_tokens if predicting else self.order.scoring.answer_tokens)
+        return (
+            self._forward_flops_per_row * rows * twice + 2 * self.workload.active_parameters * written * _WRITING_COST
+        )
 
 
 class Timing(Record):

@@ -9,7 +9,7 @@ from prefect_finetune.errors import FinetuneError, LimitReached, MachineLost, No
 from prefect_finetune.spec.fields import seconds_in
 from prefect_finetune.spec.orders import Order
 from prefect_finetune.spec.parameters import Budget
-from prefect_finetune.spec.plans import Attempt, Offer, Spend, describe_dollars, describe_seconds
+from prefect_finetune.spec.plans import Attempt, Offer, Quote, Spend, describe_dollars, describe_seconds
 
 LOSSES_WITHOUT_PROGRESS = 3
 _TRIES_OF_THE_LAST_OFFER = 5
@@ -32,6 +32,7 @@ class Ledger:
     offers: Sequence[Offer]
     capacity_seconds: float = 0
     first_step: int = 0
+    longest_row: int = 0
     attempts: list[Attempt] = field(default_factory=list)
 
     def _dollars(self, upcoming: Offer | None = None) -> float | None:
@@ -121,13 +122,16 @@ class Ledger:
 
     def _after_out_of_memory(self, again: Move, error: OutOfMemory) -> Move:
         recipe, compute = self.order.recipe, self.order.execution.compute
-        row = recipe.max_length if recipe else self.order.scoring.max_length or _SHORTEST_ROW
+        row = self.longest_row or (recipe or self.order.scoring).max_length or _SHORTEST_ROW
         # A budget above what one rank's share of a batch can hold would be halved to no effect.
         share = math.ceil(recipe.batch_size / (compute.gpus or compute.processes)) * row if recipe else math.inf
+        if isinstance(again.offer, Quote) and again.offer.layout:  # the engine may have chosen less than it was allowed
+            share = min(share, again.offer.layout.micro_batch_tokens)
         if again.micro_batch_tokens <= row:
             raise OutOfMemory(
                 f"{error} Even {again.micro_batch_tokens:,} tokens at a time do not fit. "
-                "Lower max_length, or choose a smaller model or a machine with more memory."
+                "Lower max_length, set gradient_checkpointing=true or strategy=fsdp, "
+                "or choose a smaller model or a machine with more memory."
             ) from None
         tokens = max(row, int(min(again.micro_batch_tokens, share)) // 2)
         return replace(again, micro_batch_tokens=tokens, reason=f"Trying micro_batch_tokens={tokens}, same batch.")

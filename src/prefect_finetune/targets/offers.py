@@ -2,19 +2,30 @@
 
 import math
 
+from prefect_finetune.sizing.memory import Machine
+from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Offer, Quote, describe_dollars, is_gpu
 
+_WITHOUT_BF16 = ("K80", "M60", "P4", "P40", "P100", "V100", "V100S", "T4", "T4g", "RTX 2080", "GTX")
 
-def objection(offer: Offer, compute: Compute, budget: Budget, least_gpu_memory_mib: int) -> str | None:
+
+def machine_of(offer: Offer, execution: Execution, deepspeed: bool) -> Machine:
+    """The offer as the engine will find it. A rehearsal is sized for real GPUs where the offer has them."""
+    compute = execution.compute
+    on_gpus = bool(compute.gpus) and bool(offer.gpu or not execution.rehearsal)
+    gpu = offer.gpu or compute.gpu_type or ""
+    bf16 = not any(is_gpu(name, gpu) for name in _WITHOUT_BF16) if on_gpus else offer.cpu_bf16
+    return Machine(compute.gpus or compute.processes, on_gpus, bf16, offer.gpu_memory_mib, offer.memory_mib, deepspeed)
+
+
+def objection(offer: Offer, compute: Compute, budget: Budget) -> str | None:
     """Why the offer will not do, or None if it will."""
     gpus = compute.gpus or 0
     if offer.gpus is not None and offer.gpus < gpus:
         return f"it has {offer.gpus} of the {gpus} GPUs asked for"
     if gpus and compute.gpu_type and offer.gpu and not is_gpu(compute.gpu_type, offer.gpu):
         return f"its GPU is {offer.gpu} and gpu_type is {compute.gpu_type}"
-    if gpus and offer.gpu_memory_mib and offer.gpu_memory_mib < least_gpu_memory_mib:
-        return f"its GPU has {offer.gpu_memory_mib:,} MiB and the model needs over {least_gpu_memory_mib:,}"
     if budget.spot != "auto" and offer.spot is not (budget.spot == "only"):
         kind = "not known to be spot or not" if offer.spot is None else "spot" if offer.spot else "not spot"
         return f"it is {kind} and spot is {budget.spot}"

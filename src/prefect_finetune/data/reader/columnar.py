@@ -61,6 +61,7 @@ def read_columnar(file: File, parquet: bool) -> Table:
                     yield number, list(map(as_cell, values))
 
     table = Table(file.name, first.schema.names, rows, facts={"format": "Parquet" if parquet else "Arrow"})
+    table.batches = lambda: _batches(file, parquet)
     with suppress(KeyError, TypeError, ValueError):
         table.class_names = class_names(json.loads(first.schema.metadata[b"huggingface"])["info"]["features"])
     return table

@@ -14,7 +14,14 @@ from prefect_finetune.spec.reading import Reading
 MAX_DEPTH = 100
 MAX_DOCUMENT_BYTES = 2**30
 
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None, strict=False)
+
+class Digits(str):
+    """A number, as it was written."""
+
+    __slots__ = ()
+
+
+_DECODER = json.JSONDecoder(parse_float=Digits, parse_int=Digits, parse_constant=lambda _: None, strict=False)
 Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
@@ -120,7 +127,7 @@ def _table(name: str, records: Records, options: Reading) -> Table:
                     cells[places[key]] = cell
             yield number, cells
 
-    return Table(name, list(columns.values()), rows)
+    return Table(name, list(columns.values()), rows, objects=lambda: (record for _, record in checked()))
 
 
 def read_json(text: Text, options: Reading) -> Table:

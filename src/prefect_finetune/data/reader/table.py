@@ -41,6 +41,10 @@ class Table:
     warnings: list[str] = field(default_factory=list)
     class_names: dict[str, list[str]] = field(default_factory=dict)
     """What the file calls the numbers in a column, if it says."""
+    objects: Callable[[], Iterator[dict[str, Any]]] | None = None
+    """The same rows as they are in a JSON file."""
+    batches: Callable[[], Iterator[Any]] | None = None
+    """The same rows as they are in a Parquet or Arrow file."""
 
 
 def refusal(file: str, problem: str, row: int | None = None) -> InputError:

@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 from scipy.stats import pearsonr, spearmanr
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
-from prefect_finetune.engine.objective import predictions, row_losses
-from prefect_finetune.engine.rows import Labels, has_label
-from prefect_finetune.spec.references import Objective
-
-Figures = dict[str, int | float | None]
+from prefect_finetune.engine.classifier.objective import predictions, row_losses
+from prefect_finetune.engine.classifier.rows import Labels, has_label
+from prefect_finetune.spec.references import Figures, Objective
 
 # Each takes (references, predictions). F1 is that of the data's second label, as in GLUE. Macro F1 is over the
 # classes that occur or are predicted. With several labels a row, accuracy counts rows that have all of them right.

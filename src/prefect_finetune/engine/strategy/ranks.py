@@ -1,15 +1,18 @@
-"""Devices, precision and how the ranks work together."""
+"""Devices, and joining the other ranks."""
 
 import os
+import resource
+import sys
 from datetime import timedelta
+from importlib.util import find_spec
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.utils import DistributedDataParallelKwargs, DistributedType
+from accelerate.utils import DistributedDataParallelKwargs, DistributedType, gather_object
 
 from prefect_finetune.errors import EngineCrash, InputError
+from prefect_finetune.sizing.memory import Machine
 from prefect_finetune.spec.jobs import Hardware
-from prefect_finetune.spec.parameters import Precision
 
 # Other ranks wait while the first moves a checkpoint to or from the store.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -22,16 +25,6 @@ def has_bf16(device: str) -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def choose_precision(asked: Precision, device: str, bf16: bool) -> Precision:
-    if asked == "auto":
-        return "bf16" if bf16 else "fp16" if device == "cuda" else "fp32"
-    if asked == "fp16" and device == "cpu":
-        raise InputError("precision: fp16 needs a GPU. Use bf16, fp32 or auto.")
-    if asked == "bf16" and device == "cuda" and not bf16:
-        raise InputError("precision: this GPU has no bf16. Use fp16, fp32 or auto.")
-    return asked
-
-
 def _require_gpus(wanted: int) -> None:
     if (found := torch.cuda.device_count()) < wanted:
         cause = "" if torch.version.cuda or torch.version.hip else " (this build of torch is for CPUs only)"
@@ -41,12 +34,20 @@ def _require_gpus(wanted: int) -> None:
         )
 
 
-def start(hardware: Hardware, asked: Precision) -> tuple[Accelerator, Precision]:
-    """Join the other ranks. accelerate falls back silently, so what it set up is checked."""
-    if hardware.device == "cuda":
+def claim_machine(hardware: Hardware) -> Machine:
+    """Take this rank's device, and say what there is to work with."""
+    gpu_mib = None
+    if on_gpus := hardware.device == "cuda":
         _require_gpus(hardware.world_size)
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    precision = choose_precision(asked, hardware.device, has_bf16(hardware.device))
+        # The smallest, so that every rank comes to the same layout.
+        gpu_mib = min(torch.cuda.get_device_properties(i).total_memory for i in range(hardware.world_size)) // 2**20
+    deepspeed = find_spec("deepspeed") is not None
+    return Machine(hardware.world_size, on_gpus, has_bf16(hardware.device), gpu_mib, hardware.ram_mib, deepspeed)
+
+
+def join(hardware: Hardware, precision: str = "fp32") -> Accelerator:
+    """Join the other ranks. accelerate falls back silently, so what it set up is checked."""
     if hardware.world_size == 1:
         os.environ.pop("LOCAL_RANK", None)  # or a lone process would copy its gradients through DDP
     group = InitProcessGroupKwargs(timeout=_COLLECTIVE_TIMEOUT)
@@ -60,11 +61,7 @@ def start(hardware: Hardware, asked: Precision) -> tuple[Accelerator, Precision]
     active = (accelerator.num_processes, accelerator.device.type, accelerator.distributed_type)
     if active != wanted:
         raise EngineCrash(f"The job asks for {wanted}, but accelerate set up {active}. Unset ACCELERATE_*.")
-    return accelerator, precision
-
-
-def name(accelerator: Accelerator) -> str:
-    return "ddp" if accelerator.num_processes > 1 else "single"
+    return accelerator
 
 
 def device_name(accelerator: Accelerator) -> str:
@@ -75,3 +72,12 @@ def sum_over_ranks(accelerator: Accelerator, values: torch.Tensor) -> torch.Tens
     """Every rank must call this, and gets the same tensor, on the CPU."""
     total: torch.Tensor = accelerator.reduce(values.to(accelerator.device), "sum")
     return total.cpu()
+
+
+def peak_memory_mib(accelerator: Accelerator) -> int:
+    """Of the GPU, or else the process, that has used most. Every rank must call this."""
+    if accelerator.device.type == "cuda":
+        peak = torch.cuda.max_memory_reserved()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return int(max(gather_object([peak]))) // 2**20

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.tokens import read_tokens
+from prefect_finetune.engine.tokens import Tokens, append_arrays, chunks_of
 from prefect_finetune.spec.references import Objective
 
 Labels = NDArray[np.floating[Any]]
@@ -32,17 +32,28 @@ def has_label(labels: Labels) -> NDArray[np.bool_]:
     return known
 
 
-class Rows:
+def tokenise(file: Path, columns: list[str], tokenizer: Any, max_length: int, folder: Path) -> dict[str, int]:
+    """Write one split's tokens, a chunk at a time. Returns how many there are, and how many rows were cut."""
+    tokens = cut = 0
+    for texts in chunks_of(file, columns):
+        encoded = dict(tokenizer(*texts, truncation=True, max_length=max_length, return_attention_mask=False))
+        lengths = list(map(len, encoded["input_ids"]))
+        tokens += sum(lengths)
+        if full := [row for row, length in enumerate(lengths) if length == max_length]:
+            longer = tokenizer(
+                *([column[row] for row in full] for column in texts), truncation=True, max_length=max_length + 1
+            )
+            cut += sum(len(ids) > max_length for ids in longer["input_ids"])
+        append_arrays(folder, file.stem, encoded | {"lengths": [lengths]})
+    return {"tokens": tokens, "cut": cut}
+
+
+class Rows(Tokens):
     def __init__(self, dataset: Path, tokens: Path, split: str, objective: Objective, tokenizer: Any) -> None:
+        super().__init__(tokens, split)
         self.labels = read_labels(dataset, split, objective)
         self._padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
         self._pad_left = tokenizer.padding_side == "left"
-        # All rows end to end: row i is tokens[starts[i] : starts[i] + lengths[i]].
-        self.lengths, self._tokens = read_tokens(tokens, split)
-        self._starts = np.cumsum(self.lengths) - self.lengths
-
-    def __len__(self) -> int:
-        return len(self.lengths)
 
     def inputs(self, rows: Indices, device: torch.device) -> dict[str, torch.Tensor]:
         """The model's keyword arguments, each [rows, longest row]."""
@@ -52,7 +63,7 @@ class Rows:
         real = (positions >= 0) & (positions < lengths)
         sources = (self._starts[rows, None] + positions)[real]
         arrays = {"attention_mask": real.astype(np.int64)}
-        for name, tokens in self._tokens.items():
+        for name, tokens in self._arrays.items():
             arrays[name] = np.full(real.shape, self._padding.get(name, 0), dtype=np.int64)
             arrays[name][real] = tokens[sources]
         return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}

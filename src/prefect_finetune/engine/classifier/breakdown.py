@@ -8,8 +8,8 @@ import torch
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.objective import predictions, probabilities, row_losses
-from prefect_finetune.engine.rows import Labels, has_label
+from prefect_finetune.engine.classifier.objective import predictions, probabilities, row_losses
+from prefect_finetune.engine.classifier.rows import Labels, has_label
 from prefect_finetune.spec.references import Breakdown, ClassFigures, Mistake, Objective
 
 _MISTAKES = 20

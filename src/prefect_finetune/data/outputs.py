@@ -1,0 +1,104 @@
+"""Writing predictions where the user wants them, as JSON Lines, Parquet or CSV."""
+
+import base64
+import csv
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from prefect_finetune.data.locations import Access
+from prefect_finetune.data.reader.names import is_number
+from prefect_finetune.data.reader.table import as_cell
+from prefect_finetune.errors import InputError, StoreError, naming_full_disks
+from prefect_finetune.store.s3 import S3Backend
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _jsonable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value if value is None or isinstance(value, int | str) else as_cell(value)
+
+
+def _rows(source: Path) -> Iterator[dict[str, Any]]:
+    with pq.ParquetFile(source, pre_buffer=False, arrow_extensions_enabled=True) as file:
+        nested = [field.name for field in file.schema_arrow if isinstance(field.type, pa.JsonType)]
+        for batch in file.iter_batches(1024):
+            for row in batch.to_pylist():
+                yield _jsonable(row | {name: json.loads(row[name] or "null") for name in nested})
+
+
+def _write_lines(source: Path, file: Path) -> None:
+    with file.open("w", encoding="utf-8") as output:
+        output.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in _rows(source))
+
+
+def _inert(value: Any) -> str:
+    """A spreadsheet would run a cell that starts as a formula does."""
+    text = as_cell(value)
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky and not is_number(text) else text
+
+
+def _write_csv(source: Path, file: Path) -> None:
+    with file.open("w", encoding="utf-8", newline="") as output:
+        writer = csv.writer(output)
+        writer.writerow(map(_inert, pq.read_schema(source).names))
+        writer.writerows(map(_inert, row.values()) for row in _rows(source))
+
+
+_WRITERS: dict[str, Any] = {".jsonl": _write_lines, ".parquet": shutil.copyfile, ".csv": _write_csv}
+
+
+class Destination:
+    """Making one checks it, so that a mistake shows before the work is paid for."""
+
+    def __init__(self, name: str, data: str, access: Access) -> None:
+        self._access = access
+        if (suffix := PurePosixPath(name).suffix.lower()) not in _WRITERS:
+            raise InputError(f'output: "{name}" does not end in {", ".join(_WRITERS)}. Give a file of one such kind.')
+        self._write = _WRITERS[suffix]
+        self.place = self._resolved(name)
+        if self.place == self._resolved(data):
+            raise InputError(f'output: "{name}" is the input, which would be lost. Give another file.')
+        if name.startswith("s3://"):
+            bucket, _, self._key = name.removeprefix("s3://").partition("/")
+            self._bucket: S3Backend | None = S3Backend(f"s3://{bucket}", access.aws)
+            try:
+                self._bucket.versions(self._key)
+            except StoreError as error:
+                raise InputError(str(error).replace("Cannot use the store at", "output: cannot reach")) from None
+            return
+        self._bucket, path = None, Path(self.place)
+        parent = next(folder for folder in path.parents if folder.exists())
+        if "://" in name or path.is_dir() or not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise InputError(f'output: "{name}" cannot be written. Give a file in a writable folder, or an s3:// URI.')
+
+    def _resolved(self, name: str) -> str:
+        return name if "://" in name else str((self._access.base_folder / Path(name).expanduser()).resolve())
+
+    def write(self, predictions: Path) -> None:
+        """A file that is there already is replaced, once the new one is whole."""
+        folder = None if self._bucket else Path(self.place).parent
+        with naming_full_disks(self.place):
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as partial:
+                self._write(predictions, file := Path(partial, "output"))
+                if self._bucket:
+                    self._bucket.upload(file, self._key)
+                else:
+                    file.replace(self.place)

@@ -1,0 +1,120 @@
+"""Rows to predict: what the model reads of each, and all their columns as they came, to go into the output."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from prefect_finetune.data.columns import choose_columns
+from prefect_finetune.data.conversations import CHAT, conversation
+from prefect_finetune.data.gather import BATCH_ROWS, Gathered, account_of, checked_rows, stored_schema, write_rows
+from prefect_finetune.data.messages import ANSWER, require_layout
+from prefect_finetune.data.reader.records import Digits
+from prefect_finetune.data.reader.table import Table, Tally, as_cell, refusal
+from prefect_finetune.spec.reading import Reading
+from prefect_finetune.spec.references import INPUT_FILE, OWN_TASK, Objective, free_names
+
+_JSON = pa.json_(pa.large_string())
+_ARROW_TYPES = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {as_cell(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return json.loads(value) if isinstance(value, Digits) else as_cell(value) if isinstance(value, str) else value
+
+
+def _from_objects(tables: list[Table]) -> Iterator[Any]:
+    """A key with one kind of value becomes a column of that kind. Any other is kept as JSON."""
+
+    def objects() -> Iterator[dict[str, Any]]:
+        return (_plain(each) for table in tables if table.objects for each in table.objects())
+
+    kinds = defaultdict[str, set[type]](set)
+    for each in objects():
+        for key, value in each.items():
+            kinds[key].add(list if type(value) is int and abs(value) >= 2**63 else type(value))
+    schema = {}
+    for key, seen in kinds.items():
+        kind, *others = seen - {type(None)} or {str}
+        schema[key] = _JSON if others else _ARROW_TYPES.get(kind, _JSON)
+
+    def column(key: str, batch: list[dict[str, Any]]) -> Any:
+        values = [each.get(key) for each in batch]
+        if schema[key] == _JSON:
+            values = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
+        return pa.array(values, schema[key])
+
+    rows = objects()
+    while batch := list(islice(rows, BATCH_ROWS)):
+        yield pa.record_batch({key: column(key, batch) for key in schema})
+
+
+def _as_they_came(tables: list[Table]) -> Iterator[Any]:
+    if all(table.objects for table in tables):
+        yield from _from_objects(tables)
+        return
+    for table in tables:
+        names = free_names(table.columns, [])
+        for batch in table.batches() if table.batches else ():
+            columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
+            yield pa.record_batch(columns, names=names)
+        rows = iter(()) if table.batches else (cells[: len(names)] for _, cells in table.rows(Tally()))
+        while batch := list(islice(rows, BATCH_ROWS)):
+            yield pa.record_batch([pa.array(c, pa.large_string()) for c in zip(*batch, strict=True)], names=names)
+
+
+def _write_input(tables: list[Table], file: Path) -> None:
+    batches = _as_they_came(tables)
+    first = next(batches)
+    with pa.ipc.new_file(str(file), first.schema) as writer:
+        for batch in chain([first], batches):
+            if batch.schema != first.schema:
+                raise refusal(tables[0].name, "the files beside it have other columns. Give one file at a time.")
+            writer.write_batch(batch)
+
+
+def gather_unlabelled(tables: list[Table], options: Reading, chat: bool, scratch: Path) -> Gathered:
+    """No row is dropped for being empty, so the output lines up with the input."""
+    first, skipped, noted, sizes = tables[0], Tally(), Tally(), Counter[str]()
+
+    def columns(table: Table) -> list[int]:
+        return require_layout(table, options, False).prompt if chat else choose_columns(table, options, False).texts
+
+    def texts(table: Table) -> Iterator[list[str]]:
+        layout, chosen = require_layout(table, options, False) if chat else None, columns(table)
+        for row, cells in checked_rows(table, bool(options.text_columns), skipped, noted):
+            read = [cells[index].strip() for index in chosen]
+            if layout:
+                messages = conversation(table, layout, cells, row)
+                if messages and messages[-1]["role"] == ANSWER:
+                    noted.add("ended with an answer, which the model does not see", table.name, row)
+                    messages.pop()
+                filled = any(message["content"].strip() for message in messages[-1:])
+                read = [json.dumps(messages * filled, ensure_ascii=False)]
+            if empty := not any(read) or (chat and read == ["[]"]):
+                noted.add("had no text, and will get no prediction", table.name, row)
+            sizes["empty"] += empty
+            yield read
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        for read in chain.from_iterable(map(texts, tables)):
+            yield *read, None, sizes["test"]
+            sizes["test"] += 1
+
+    chosen = columns(first)
+    names = ["text", "text_pair"][: len(chosen)]
+    objective = CHAT if chat else Objective(task=OWN_TASK, text_columns=names, labels=None, metrics=[])
+    write_rows(scratch / "test.rows", stored_schema(objective), rows())
+    if sizes.pop("empty", 0) == sizes["test"]:
+        raise refusal(first.name, "none of its rows has a text. Check text_columns.")
+    _write_input(tables, scratch / INPUT_FILE)
+    decided = {"kind": "unlabelled", "text_columns": [first.columns[index] for index in chosen]}
+    account = account_of(first, decided, sizes, skipped, noted, [each for table in tables for each in table.warnings])
+    return Gathered(objective, {"test": scratch / "test.rows"}, account, [scratch / INPUT_FILE])

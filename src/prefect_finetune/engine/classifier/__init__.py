@@ -1,0 +1,1 @@
+"""Models that give a text a class, a set of classes or a number."""

@@ -1,0 +1,60 @@
+"""A classifier's prediction for every row, and its scores."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from prefect_finetune.engine.classifier.breakdown import break_down
+from prefect_finetune.engine.classifier.files import ClassifierFiles
+from prefect_finetune.engine.classifier.prediction import prediction_columns, require_finite
+from prefect_finetune.engine.classifier.rows import read_labels
+from prefect_finetune.engine.classifier.scoring import TaskMetric
+from prefect_finetune.engine.inputs import Inputs
+from prefect_finetune.engine.session import Session
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.spec.jobs import EvaluateJob
+from prefect_finetune.spec.references import BREAKDOWN_FILE, DatasetInfo
+
+
+def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Session, output: Path) -> dict[str, Any]:
+    assert isinstance(inputs.files, ClassifierFiles)
+    info = inputs.files.widened(job.dataset.info, job.scoring)
+    model = inputs.files.for_running(info, job.scoring, inputs.max_length, strategy)
+    total = sum(info.splits[name].rows for name in info.held_out)
+    advance, logits = session.counting(total), {}
+    for split in info.held_out:
+        logits[split] = require_finite(model.logits(strategy, inputs.rows(split, info), advance=advance), job.model)
+    advance(total)
+    return _write(output, inputs.dataset, info, logits) if strategy.accelerator.is_main_process else {}
+
+
+def _write(output: Path, dataset: Path, info: DatasetInfo, logits: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Write each split's predictions, and return the scores of those that have labels."""
+    metric = TaskMetric(info, output.parent)
+    metrics, baseline, breakdowns = {}, {}, {}
+    for split, values in logits.items():
+        pq.write_table(_table(dataset, split, info, values), output / "predictions" / f"{split}.parquet")
+        if info.splits[split].labelled:
+            labels = read_labels(dataset, split, info)
+            breakdowns[split] = break_down(dataset / f"{split}.parquet", info, values, labels).model_dump()
+            metrics[split] = metric.score(values, labels)
+            if "train" in info.splits:
+                baseline[split] = metric.baseline(read_labels(dataset, "train", info), labels)
+    (output / BREAKDOWN_FILE).write_text(json.dumps(breakdowns))
+    counts = {split: len(values) for split, values in logits.items()}
+    return {"metrics": metrics, "baseline": baseline, "predictions": counts}
+
+
+def _table(dataset: Path, split: str, info: DatasetInfo, logits: torch.Tensor) -> Any:
+    source = pq.read_table(dataset / f"{split}.parquet")
+    columns = {name: source[name] for name in ("idx", *info.text_columns, "label")}
+    if (names := info.labels) and info.multi_label:
+        labels = [row and [names[index] for index in row] for row in source["label"].to_pylist()]
+        columns["label"] = pa.array(labels, pa.list_(pa.string()))
+    elif names:
+        columns["label"] = pa.array(names).take(source["label"])
+    return pa.table(columns | prediction_columns(info, logits))

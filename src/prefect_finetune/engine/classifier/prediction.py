@@ -1,0 +1,55 @@
+"""A classifier's outputs as columns: the label, and each class's probability."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.classifier.files import ClassifierFiles
+from prefect_finetune.engine.classifier.objective import predictions, probabilities
+from prefect_finetune.engine.inputs import Inputs
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.tokens import chunks_of
+from prefect_finetune.errors import NonFiniteLoss
+from prefect_finetune.spec.jobs import PredictJob
+from prefect_finetune.spec.parameters import Scoring
+from prefect_finetune.spec.references import ModelSource, Objective
+
+
+def require_finite(logits: torch.Tensor, model: ModelSource) -> torch.Tensor:
+    if not logits.isfinite().all():
+        raise NonFiniteLoss(f'"{model.name}" gives NaN or infinite outputs. Set precision=fp32, or train it again.')
+    return logits
+
+
+def prediction_columns(objective: Objective, logits: torch.Tensor) -> dict[str, Any]:
+    guesses = predictions(objective, logits).numpy()
+    if (names := objective.labels) is None:
+        return {"prediction": guesses}
+    if objective.multi_label:
+        chosen = pa.array([[names[index] for index in row.nonzero()[0]] for row in guesses], pa.list_(pa.string()))
+    else:
+        chosen = pa.array(names).take(guesses)
+    chances = probabilities(objective, logits).numpy()
+    return {"prediction": chosen} | {f"p({name})": chances[:, index] for index, name in enumerate(names)}
+
+
+class Labeller:
+    shard_rows = 4096
+    outputs_per_row = 1
+
+    def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy) -> None:
+        assert isinstance(inputs.files, ClassifierFiles)
+        info = job.dataset.info
+        self._source, self._strategy, self._rows = job.model, strategy, inputs.rows("test")
+        self._model = inputs.files.for_running(inputs.files.own_objective(info), Scoring(), inputs.max_length, strategy)
+        chunks = chunks_of(inputs.dataset / "test.parquet", info.text_columns)
+        self._empty = np.fromiter((not any(row) for texts in chunks for row in zip(*texts, strict=True)), dtype=bool)
+
+    def __call__(self, rows: Indices) -> Any:
+        logits = require_finite(self._model.logits(self._strategy, self._rows, rows), self._source)
+        # A row without text keeps its place, and gets no prediction.
+        places = pa.array(np.arange(len(rows)), mask=self._empty[rows])
+        return pa.table(prediction_columns(self._model.objective, logits)).take(places)

@@ -1,0 +1,186 @@
+"""A model's folder. Opening it reads the configuration and the tokenizer, and no weights."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, ClassVar, Generic
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers.initialization import no_init_weights
+
+from prefect_finetune.engine import lora
+from prefect_finetune.engine.model import Model, R
+from prefect_finetune.engine.networks import Loading, head_of, is_within
+from prefect_finetune.engine.session import Session
+from prefect_finetune.errors import InputError
+from prefect_finetune.keys import digest
+from prefect_finetune.spec.jobs import CheckJob
+from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.references import DatasetInfo, ModelSource
+
+# transformers marks "no limit" with a huge number.
+_NO_LIMIT = 1_000_000
+
+
+class ModelFiles(ABC, Generic[R]):
+    auto_class: ClassVar[Any]
+    peft_task: ClassVar[str]
+    purpose: ClassVar[str]
+
+    def __init__(self, source: ModelSource, folder: Path, base: Path | None = None) -> None:
+        """`base` is the folder of an adapter's base model."""
+        self.source = source
+        self.folder = folder
+        self._weights = base or folder
+        self._trust: dict[str, Any] = {"trust_remote_code": source.trust_remote_code}
+        with self._explained():
+            configured = folder if (folder / "config.json").exists() else self._weights
+            self.config = AutoConfig.from_pretrained(configured, **self._trust)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, **self._trust)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
+            raise self._refusal("has no tokenizer files. Save its tokenizer beside it.")
+        if self.tokenizer.pad_token is None:
+            if self.tokenizer.eos_token is None:
+                raise self._refusal("has neither a padding nor an end token. Add one to its tokenizer.")
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(f'model: "{self.source.name}" {problem}')
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UnpicklingError as error:
+            raise self._refusal(
+                "cannot be loaded: its weights are a pickle that holds more than tensors. Use a safetensors copy."
+            ) from error
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                raise self._refusal(
+                    "needs its own Python code, which is not run by default. "
+                    "Read that code, then set trust_remote_code=true."
+                ) from error
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise self._refusal(
+                f"cannot be loaded as {self.purpose}: {cause}. Check its files or choose another."
+            ) from error
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The network without weights, which also proves that it can be built."""
+        with self._explained(), torch.device("meta"):
+            return self.auto_class.from_config(self.config, **self._trust)
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that the network can read."""
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or -1
+        positions = getattr(getattr(self.skeleton.base_model, "embeddings", None), "position_embeddings", None)
+        reserved = getattr(positions, "padding_idx", None)  # RoBERTa's positions start after its padding index
+        return int(limit if limit > 0 else _NO_LIMIT) - (0 if reserved is None else int(reserved) + 1)
+
+    def length(self, asked: int | None, info: DatasetInfo) -> int:
+        """The row length to use."""
+        if asked is not None and asked > self.limit:
+            raise InputError(f'max_length: "{self.source.name}" reads at most {self.limit} tokens. Lower it.')
+        return asked or int(min(self.limit, self.tokenizer.model_max_length))
+
+    @property
+    def identity(self) -> str:
+        """Of the tokenizer: the same for a base model and those trained from it, whose files differ in small ways."""
+        tokenizer = self.tokenizer
+        if not tokenizer.is_fast:
+            return self.source.version
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        settings = [tokenizer.truncation_side, tokenizer.model_input_names, tokenizer.split_special_tokens]
+        return digest([type(tokenizer).__name__, rules, settings])
+
+    @abstractmethod
+    def tokenise(self, file: Path, info: DatasetInfo, max_length: int, folder: Path) -> dict[str, int]:
+        """Write the tokens of one split's file, and return their counts."""
+
+    @abstractmethod
+    def rows(self, dataset: Path, tokens: Path, split: str, info: DatasetInfo) -> R: ...
+
+    def require_fit(self, job: CheckJob) -> None:
+        """Refuse a job that this model cannot do."""
+
+    @abstractmethod
+    def for_training(self, info: DatasetInfo, recipe: Recipe, rows: R, loading: Loading, session: Session) -> Model[R]:
+        """`rows` are the training rows."""
+
+    @abstractmethod
+    def trained_head(self, network: Any) -> list[str]:
+        """The modules that are trained whole, and stored, beside an adapter."""
+
+    def set_dropout(self, rate: float | None) -> None:
+        for name, value in self.config.to_dict().items() if rate is not None else ():
+            if ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float):
+                setattr(self.config, name, rate)
+
+    def _network(self, loading: Loading) -> tuple[Any, list[str]]:
+        """The network, and the names of the weights that its files did not supply."""
+        if loading.hollow:
+            with no_init_weights():
+                network = self.auto_class.from_config(self.config, dtype=loading.dtype, **self._trust)
+            network.tie_weights()
+            return network, []
+        options: dict[str, Any] = {"device_map": {"": loading.device}} if loading.device else {}
+        if loading.quantized:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=loading.dtype,
+                llm_int8_skip_modules=head_of(self.skeleton),
+            )
+        with self._explained():
+            network, report = self.auto_class.from_pretrained(
+                self._weights,
+                config=self.config,
+                dtype=loading.dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                weights_only=True,
+                **options,
+                **self._trust,
+            )
+        for layer in network.modules():
+            if hasattr(layer, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it for inference, for good
+                layer.support_avx512bf16_for_cpu = False
+        return network, sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+
+    def _require(self, missing: list[str]) -> None:
+        if missing:
+            raise self._refusal(
+                f"lacks {len(missing)} of its weights, such as {missing[0]}. "
+                "Check that its config.json belongs to its weights."
+            )
+
+    def _new_adapter(self, network: Any, recipe: Recipe) -> Any:
+        return lora.attach(network, recipe, self.peft_task, self.trained_head(network)) if recipe.lora_rank else None
+
+    def stored_network(self, loading: Loading, dequantize: bool = False) -> tuple[Any, Any]:
+        """The network as it was stored, and its adapter if it has one."""
+        network, missing = self._network(loading)
+        if dequantize and loading.quantized:
+            network = network.dequantize(dtype=loading.dtype)
+        supplied = self.trained_head(network) if self.source.adapter else []
+        self._require([name for name in missing if not is_within(name, supplied)])
+        return network, lora.load(network, self.folder) if self.source.adapter else None
+
+    def rebuilt(self, model: Model[R], recipe: Recipe, weights: dict[str, torch.Tensor]) -> Model[R]:
+        """A plain copy of a sharded model, good only for export: it has the trained weights and no others."""
+        network, _ = self._network(Loading(hollow=True))
+        adapter = self._new_adapter(network, recipe)
+        for name, tensor in (*network.named_parameters(), *network.named_buffers()):
+            tensor.data = weights.get(name, tensor.data)
+        return replace(model, network=network, adapter=adapter)

@@ -1,0 +1,1 @@
+"""Causal language models that answer a conversation."""

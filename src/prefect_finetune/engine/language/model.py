@@ -1,0 +1,90 @@
+"""A language model's objective: the cross-entropy of answer tokens, each with the same weight."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.language import packing
+from prefect_finetune.engine.language.rows import Conversations
+from prefect_finetune.engine.model import Model
+from prefect_finetune.engine.session import Session
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import sum_over_ranks
+from prefect_finetune.spec.references import Figures, ModelSource
+
+_WINDOW_ROWS = 1024
+_LARGEST_EXPONENT = 700
+
+
+def loss_figures(rows: int, tokens: int, summed_loss: float) -> Figures:
+    loss = summed_loss / tokens
+    return {"rows": rows, "tokens": tokens, "loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+
+
+@dataclass(kw_only=True)
+class LanguageModel(Model[Conversations]):
+    generation_config: Any
+    """Its end tokens include the one that closes an answer."""
+    limit: int
+
+    def settle(self, strategy: Strategy, rows: list[Conversations], session: Session) -> None:
+        longest = max(int(split.lengths.max()) for split in rows)
+        obstacle = packing.start_packing(self.network, strategy, longest)
+        self.padded = obstacle is not None
+        if obstacle:
+            session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
+
+    def unpack(self) -> None:
+        if not self.padded:
+            self.network.set_attn_implementation(packing.STOCK)
+            self.padded = True
+
+    def targets(self, rows: Conversations, batch: Indices) -> int:
+        return int(rows.answer_tokens(batch).sum())
+
+    def _token_losses(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
+        ids = [rows.row(index) for index in batch]
+        answers = np.flatnonzero(np.concatenate([rows.row(index, "answers") for index in batch]))
+        truth = torch.from_numpy(np.concatenate(ids, dtype=np.int64)[answers]).to(device)
+        forward = packing.padded_logits if self.padded else packing.packed_logits
+        logits = forward(module, ids, torch.from_numpy(answers - 1).to(device))
+        return functional.cross_entropy(logits.float(), truth, reduction="none")
+
+    def loss(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
+        return self._token_losses(module, rows, batch, device).sum()
+
+    @torch.no_grad()
+    def row_losses(
+        self, strategy: Strategy, rows: Conversations, advance: Callable[[int], None] | None = None
+    ) -> Iterator[tuple[Indices, Indices, torch.Tensor]]:
+        """A few rows at a time: their indices, answer tokens and summed losses, the same on every rank."""
+        self.network.eval()
+        for start in range(0, len(rows), _WINDOW_ROWS):
+            window = np.arange(start, min(start + _WINDOW_ROWS, len(rows)))
+            tokens, sums = rows.answer_tokens(window), torch.zeros(len(window), dtype=torch.float64)
+            for batch, counts in strategy.share_of(window, rows.lengths, self.padded):
+                with strategy.autocast():
+                    losses = self._token_losses(self.network, rows, batch, strategy.device)
+                if counts:
+                    owners = torch.from_numpy((batch - start).repeat(tokens[batch - start]))
+                    sums.index_add_(0, owners, losses.cpu().double())
+                if advance:
+                    advance(len(batch) * strategy.accelerator.num_processes)
+            yield window, tokens, sum_over_ranks(strategy.accelerator, sums)
+
+    def score(self, strategy: Strategy, rows: Conversations, folder: Path) -> Figures | None:
+        windows = [(int(tokens.sum()), float(sums.sum())) for _, tokens, sums in self.row_losses(strategy, rows)]
+        tokens, summed = (sum(column) for column in zip(*windows, strict=True))
+        return loss_figures(len(rows), tokens, summed) if math.isfinite(summed) else None
+
+    def export(self, folder: Path, base: ModelSource) -> None:
+        self.network.generation_config = self.generation_config
+        super().export(folder, base)
+        self.generation_config.save_pretrained(folder)

@@ -1,0 +1,20 @@
+"""How the ranks share a network. Each strategy has a file, and nothing outside this package asks which is active."""
+
+from accelerate import Accelerator
+
+from prefect_finetune.engine.strategy.replicated import Strategy
+from prefect_finetune.spec.plans import Layout
+
+__all__ = ["Strategy", "strategy_for"]
+
+
+def strategy_for(accelerator: Accelerator, layout: Layout) -> Strategy:
+    if layout.strategy == "fsdp":
+        from prefect_finetune.engine.strategy.fsdp import Fsdp
+
+        return Fsdp(accelerator, layout)
+    if layout.strategy.startswith("zero"):
+        from prefect_finetune.engine.strategy.zero import Zero
+
+        return Zero(accelerator, layout)
+    return Strategy(accelerator, layout)

@@ -1,0 +1,167 @@
+"""The contract of every strategy, and its simplest form: each rank has the whole network (DDP)."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
+
+from prefect_finetune.engine.batches import Indices, deal
+from prefect_finetune.engine.networks import Loading
+from prefect_finetune.errors import EngineCrash, InputError
+from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.plans import Layout
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+WEIGHT = ""
+"""The part of a parameter's state that is the parameter itself. The others have AdamW's names."""
+
+
+class Strategy:
+    """Every rank must call each method, in the same order."""
+
+    sharded = False
+
+    network: Any
+    module: Any
+    """The network as training calls it."""
+    parameters: dict[str, Any]
+    """Those that are trained, under the names that they have in the plain network."""
+
+    def __init__(self, accelerator: Accelerator, layout: Layout) -> None:
+        self.accelerator = accelerator
+        self.layout = layout
+        self.device: torch.device = accelerator.device
+        self.dtype = DTYPES[layout.precision]
+
+    def loading(self, frozen: bool, quantized: bool) -> Loading:
+        """Weights that are trained stay in fp32. In a sharded run the first rank alone reads them."""
+        return Loading(
+            dtype=self.dtype if frozen else torch.float32,
+            device=None if self.sharded else self.device,
+            hollow=self.sharded and not self.accelerator.is_main_process,
+            quantized=quantized,
+        )
+
+    def place(self, network: Any) -> None:
+        """Make a network ready to run."""
+        self.network = self.module = network if getattr(network, "is_quantized", False) else network.to(self.device)
+
+    def prepare(self, network: Any, recipe: Recipe) -> None:
+        """Make a network ready to train."""
+        self._recipe = recipe
+        if self.layout.gradient_checkpointing:
+            if not network.supports_gradient_checkpointing:
+                raise InputError("gradient_checkpointing: this model has none. Set it to false.")
+            network.activation_checkpointing_enable({"use_reentrant": False})
+        self.place(network)
+        self.parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        self._wrap()
+
+    def _wrap(self) -> None:
+        self._adamw = self._new_optimizer()
+        # Neither a loader nor a scheduler is prepared: accelerate would repeat rows and step once per rank.
+        self.module, self._optimizer = self.accelerator.prepare(self.network, self._adamw)
+        wrapped = isinstance(self.module, torch.nn.parallel.DistributedDataParallel)
+        self._require_active(wrapped == (self.layout.strategy == "ddp"))
+
+    def _require_active(self, active: bool) -> None:
+        if not active:
+            raise EngineCrash(f"The job asks for {self.layout.strategy}, and that is not what was set up.")
+
+    def _new_optimizer(self) -> torch.optim.AdamW:
+        def group(matrices: bool) -> dict[str, Any]:
+            members = [p for p in self.parameters.values() if (len(getattr(p, "ds_shape", p.shape)) > 1) == matrices]
+            return {"params": members, "weight_decay": self._recipe.weight_decay * matrices}
+
+        groups = [each for each in (group(True), group(False)) if each["params"]]
+        return torch.optim.AdamW(groups, lr=self._recipe.lr, fused=True)
+
+    def _align(self, network: Any) -> None:
+        """Before a hollow network is filled: it must match the first rank's, whose buffers it gets."""
+        own = [(name, value.shape, value.dtype) for name, value in network.named_parameters()]
+        if broadcast_object_list([own])[0] != own:
+            raise InputError("strategy: this model's weights differ from what its config.json builds. Use ddp.")
+        for buffer in network.buffers():
+            self._share(buffer)
+
+    def _share(self, tensor: torch.Tensor) -> None:
+        """Move to the device, with the first rank's values."""
+        tensor.data = tensor.data.to(self.device).contiguous()
+        if self.accelerator.num_processes > 1:
+            torch.distributed.broadcast(tensor.data, 0)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
+
+    def share_of(
+        self, rows: Indices, lengths: Indices, padded: bool, training: bool = False
+    ) -> list[tuple[Indices, bool]]:
+        """This rank's micro-batches, and whether each counts.
+
+        Where ranks exchange gradients or weights, they must make the same number of calls, so fillers are added.
+        """
+        hands = deal(rows, lengths, self.accelerator.num_processes, self.layout.micro_batch_tokens, padded)
+        own = [(micro_batch, True) for micro_batch in hands[self.accelerator.process_index]]
+        missing = max(map(len, hands)) - len(own) if training or self.layout.splits_weights else 0
+        return own + [(rows[[lengths[rows].argmin()]], False) for _ in range(missing)]
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Around one micro-batch's forward and backward pass."""
+        return nullcontext() if last else self.accelerator.no_sync(self.module)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        # Every strategy averages over the ranks, and a sum is wanted.
+        self.accelerator.backward(loss * self.accelerator.num_processes)
+
+    def _clip(self, limit: float) -> float:
+        return float(self.accelerator.clip_grad_norm_(self.parameters.values(), limit))
+
+    def update(self, lr: float, loss: float) -> tuple[float, bool]:
+        """Clip and step. Returns the gradient's norm, and whether the step was sound."""
+        grad_norm, scaled = self._clip(self._recipe.max_grad_norm or math.inf), self.dtype == torch.float16
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        # In fp16 an overflowing gradient is routine: the scaler skips that step and lowers its scale.
+        sound = math.isfinite(loss) and (scaled or math.isfinite(grad_norm))
+        if sound or scaled:
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return grad_norm, sound
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The trained weights, whole and in fp32, one at a time."""
+        return ((name, self._whole(parameter.detach())) for name, parameter in self.parameters.items())
+
+    def moments(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """AdamW's state: (parameter, part, whole tensor)."""
+        for name, parameter in self.parameters.items():
+            for part, value in self._adamw.state.get(parameter, {}).items():
+                yield name, part, self._whole(value)
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def _own_part(self, whole: torch.Tensor, parameter: Any) -> torch.Tensor:
+        return whole.to(self.device, copy=True)
+
+    @torch.no_grad()
+    def restore(self, name: str, part: str, whole: torch.Tensor) -> None:
+        """Take back one tensor of `weights` or `moments`, from any strategy and number of ranks."""
+        parameter = self.parameters[name]
+        value = whole.to(self.device, copy=True) if part == "step" else self._own_part(whole, parameter)
+        if part == WEIGHT:
+            parameter.copy_(value)
+        else:
+            self._adamw.state[parameter][part] = value
+
+    def loss_scale(self) -> dict[str, Any] | None:
+        scaler = self.accelerator.scaler
+        return scaler.state_dict() if scaler else None
+
+    def restore_loss_scale(self, saved: dict[str, Any]) -> None:
+        if scaler := self.accelerator.scaler:
+            scaler.load_state_dict(scaler.state_dict() | saved)

@@ -1,0 +1,149 @@
+"""DeepSpeed: ZeRO-2 splits gradients and the optimizer between ranks, and ZeRO-3 the weights too."""
+
+import logging
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils
+
+from prefect_finetune.engine.networks import Loading
+from prefect_finetune.engine.strategy.replicated import WEIGHT, Strategy
+from prefect_finetune.sizing.memory import ZERO_BUCKET
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Zero(Strategy):
+    sharded = True
+
+    @property
+    def _stage(self) -> int:
+        return 3 if self.layout.splits_weights else 2
+
+    def loading(self, frozen: bool, quantized: bool) -> Loading:
+        # DeepSpeed makes its fp32 weights from those that it computes with.
+        return replace(super().loading(frozen, quantized), dtype=self.dtype)
+
+    def _settings(self, network: Any) -> dict[str, Any]:
+        bucket = min(
+            ZERO_BUCKET, sum(getattr(p, "ds_numel", p.numel()) for p in network.parameters() if p.requires_grad)
+        )
+        zero: dict[str, Any] = {"stage": self._stage, "reduce_bucket_size": bucket}
+        if self._stage == 3:
+            sizes = ("sub_group_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters")
+            zero |= dict.fromkeys(sizes, ZERO_BUCKET) | {"stage3_max_reuse_distance": 0}
+        else:
+            zero["allgather_bucket_size"] = ZERO_BUCKET
+        if self.layout.offload != "none":
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.device.type == "cuda"}
+        return {
+            # The loop decides when a step ends, so these two are only there to be valid.
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_accumulation_steps": 1,
+            "gradient_clipping": self._recipe.max_grad_norm,  # left out, it is 1
+            "bf16": {"enabled": self.dtype == torch.bfloat16, "check_grad_overflow": True},
+            "fp16": {"enabled": self.dtype == torch.float16, "hysteresis": 1},
+            "zero_optimization": zero,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    def place(self, network: Any) -> None:
+        # With torch's own fused AdamW no operator of DeepSpeed's is needed, and so no compiler.
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        os.environ.setdefault("LOCAL_RANK", "0")
+        deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+        for parameter in network.parameters():
+            parameter.data = parameter.data.to(self.dtype)
+        self._align(network)
+        if self._stage == 3:
+            # It sends and splits one weight at a time.
+            deepspeed.zero.Init(module=network, config_dict_or_path=self._settings(network), dtype=self.dtype)
+        self.network = self.module = network
+
+    def _wrap(self) -> None:
+        self._adamw, buffers = self._new_optimizer(), {name: b.clone() for name, b in self.network.named_buffers()}
+        self.module, self._optimizer, _, _ = deepspeed.initialize(
+            model=self.network, optimizer=self._adamw, config=self._settings(self.network)
+        )
+        for name, buffer in self.network.named_buffers():  # rotary frequencies do not survive a cast to 16 bits
+            buffer.data = buffers[name]
+        self._start_moments()
+        active = (self.module.zero_optimization_stage(), self.module.world_size, self.module.zero_cpu_offload())
+        self._require_active(active == (self._stage, self.accelerator.num_processes, self.layout.offload != "none"))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        self.module.set_gradient_accumulation_boundary(last)
+        return nullcontext()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.module.backward(loss * self.accelerator.num_processes)
+
+    def update(self, lr: float, loss: float) -> tuple[float, bool]:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self.module.step()  # it clips, and skips a step whose gradient is not finite
+        skipped = bool(self._optimizer.overflow)
+        grad_norm = math.inf if skipped else float(self.module.get_global_grad_norm())
+        return grad_norm, math.isfinite(loss) and (self.dtype == torch.float16 or not skipped)
+
+    def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, utils.safe_get_full_fp32_param(parameter)) for name, parameter in self.parameters.items())
+
+    def moments(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        step = next(iter(self._adamw.state.values()))["step"]
+        for name, parameter in self.parameters.items():
+            yield name, "step", step
+            for part in _MOMENTS:
+                yield name, part, utils.safe_get_full_optimizer_state(parameter, part)
+
+    def _start_moments(self) -> None:
+        """AdamW would make them in its first step. ZeRO-2 then finds those of the first group only."""
+        zero = self._optimizer
+        for flat in zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups:
+            moments = {part: torch.zeros_like(flat) for part in _MOMENTS}
+            self._adamw.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
+        if self._stage == 2:
+            zero._lazy_init_hp_params_optimizer_state()
+
+    @torch.no_grad()
+    def restore(self, name: str, part: str, whole: torch.Tensor) -> None:
+        parameter = self.parameters[name]
+        if part == "step":
+            for state in self._adamw.state.values():
+                state["step"].copy_(whole)
+            return
+        value, working = whole, parameter
+        set_weight, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self._stage == 3:
+            # Its setters of whole tensors fail where the ranks do not divide the size.
+            working, set_weight, set_moment = (
+                parameter.ds_tensor,
+                utils.safe_set_local_fp32_param,
+                utils.safe_set_local_optimizer_state,
+            )
+            size = working.numel()
+            value = whole.flatten()[size * self.accelerator.process_index :][:size]
+            value = torch.nn.functional.pad(value, (0, size - len(value)))
+        if part == WEIGHT:
+            working.data.copy_(value)
+            set_weight(parameter, value)
+        else:
+            set_moment(parameter, value, part)
+
+    def loss_scale(self) -> dict[str, Any] | None:
+        return {"scale": self._optimizer.loss_scaler.cur_scale} if self.dtype == torch.float16 else None
+
+    def restore_loss_scale(self, saved: dict[str, Any]) -> None:
+        if self.dtype == torch.float16:
+            self._optimizer.loss_scaler.cur_scale = saved["scale"]

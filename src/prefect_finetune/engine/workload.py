@@ -1,0 +1,78 @@
+"""The sizes of a job, from the network's skeleton and the rows' lengths."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prefect_finetune.engine import lora
+from prefect_finetune.engine.files import ModelFiles
+from prefect_finetune.engine.networks import layers_of, linear_layers
+from prefect_finetune.engine.tokens import Tokens
+from prefect_finetune.errors import InputError
+from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.references import DatasetInfo, Shape, Workload
+
+COUNTS_FILE = "counts.json"
+_ATTENTION_DROPOUT = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")
+
+
+def _count(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _shape(files: ModelFiles[Any], chat: bool, recipe: Recipe | None) -> Shape:
+    network, config = files.skeleton, files.config.get_text_config()
+    layers, linear = layers_of(network) or [network], linear_layers(network).values()
+    adapted = lora.adapted_sizes(network, recipe.lora_targets if recipe else None)
+    vocabulary, hidden = network.get_input_embeddings().weight.shape
+    heads = getattr(config, "num_attention_heads", 0)
+    cache = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or hidden // max(heads, 1)
+    )
+    # A mixture's experts are one tensor of [experts, inputs, outputs], and a token visits a few of them.
+    experts = sum(sum(value.shape[1:]) for value in network.parameters() if value.ndim == 3)
+    dropout = recipe and recipe.dropout
+    if dropout is None:
+        dropout = any(getattr(config, name, 0) for name in _ATTENTION_DROPOUT)
+    return Shape(
+        layers=len(layers),
+        hidden=hidden,
+        vocabulary=vocabulary * chat,
+        layer_parameters=sum(map(_count, layers)) // len(layers),
+        linear_parameters=sum(inputs * outputs for inputs, outputs in linear),
+        head_parameters=sum(_count(network.get_submodule(name)) for name in files.trained_head(network)),
+        largest_tensor=max(value.numel() for value in network.parameters()),
+        activations=sum(map(sum, linear)) + experts * getattr(config, "num_experts_per_tok", 0),
+        cache=2 * cache * len(layers) * chat,
+        dropout_heads=heads * len(layers) * bool(dropout),
+        adapted_inputs=sum(inputs for inputs, _ in adapted),
+        adapted_outputs=sum(outputs for _, outputs in adapted),
+    )
+
+
+def measure(
+    files: ModelFiles[Any], info: DatasetInfo, tokens: Path, max_length: int, recipe: Recipe | None
+) -> Workload:
+    counts = json.loads((tokens / COUNTS_FILE).read_bytes())
+    left_out = {split: count["left_out"] for split, count in counts.items() if count.get("left_out")}
+    for split in info.splits if recipe else info.held_out:
+        if left_out.get(split) == info.splits[split].rows:
+            raise InputError(
+                f"max_length: {max_length:,} tokens leave no room for an answer in any of the {left_out[split]:,} "
+                f"rows of {split}. Raise it, or shorten the prompts."
+            )
+    lengths = np.concatenate([Tokens(tokens, split).lengths for split in info.splits])
+    return Workload(
+        parameters=files.skeleton.num_parameters(),
+        active_parameters=files.skeleton.num_parameters(exclude_embeddings=True),
+        tokens_per_row=round(float(lengths.mean()), 1),
+        max_length=max_length,
+        cut={split: count["cut"] for split, count in counts.items()},
+        left_out=left_out,
+        longest_row=max(1, int(lengths.max())),
+        row_deviation=round(float(lengths.std()), 1),
+        answer_share=round(sum(c.get("answer_tokens", 0) for c in counts.values()) / max(1, int(lengths.sum())), 3),
+        shape=_shape(files, info.is_chat, recipe),
+    )

@@ -1,0 +1,1 @@
+"""How much memory a job needs, and how to fit it onto a machine. Plans and the engine share these answers."""

@@ -1,0 +1,132 @@
+"""The peak memory of a job in one layout, from the model's dimensions and the rows' lengths."""
+
+import math
+from dataclasses import dataclass
+
+from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.plans import Layout, Memory
+from prefect_finetune.spec.references import Shape, Workload
+
+ZERO_BUCKET = 50_000_000
+"""The most values that DeepSpeed gathers, reduces or steps at once."""
+
+_MIB = 2**20
+_PROCESS = 520 * _MIB
+_CUDA_CONTEXT = 1024 * _MIB
+_CUDA_PROCESS = 2048 * _MIB
+_NF4_BYTES = 0.52
+# Norms, rotations and activation functions keep more than what enters and leaves the linear layers.
+_KEPT = 1.15
+
+
+@dataclass(frozen=True)
+class Machine:
+    ranks: int
+    on_gpus: bool
+    bf16: bool
+    gpu_mib: int | None = None
+    ram_mib: int | None = None
+    deepspeed: bool = True
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A job. Without a recipe it only runs the model."""
+
+    workload: Workload
+    recipe: Recipe | None = None
+    precision: str = "auto"
+    quantized: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        assert self.workload.shape
+        return self.workload.shape
+
+    @property
+    def trained(self) -> int:
+        if not self.recipe or not self.recipe.lora_rank:
+            return self.workload.parameters if self.recipe else 0
+        shape = self.shape
+        return self.recipe.lora_rank * (shape.adapted_inputs + shape.adapted_outputs) + shape.head_parameters
+
+    def tokens(self, budget: int, ranks: int) -> int:
+        """In the largest micro-batch that is likely to occur."""
+        workload = self.workload
+        if not self.recipe:
+            return max(budget, workload.longest_row)
+        rows = math.ceil(self.recipe.batch_size / ranks)
+        most = rows * workload.longest_row
+        if self.shape.vocabulary:  # a language model's rows are not padded
+            likely = rows * workload.tokens_per_row + 3 * math.sqrt(rows) * workload.row_deviation
+            most = min(most, round(likely))
+        return max(min(budget, most), workload.longest_row)
+
+
+def _weights(demand: Demand, width: int) -> float:
+    """Those that are not trained."""
+    if demand.trained == demand.workload.parameters:
+        return 0
+    packed = demand.shape.linear_parameters * demand.quantized
+    return packed * _NF4_BYTES + (demand.workload.parameters - packed) * width
+
+
+def _states(demand: Demand, layout: Layout, ranks: int, width: int) -> tuple[dict[str, float], float]:
+    """Bytes that do not depend on the rows: on the device by part, and offloaded from it."""
+    shape, trained, frozen = demand.shape, demand.trained, _weights(demand, width)
+    outside_layers = demand.workload.parameters - shape.layers * shape.layer_parameters
+    gathered = outside_layers + 2 * shape.layer_parameters
+    if layout.strategy in ("single", "ddp"):
+        copies = trained * width * (width < 4)  # autocast's
+        return {"weights": frozen + 4 * trained + copies, "gradients": 4 * trained, "optimizer": 8 * trained}, 0
+    if layout.strategy == "fsdp":
+        return {
+            "weights": (frozen + 4 * trained) / ranks,
+            "gradients": 4 * trained / ranks,
+            "optimizer": 8 * trained / ranks,
+            "buffers": gathered * width + min(trained, gathered) * (width + 4),
+        }, 0
+    # DeepSpeed computes with one copy of the weights, and the optimizer has another in fp32.
+    bucket = max(min(ZERO_BUCKET, trained), shape.largest_tensor * (not frozen))
+    parts = {
+        "weights": (frozen + width * trained) / (ranks if layout.splits_weights else 1),
+        "buffers": bucket * (2 * width + 4) + gathered * width * layout.splits_weights,
+    }
+    if layout.offload != "none":
+        return parts, (16 + width) * trained / ranks
+    gradients = width if layout.splits_weights else width + 4 * (width < 4)
+    return parts | {"gradients": gradients * trained / ranks, "optimizer": 12 * trained / ranks}, 0
+
+
+def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -> dict[str, float]:
+    shape, recipe = demand.shape, demand.recipe
+    tokens = demand.tokens(layout.micro_batch_tokens, machine.ranks)
+    # A CPU has no fused attention with dropout, so it keeps the weights, their mask and their product.
+    attention = 0 if machine.on_gpus or not recipe else 12 * shape.dropout_heads * demand.workload.longest_row
+    per_token = _KEPT * shape.activations * width + attention
+    if recipe and recipe.lora_dropout:
+        per_token += shape.adapted_inputs * 2 * width
+    if not recipe:
+        per_token = per_token / shape.layers + shape.cache * width
+    elif layout.gradient_checkpointing:
+        per_token = 2 * per_token / shape.layers + 4 * shape.hidden * shape.layers
+    # The fullest micro-batch has more answer tokens than the average one.
+    answers = tokens * min(1, 1.25 * demand.workload.answer_share)
+    return {"activations": tokens * per_token, "logits": answers * shape.vocabulary * (12 if recipe else 8 + width % 4)}
+
+
+def estimate(demand: Demand, layout: Layout, machine: Machine) -> Memory:
+    width = 4 if layout.precision == "fp32" else 2
+    parts, offloaded = _states(demand, layout, machine.ranks, width)
+    parts |= _activations(demand, layout, machine, width)
+    # The first rank reads the whole model before it is split, and gathers it for the export.
+    whole = (_weights(demand, width) + 4 * demand.trained) * (layout.strategy not in ("single", "ddp"))
+    if machine.on_gpus:
+        parts["runtime"] = _CUDA_CONTEXT
+        ram = machine.ranks * (_CUDA_PROCESS + offloaded) + whole
+    else:
+        parts |= {"offloaded": offloaded, "runtime": _PROCESS}
+        passing = parts["activations"] + parts["logits"]
+        ram = machine.ranks * (sum(parts.values()) - passing) + max(machine.ranks * passing, whole)
+    rounded = {name: math.ceil(size / _MIB) for name, size in parts.items() if size}
+    return Memory(parts=rounded, total_mib=sum(rounded.values()), ram_mib=math.ceil(ram / _MIB))

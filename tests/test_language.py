@@ -1,0 +1,205 @@
+"""Training and scoring a language model: every answer token counts once, however rows are batched."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prefect_finetune.engine.batches import deal
+from prefect_finetune.engine.language import packing
+from prefect_finetune.engine.language.rouge import rouge_l
+from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.spec.jobs import Progress
+from prefect_finetune.store.checkpoints import Checkpoints
+from tests.support.bench import assert_same_steps, history, needs_gpus, rows_of, weights
+from tests.support.language import (
+    CHATML,
+    FACT_ROWS,
+    FACTS,
+    make_language_model,
+    make_pairs,
+    plain_training,
+    summed_loss,
+)
+
+# max_length cuts these to answers of 1, 2, 40 and 80 tokens.
+UNEVEN = [{"prompt": "q" * (80 - size + 1), "completion": "abcdefgh" * 12} for size in (1, 2, 40, 80)]
+TEMPLATE_TOKENS = len("### User:\n\n### Assistant:\n")
+
+
+@pytest.mark.parametrize(
+    ("device", "ranks", "tokens"),
+    [("cpu", 1, 8192), ("cpu", 1, 110), ("cpu", 2, 8192), pytest.param("cuda", 1, 110, marks=needs_gpus(1))],
+    ids=["one micro-batch", "four", "two ranks", "a GPU"],
+)
+def test_uneven_answers_give_the_same_gradients_in_any_layout(bench, tiny_lm, device, ranks, tokens):
+    tokenizer, network = AutoTokenizer.from_pretrained(tiny_lm), AutoModelForCausalLM.from_pretrained(tiny_lm)
+    length, total = TEMPLATE_TOKENS + 81, 0
+    for row, size in zip(UNEVEN, (1, 2, 40, 80), strict=True):
+        ids = torch.tensor([tokenizer(f"### User:\n{row['prompt']}\n### Assistant:\n{row['completion']}").input_ids])
+        labels = ids[:, :length].masked_fill(torch.arange(length) < length - size, -100)
+        total += network(input_ids=ids[:, :length], labels=labels).loss * size / 123
+    total.backward()
+    recipe = {"max_steps": 10_000, "max_length": length, "max_grad_norm": 0, "lr": 1e-30}
+    job = bench.train_job(bench.conversations(UNEVEN), tiny_lm, ranks, tokens, device, checkpoint_steps=1, **recipe)
+
+    def stop(event):
+        if isinstance(event, Progress) and event.done > 1:
+            raise Interrupted("A checkpoint is all that is wanted.")
+
+    with pytest.raises(Interrupted):
+        bench.run(job, stop)
+
+    Checkpoints(bench.store, job.key).fetch_newest(saved := bench.scratch(), print)
+    position, moments = json.loads((saved / "position.json").read_text()), load_file(saved / "optimizer.safetensors")
+    assert position["steps"][0]["loss"] == pytest.approx(total.item(), abs=1e-5)
+    # The weights stand still, so AdamW's running mean is that of one gradient, repeated.
+    share = 1 - 0.9 ** len(position["steps"])
+    for name, parameter in network.named_parameters():
+        torch.testing.assert_close(moments[f"{name}:exp_avg"] / share, parameter.grad, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "gpt2"])
+def test_a_packed_row_does_not_see_its_neighbour(tmp_path, kind):
+    network = AutoModelForCausalLM.from_pretrained(make_language_model(tmp_path, kind))
+    first, other, second = np.random.RandomState(1).randint(250, size=(3, 20))
+    alone = network(input_ids=torch.tensor(second[None])).logits[0]
+    leaking = network(input_ids=torch.tensor(np.concatenate([first, second])[None])).logits[0, 20:]
+    network.set_attn_implementation(packing.PACKED)
+
+    one, another = (packing.packed_logits(network, [row, second], torch.arange(20, 40)) for row in (first, other))
+
+    assert torch.equal(one, another)
+    torch.testing.assert_close(one, alone)
+    assert not torch.allclose(leaking, alone, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "recipe", "obstacle"),
+    [
+        ("llama", {}, {}, None),
+        ("llama", {}, {"gradient_checkpointing": True}, None),
+        ("gpt_neox", {}, {}, None),
+        ("mistral", {"sliding_window": 16}, {}, "its attention window is shorter"),
+        ("bloom", {}, {}, "its attention cannot be replaced"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, {}, "packed rows changed"),
+    ],
+)
+def test_training_matches_the_textbook_loop(bench, tmp_path, kind, changes, recipe, obstacle):
+    folder, rows = make_language_model(tmp_path / kind, kind, **changes), make_pairs(10)
+    expected, _ = plain_training(folder, rows, steps=4, batch_size=4, lr=1e-3)
+
+    model = bench.train(bench.conversations(rows), folder, tokens=120, max_steps=4, batch_size=4, **recipe)
+
+    assert_same_steps(model, expected)
+    assert model.details["training"]["padding_free"] == (obstacle is None)
+    assert model.details["training"]["gradient_checkpointing"] == bool(recipe)
+    assert obstacle is None or f"padded batches, which are slower, because {obstacle}" in bench.notes
+
+
+def plain_answer(folder, prompt):
+    tokenizer, network = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+    )
+    return tokenizer.decode(network.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :])
+
+
+def test_an_overfitted_model_answers_and_stops_in_plain_transformers(taught):
+    _, model = taught
+    assert {prompt: plain_answer(model.uri, prompt) for prompt in FACTS} == {p: f"{a}</s>" for p, a in FACTS.items()}
+
+
+def test_it_stops_at_the_end_token_of_the_models_own_template(bench, tmp_path):
+    folder = make_language_model(tmp_path / "chat", template=CHATML)
+    model = bench.train(bench.conversations(FACT_ROWS), folder, max_steps=80, lr=5e-3)
+    assert plain_answer(model.uri, "owl") == "hoots at night<|end|>"
+    assert "plain one" not in bench.notes
+
+
+def test_scores_are_weighted_by_token_and_stand_beside_the_base_models(taught, tiny_lm):
+    bench, model = taught
+    rows = [*FACT_ROWS[:3], {"prompt": "cow", "completion": "eats grass all day long"}]
+
+    scored = bench.evaluate(bench.conversations(FACT_ROWS, rows), model, max_new_tokens=20)
+
+    for name, folder in (("metrics", model.uri), ("baseline", tiny_lm)):
+        network, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        losses, counts = zip(*(summed_loss(network, tokenizer, row) for row in rows), strict=True)
+        figures, loss = scored.details[name]["validation"], sum(losses).item() / sum(counts)
+        assert (figures["rows"], figures["tokens"], figures["answered_rows"]) == (4, sum(counts), 4)
+        assert (figures["loss"], figures["perplexity"]) == pytest.approx((loss, math.exp(loss)), rel=1e-5)
+        kept = rows_of(Path(scored.uri, name.replace("metrics", "predictions")), "validation")
+        assert [row["loss"] * row["tokens"] for row in kept] == pytest.approx([x.item() for x in losses], abs=1e-3)
+    assert (scored.details["metrics"]["validation"]["rouge_l"], figures["rouge_l"]) == (0.75, 0)
+    answers = json.loads(Path(scored.uri, "answers.json").read_text())["validation"]
+    assert [each["answer"] for each in answers] == ["purrs", "barks loudly", "moos", "moos"]
+    assert answers[3]["reference"] == "eats grass all day long"
+    assert answers[0]["base_answer"] not in (None, "purrs")
+
+
+def test_scoring_holds_a_bounded_number_of_rows(taught, monkeypatch):
+    bench, model = taught
+    dataset = bench.conversations(FACT_ROWS, make_pairs(30))
+    whole = bench.evaluate(dataset, model, answer_rows=3, max_new_tokens=2).details["metrics"]["validation"]
+    monkeypatch.setattr("prefect_finetune.engine.language.model._WINDOW_ROWS", 7)
+    assert bench.evaluate(dataset, model, answer_rows=3, max_new_tokens=2).details["metrics"]["validation"] == (
+        pytest.approx(whole)
+    )
+    assert (whole["rows"], whole["answered_rows"]) == (30, 3)
+
+
+def test_rows_whose_answer_is_cut_off_are_counted_and_left_out(bench, tiny_lm):
+    rows = [*FACT_ROWS, {"prompt": "long " * 20, "completion": "never seen"}]
+    dataset = bench.conversations(rows)
+
+    workload = bench.check(dataset, tiny_lm, max_length=40)
+    model = bench.train(dataset, tiny_lm, max_length=40, epochs=1)
+
+    assert (workload.left_out["train"], workload.cut["train"]) == (1, 3)
+    assert model.details["training"]["steps"] == 1
+    with pytest.raises(InputError, match="no room for an answer in any of the 9 rows of train"):
+        bench.check(dataset, tiny_lm, max_length=20)
+
+
+def test_an_encoder_is_refused(bench, tiny_model):
+    with pytest.raises(InputError, match="is a bert model, not a causal language model"):
+        bench.check(bench.conversations(FACT_ROWS), tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [("cpu", "bf16"), *(pytest.param("cuda", name, marks=needs_gpus(1)) for name in ("bf16", "fp16"))],
+)
+def test_it_learns_in_16_bits(bench, tiny_lm, device, precision):
+    model = bench.train(
+        bench.conversations(FACT_ROWS), tiny_lm, device=device, precision=precision, max_steps=30, lr=5e-3
+    )
+    assert history(model)["steps"][-1]["loss"] < history(model)["steps"][0]["loss"] / 3
+    assert model.details["training"]["padding_free"]
+    assert {tensor.dtype for tensor in weights(model).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "expected"),
+    [
+        ("police kill the gunman", "Police killed the gunman.", 3 / 4),
+        ("the gunman kill police", "police killed the gunman", 2 / 4),
+        ("a b", "a x y b", 2 / 3),
+        ("布洛芬止痛", "布洛芬可以止痛", 10 / 12),
+        ("Ёж спит", "ёж ест", 1 / 2),
+        ("", "something", 0),
+    ],
+)
+def test_rouge_l(answer, reference, expected):
+    assert rouge_l(answer, reference) == pytest.approx(expected)
+
+
+def test_packed_micro_batches_are_filled_by_real_tokens():
+    (hand,) = deal(np.arange(5), np.array([60, 10, 20, 10, 30]), 1, 90, padded=False)
+    assert [batch.tolist() for batch in hand] == [[0, 4], [2, 1, 3]]

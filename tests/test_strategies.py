@@ -1,0 +1,121 @@
+"""One contract for every way of sharing a model between processes."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from prefect_finetune.errors import FinetuneError
+from prefect_finetune.launch import run_engine
+from tests.support.bench import Bench, assert_same_steps, history, needs_gpus, signal_ranks_at, weights
+from tests.support.language import FACT_ROWS, make_pairs, plain_training
+from tests.support.samples import write_rows
+
+pytestmark = pytest.mark.sharded
+
+# 13 rows in batches of 4: an epoch's last batch is one row, which leaves a rank with only a filler.
+ROWS = make_pairs(13)
+# A limit of 3 clips some steps and not others. DeepSpeed's own default is 1.
+RECIPE = {"max_steps": 40, "batch_size": 4, "warmup_steps": 0, "max_grad_norm": 3, "tokens": 100}
+IDS = torch.arange(1, 31)[None]
+
+
+def way(strategy, offload="none", device="cpu"):
+    marks = [pytest.mark.deepspeed] * strategy.startswith("zero") + (needs_gpus(2) if device == "cuda" else [])
+    return pytest.param(
+        {"strategy": strategy, "offload": offload, "device": device}, marks=marks, id=f"{strategy}-{offload}-{device}"
+    )
+
+
+WAYS = [("ddp",), ("fsdp",), ("zero2",), ("zero3",), ("zero2", "optimizer"), ("zero3", "optimizer")]
+
+
+@pytest.fixture(scope="module")
+def textbook(tiny_lm):
+    records, network = plain_training(tiny_lm, ROWS, steps=40, batch_size=4, lr=1e-3, max_grad_norm=3)
+    assert min(step["grad_norm"] for step in records) < 3 < max(step["grad_norm"] for step in records)
+    return records, network(IDS).logits
+
+
+def kill(bench, model, **options):
+    job = bench.train_job(bench.conversations(ROWS), model, checkpoint_steps=3, **options)
+    with pytest.raises(FinetuneError, match="SIGKILL"):
+        run_engine(job, signal_ranks_at(8, signal.SIGKILL))
+
+
+def assert_is_the_textbook_model(model, textbook):
+    """Only the order of fp32 sums differs, which over 40 steps stays below 1e-4."""
+    assert 6 <= model.details["training"]["resumed_from_step"] < 30
+    assert_same_steps(model, textbook[0])
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(model.uri)(IDS).logits, textbook[1], atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("how", [way(*each, device=device) for device in ("cpu", "cuda") for each in WAYS])
+def test_it_is_active_survives_a_kill_and_trains_the_same_model(bench, tmp_path, tiny_lm, textbook, how):
+    kill(bench, tiny_lm, ranks=2, **how, **RECIPE)
+    elsewhere = Bench(tmp_path / "elsewhere")
+    shutil.copytree(bench.store.uri, elsewhere.store.uri)
+
+    model = bench.train(bench.conversations(ROWS), tiny_lm, ranks=2, **how, **RECIPE)
+
+    training = model.details["training"]
+    assert {name: training[name] for name in how} == how
+    assert training["world_size"] == 2
+    assert_is_the_textbook_model(model, textbook)
+    assert_is_the_textbook_model(elsewhere.train(elsewhere.conversations(ROWS), tiny_lm, **RECIPE), textbook)
+
+
+@pytest.mark.deepspeed
+def test_a_checkpoint_moves_between_strategies_and_to_ranks_that_divide_no_tensor(bench, tiny_lm, textbook):
+    kill(bench, tiny_lm, ranks=3, strategy="fsdp", gradient_checkpointing=True, **RECIPE)
+    model = bench.train(
+        bench.conversations(ROWS), tiny_lm, ranks=3, strategy="zero3", gradient_checkpointing=True, **RECIPE
+    )
+    assert_is_the_textbook_model(model, textbook)
+
+
+@pytest.mark.deepspeed
+def test_one_process_can_offload(bench, tiny_lm, textbook):
+    model = bench.train(bench.conversations(ROWS), tiny_lm, strategy="zero2", offload="optimizer", **RECIPE)
+    assert_same_steps(model, textbook[0])
+
+
+@pytest.mark.parametrize("how", [way("fsdp"), way("zero3")])
+def test_a_sharded_regression_adapter_is_the_plain_one(bench, tmp_path, tiny_model, how):
+    write_rows(tmp_path / "rows.jsonl", [{"text": "red cat " * n, "score": 1000.5 + n} for n in range(1, 25)])
+    dataset, recipe = bench.dataset(tmp_path / "rows.jsonl", task=None), {"lora_rank": 4, "dropout": 0, "max_steps": 6}
+    plain = bench.train(dataset, tiny_model, **recipe)
+
+    model = bench.train(dataset, tiny_model, ranks=2, **how, **recipe)
+
+    assert_same_steps(model, history(plain)["steps"], tolerance=1e-3)  # its losses are in the data's units
+    torch.testing.assert_close(weights(model), weights(plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("how", [way("fsdp"), way("zero2"), way("zero3")])
+def test_bf16_stays_near_fp32(bench, tiny_lm, how):
+    """bf16 keeps 8 bits, so about one part in a hundred is all that can be asked."""
+    rank = 0 if how["strategy"] == "zero3" else 4
+    dataset, recipe = bench.conversations(ROWS), RECIPE | {"max_steps": 8, "lora_rank": rank}
+    plain = bench.train(dataset, tiny_lm, **recipe)
+    model = bench.train(dataset, tiny_lm, ranks=2, precision="bf16", **how, **recipe)
+    assert_same_steps(model, history(plain)["steps"], tolerance=0.02)
+    assert {tensor.dtype for tensor in weights(model).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_model_that_is_split_scores_and_answers_as_a_whole_one(bench, tiny_lm, rank):
+    dataset = bench.conversations(FACT_ROWS, FACT_ROWS[:5])
+    model = bench.train(dataset, tiny_lm, lora_rank=rank, max_steps=60, lr=1e-2)
+    whole = bench.evaluate(dataset, model, max_new_tokens=16)
+
+    split = bench.evaluate(dataset, model, ranks=2, strategy="fsdp", max_new_tokens=16)
+
+    for name in ("metrics", "baseline"):
+        assert split.details[name]["validation"] == pytest.approx(whole.details[name]["validation"], rel=1e-4)
+    assert Path(split.uri, "answers.json").read_text() == Path(whole.uri, "answers.json").read_text()
