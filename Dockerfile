@@ -12,7 +12,8 @@ RUN python3 -m venv /opt/venv \
     && pip install --no-cache-dir --constraint /opt/source/constraints.txt torch
 
 COPY pyproject.toml /opt/source/
-RUN python -c "import tomllib; print(*tomllib.load(open('/opt/source/pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+RUN python -c "import tomllib; project = tomllib.load(open('/opt/source/pyproject.toml', 'rb'))['project']; \
+        print(*project['dependencies'], *project['optional-dependencies']['deepspeed'], sep='\n')" \
         > /opt/source/requirements.txt \
     && pip install --no-cache-dir --constraint /opt/source/constraints.txt --requirement /opt/source/requirements.txt
 

@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-servers lint constraints
+.PHONY: demo test test-sharded test-servers lint constraints
 
 demo: .venv/.installed
 	$(BIN)/prefect-finetune run demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not ecs and not docker"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not ecs and not docker and not sharded"
+
+# Every strategy on several processes, with kills and resumes.
+test-sharded: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m sharded
 
 # The suites that go through a worker and a container's stand-in.
 test-servers: .venv/.installed-dev

@@ -19,24 +19,23 @@ BERT = Workload(parameters=110_000_000, active_parameters=85_000_000, tokens_per
 
 
 @pytest.mark.parametrize(
-    ("offer", "compute", "budget", "memory", "reason"),
+    ("offer", "compute", "budget", "reason"),
     [
-        (SPOT, {"gpus": 4, "gpu_type": "a10g"}, {"spot": "only", "max_price": 2, "max_cost": 1.1}, 22888, None),
-        (UNPRICED, {"gpus": 1}, {"max_duration": "1h"}, 0, None),
-        (SPOT, {"gpus": 0}, {}, 99999, None),
-        (SPOT, {"gpus": 8}, {}, 0, "it has 4 of the 8 GPUs asked for"),
-        (SPOT, {"gpus": 1, "gpu_type": "A10"}, {}, 0, "its GPU is A10G and gpu_type is A10"),
-        (SPOT, {"gpus": 1}, {}, 30000, "its GPU has 22,888 MiB and the model needs over 30,000"),
-        (SPOT, {"gpus": 1}, {"spot": "never"}, 0, "it is spot and spot is never"),
-        (ON_DEMAND, {"gpus": 1}, {"spot": "only"}, 0, "it is not spot and spot is only"),
-        (ON_DEMAND, {"gpus": 1}, {"max_price": 5.5}, 0, "it costs $6.00 an hour and max_price is 5.5"),
-        (ON_DEMAND, {"gpus": 1}, {"max_cost": 3}, 0, "its idle time alone costs $3.00 and max_cost is 3"),
-        (UNPRICED, {}, {"max_price": 9}, 0, "max_price cannot be checked, as its price is unknown: AWS lists none"),
-        (UNPRICED, {}, {"max_cost": 9}, 0, "max_cost cannot be checked, as its price is unknown: AWS lists none"),
+        (SPOT, {"gpus": 4, "gpu_type": "a10g"}, {"spot": "only", "max_price": 2, "max_cost": 1.1}, None),
+        (UNPRICED, {"gpus": 1}, {"max_duration": "1h"}, None),
+        (SPOT, {"gpus": 0}, {}, None),
+        (SPOT, {"gpus": 8}, {}, "it has 4 of the 8 GPUs asked for"),
+        (SPOT, {"gpus": 1, "gpu_type": "A10"}, {}, "its GPU is A10G and gpu_type is A10"),
+        (SPOT, {"gpus": 1}, {"spot": "never"}, "it is spot and spot is never"),
+        (ON_DEMAND, {"gpus": 1}, {"spot": "only"}, "it is not spot and spot is only"),
+        (ON_DEMAND, {"gpus": 1}, {"max_price": 5.5}, "it costs $6.00 an hour and max_price is 5.5"),
+        (ON_DEMAND, {"gpus": 1}, {"max_cost": 3}, "its idle time alone costs $3.00 and max_cost is 3"),
+        (UNPRICED, {}, {"max_price": 9}, "max_price cannot be checked, as its price is unknown: AWS lists none"),
+        (UNPRICED, {}, {"max_cost": 9}, "max_cost cannot be checked, as its price is unknown: AWS lists none"),
     ],
 )
-def test_objections(offer, compute, budget, memory, reason):
-    assert objection(offer, Compute(**compute), Budget(**budget), memory) == reason
+def test_objections(offer, compute, budget, reason):
+    assert objection(offer, Compute(**compute), Budget(**budget)) == reason
 
 
 def test_an_unknown_price_is_not_a_low_one():

@@ -6,7 +6,14 @@ from prefect_finetune import keys
 from prefect_finetune.cli.options import parse_parameters
 from prefect_finetune.deployments.catalog import deployments, find_deployment
 from prefect_finetune.errors import InputError
-from prefect_finetune.spec.parameters import EvaluateParameters, GlueParameters, Recipe, Sampling, Scoring
+from prefect_finetune.spec.parameters import (
+    EvaluateParameters,
+    GlueParameters,
+    InstructParameters,
+    Recipe,
+    Sampling,
+    Scoring,
+)
 from prefect_finetune.spec.references import ModelSource
 
 MODEL = ModelSource(kind="hub", name="bert", version="c0ffee")
@@ -47,6 +54,9 @@ def test_lists(spelling):
         (["max_duration=90"], "max_duration: 90 is not valid: give a length of time with its unit"),
         (["max_duration=1w"], 'max_duration: "1w" is not valid'),
         (["gpus=0", "gpu_type=A100"], "gpu_type: this run uses no GPU"),
+        (["quantize=nf4"], "quantize: it applies to LoRA, and lora_rank is 0."),
+        (["strategy=ddp", "offload=optimizer"], "offload: ddp does not offload."),
+        (["tag=a/b"], 'tag: "a/b" is not valid: a tag is up to 100 letters'),
         (["gpus"], '"gpus" is not a parameter. Write it as NAME=VALUE.'),
     ],
 )
@@ -73,8 +83,23 @@ def test_a_deployment_goes_by_either_name():
 
 def test_every_part_of_a_recipe_is_in_the_key():
     changed = {"precision": "fp32", "dropout": 0.5, "max_steps": 5, "warmup_steps": 0}
-    recipes = [Recipe(), *(Recipe(**{name: changed.get(name, (value or 0) * 2)}) for name, value in Recipe())]
+    changed |= {"lora_alpha": 3, "lora_dropout": 0.1, "lora_targets": "a", "quantize": "nf4"}
+    first = Recipe(lora_rank=4)
+    others = [Recipe(**dict(first) | {name: changed[name] if name in changed else value * 2}) for name, value in first]
+    recipes = [Recipe(), first, *others]
     assert len({keys.finetune_key("d", MODEL, recipe).digest for recipe in recipes}) == len(recipes)
+
+
+def test_one_adapter_spelled_in_two_ways_has_one_key():
+    spelled_out = Recipe(lora_rank=4, lora_alpha=8, lora_dropout=0, lora_targets="b a")
+    assert keys.finetune_key("d", MODEL, spelled_out) == keys.finetune_key(
+        "d", MODEL, Recipe(lora_rank=4, lora_targets="a b")
+    )
+
+
+def test_the_learning_rate_of_instruct_suits_its_method():
+    pairs = ([], ["lora_rank=0"], ["lr=0.1"])
+    assert [typed("data=d", *each, form=InstructParameters).lr for each in pairs] == [2e-4, 2e-5, 0.1]
 
 
 def test_a_models_name_and_place_are_not_in_the_key():

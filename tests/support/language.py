@@ -76,7 +76,8 @@ def plain_training(folder, rows, steps, batch_size, lr, max_grad_norm=1.0):
 
     tokenizer, network = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     groups = [
-        {"params": [p for p in network.parameters() if min(p.ndim, 2) == n], "weight_decay": 0.01 * (n - 1)} for n in (1, 2)
+        {"params": [p for p in network.parameters() if min(p.ndim, 2) == n], "weight_decay": 0.01 * (n - 1)}
+        for n in (1, 2)
     ]
     optimizer, records = torch.optim.AdamW(groups), []
     orders = (np.random.RandomState([42, epoch]).permutation(len(rows)) for epoch in range(steps))

@@ -22,7 +22,7 @@ def _count(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _shape(files: ModelFiles[Any], chat: bool, recipe: Recipe | None) -> Shape:
+def shape_of(files: ModelFiles[Any], chat: bool, recipe: Recipe | None) -> Shape:
     network, config = files.skeleton, files.config.get_text_config()
     layers, linear = layers_of(network) or [network], linear_layers(network).values()
     adapted = lora.adapted_sizes(network, recipe.lora_targets if recipe else None)
@@ -74,5 +74,5 @@ def measure(
         longest_row=max(1, int(lengths.max())),
         row_deviation=round(float(lengths.std()), 1),
         answer_share=round(sum(c.get("answer_tokens", 0) for c in counts.values()) / max(1, int(lengths.sum())), 3),
-        shape=_shape(files, info.is_chat, recipe),
+        shape=shape_of(files, info.is_chat, recipe),
     )
