@@ -75,11 +75,11 @@ def test_draws_follow_the_models_probabilities(taught):
     bench, model = taught
     tokenizer, network = AutoTokenizer.from_pretrained(model.uri), AutoModelForCausalLM.from_pretrained(model.uri)
     logits = network(**tokenizer("### User:\ncat\n### Assistant:\n", return_tensors="pt")).logits[0, -1]
-    options = {"samples": 1000, "temperature": 1.5, "max_new_tokens": 1}
+    options = {"samples": 1000, "temperature": 2.0, "max_new_tokens": 1}
 
     drawn = Counter(texts(bench.predict([{"prompt": "cat"}], model, **options)))
 
-    expected = (logits / 1.5).softmax(0).max().item()
+    expected = (logits / 2).softmax(0).max().item()
     assert 0.2 < expected < 0.8
     assert drawn["p"] / 1000 == pytest.approx(expected, abs=0.05)
     assert set(texts(bench.predict([{"prompt": "cat"}], model, top_p=0.1, **options))) == {"p"}

@@ -74,7 +74,7 @@ def test_dolly_needs_no_edit_between_a100s_and_v100s(workload, gpu, expected):
         ("llama-1b", "T4", 4, {}, ("fsdp", "none", False)),
         ("llama-1b", "T4", 1, {}, ("zero2", "optimizer", False)),
         ("llama-7b", "A100", 8, {}, ("fsdp", "none", False)),
-        ("llama-7b", "A10G", 1, {"lora_rank": 16}, ("single", "none", True)),
+        ("llama-7b", "A10G", 1, {"lora_rank": 16}, ("single", "none", False)),
         ("llama-7b", "T4", 4, {"lora_rank": 16}, ("fsdp", "none", False)),
         ("llama-7b", "T4", 1, {"lora_rank": 16, "quantize": "nf4"}, ("single", "none", False)),
         ("pythia-12b", "V100", 8, {}, ("zero3", "optimizer", True)),

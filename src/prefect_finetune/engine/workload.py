@@ -72,6 +72,7 @@ def measure(
         cut={split: count["cut"] for split, count in counts.items()},
         left_out=left_out,
         longest_row=max(1, int(lengths.max())),
+        held_out_tokens=sum(info.splits[split].rows for split in info.held_out) * int(lengths.max()) * bool(recipe),
         row_deviation=round(float(lengths.std()), 1),
         answer_share=round(sum(c.get("answer_tokens", 0) for c in counts.values()) / max(1, int(lengths.sum())), 3),
         shape=shape_of(files, info.is_chat, recipe),

@@ -1,7 +1,7 @@
 """The peak memory of a job in one layout, from the model's dimensions and the rows' lengths."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout, Memory
@@ -54,7 +54,7 @@ class Demand:
         """In the largest micro-batch that is likely to occur."""
         workload = self.workload
         if not self.recipe:
-            return max(budget, workload.longest_row)
+            return max(min(budget, workload.held_out_tokens or budget), workload.longest_row)
         rows = math.ceil(self.recipe.batch_size / ranks)
         most = rows * workload.longest_row
         if self.shape.vocabulary:  # a language model's rows are not padded
@@ -118,7 +118,9 @@ def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -
 def estimate(demand: Demand, layout: Layout, machine: Machine) -> Memory:
     width = 4 if layout.precision == "fp32" else 2
     parts, offloaded = _states(demand, layout, machine.ranks, width)
-    parts |= _activations(demand, layout, machine, width)
+    # Training also scores the held-out rows, whose micro-batches no batch size bounds.
+    phases = [_activations(each, layout, machine, width) for each in (demand, replace(demand, recipe=None))]
+    parts |= max(phases, key=lambda phase: sum(phase.values()))
     # The first rank reads the whole model before it is split, and gathers it for the export.
     whole = (_weights(demand, width) + 4 * demand.trained) * (layout.strategy not in ("single", "ddp"))
     if machine.on_gpus:

@@ -245,7 +245,7 @@ class GlueParameters(FinetuneParameters, GlueSource):
     pass
 
 
-class TextParameters(FinetuneParameters, OwnSource):
+class TextParameters(FinetuneParameters, OwnSource):  # type: ignore[misc]
     pass
 
 

@@ -170,6 +170,8 @@ class Workload(Record):
     """Rows per split with no room for any answer."""
     longest_row: int = 0
     row_deviation: float = 0
+    held_out_tokens: int = 0
+    """The most that the rows to score could fill, with padding. 0: not known."""
     answer_share: float = 0
     """Of all tokens."""
     shape: Shape | None = None

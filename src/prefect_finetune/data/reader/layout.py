@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from statistics import median
 
-from prefect_finetune.data.reader.names import LABEL_NAMES, TEXT_NAMES, is_number, plain, words
+from prefect_finetune.data.reader.names import CHAT_NAMES, LABEL_NAMES, TEXT_NAMES, is_number, plain, words
 from prefect_finetune.data.reader.table import MAX_COLUMNS, Row, Table, Tally, empty, listed, refusal
 from prefect_finetune.spec.reading import Reading
 
@@ -32,7 +32,7 @@ def known_names(cells: list[str], options: Reading) -> int:
     """Whether a row names a text column, plus whether it names a label column."""
     names = {plain(cell) for cell in cells if len(cell) < 200 and not is_number(cell)} - {""}
     given = options.text_columns or []
-    texts = TEXT_NAMES | {plain(name) for name in [*given, " ".join(given)]}
+    texts = TEXT_NAMES | CHAT_NAMES | {plain(name) for name in [*given, " ".join(given)]}
     return bool(names & texts) + bool(names & (LABEL_NAMES | {plain(options.label_column or "")}))
 
 

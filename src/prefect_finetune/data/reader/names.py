@@ -23,6 +23,7 @@ LIKELY_LABEL = SCORES | {
 }
 LABEL_ENDINGS = ("label", "class", "category", "sentiment", "intent")
 TEXT_NAMES = SURE_TEXT | LIKELY_TEXT | {name for pair in PAIRS for name in pair}
+CHAT_NAMES = {"messages", "conversations", "instruction", "prompt", "response", "completion"}
 LABEL_NAMES = {*SURE_LABEL, *LIKELY_LABEL}
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")

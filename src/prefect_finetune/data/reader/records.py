@@ -61,10 +61,18 @@ def _is_one_per_line(text: Text) -> bool:
     return True
 
 
+def _is_chat(value: Any) -> bool:
+    """The messages of a file's only row, which are not rows themselves."""
+    first = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
+    return first.get("role", first.get("from")) in ("system", "user", "human") and "label" not in first
+
+
 def _entries(document: Any, name: str) -> list[Any]:
     """The rows of a document: a list, a list under one key, or one of pandas's layouts."""
     if isinstance(document, list):
         return document
+    if isinstance(document, dict) and any(map(_is_chat, document.values())):
+        return [document]
     values = list(document.values()) if isinstance(document, dict) else []
     if values and isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return [document["columns"], *document["data"]]
