@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-sharded test-servers lint constraints
+.PHONY: demo test test-sharded test-servers test-clusters lint constraints
 
 demo: .venv/.installed
 	$(BIN)/prefect-finetune run demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not ecs and not docker and not sharded"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not ecs and not docker and not slurm and not ssh and not sharded"
 
 # Every strategy on several processes, with kills and resumes.
 test-sharded: .venv/.installed-dev
@@ -17,6 +17,10 @@ test-sharded: .venv/.installed-dev
 # The suites that go through a worker and a container's stand-in.
 test-servers: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "ecs or docker"
+
+# Real Slurm and SSH servers. Slurm needs root, for its network namespace.
+test-clusters: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slurm or ssh"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

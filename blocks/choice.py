@@ -3,11 +3,15 @@
 from prefect_finetune.blocks.docker import DockerTarget
 from prefect_finetune.blocks.documents import find, saved_names
 from prefect_finetune.blocks.ecs import EcsTarget
+from prefect_finetune.blocks.slurm import SlurmTarget
+from prefect_finetune.blocks.ssh import SshTarget
 from prefect_finetune.blocks.targets import LOCAL, LocalTarget, RemoteTarget, Target
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.spec.parameters import Compute
 
-KINDS: dict[str, type[Target]] = {kind.kind: kind for kind in (LocalTarget, DockerTarget, EcsTarget)}
+KINDS: dict[str, type[Target]] = {
+    kind.kind: kind for kind in (LocalTarget, DockerTarget, EcsTarget, SlurmTarget, SshTarget)
+}
 
 
 def saved_targets(with_local: bool = False) -> list[Target]:
@@ -22,7 +26,7 @@ def saved_targets(with_local: bool = False) -> list[Target]:
 def choose_target(compute: Compute) -> Target:
     targets = saved_targets(with_local=True)
     defaults = [t for t in targets if isinstance(t, RemoteTarget) and t.default_for_gpus]
-    if compute.target is None and (compute.gpus or compute.gpu_type) and defaults:
+    if compute.target is None and (compute.gpus or compute.gpu_type or compute.nodes > 1) and defaults:
         matches: list[Target] = [*defaults]
     else:
         matches = [target for target in targets if target.name == (compute.target or LOCAL)]

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.blocks.targets import OwnMachine, RemoteTarget
+from prefect_finetune.blocks.targets import ContainerTarget, OwnMachine
 from prefect_finetune.errors import TargetError
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
@@ -13,7 +13,7 @@ from prefect_finetune.targets.container import COMMAND, container_environment
 from prefect_finetune.targets.findings import finding
 
 
-class DockerTarget(OwnMachine, RemoteTarget):
+class DockerTarget(OwnMachine, ContainerTarget):
     """Train in a container, on the Docker engine of the machine that runs the pool's worker."""
 
     _block_type_name = "Finetune Docker Target"

@@ -8,7 +8,7 @@ from prefect_aws import AwsCredentials
 from pydantic import Field
 
 from prefect_finetune.blocks.store import FinetuneStore, aws_access
-from prefect_finetune.blocks.targets import RemoteTarget
+from prefect_finetune.blocks.targets import ContainerTarget
 from prefect_finetune.errors import TargetError
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
@@ -30,12 +30,13 @@ def api_secrets() -> dict[str, str]:
     return {name: secret.get_secret_value() for name, secret in held.items() if secret}
 
 
-class EcsTarget(RemoteTarget):
+class EcsTarget(ContainerTarget):
     """Train as a task on an ECS cluster with EC2 capacity. `prefect-finetune aws up` makes one."""
 
     _block_type_name = "Finetune ECS Target"
     _block_type_slug = "finetune-ecs-target"
     kind = worker_type = "ecs"
+    spans_nodes = True
 
     cluster: str = Field(description="The cluster's name or ARN.")
     credentials: AwsCredentials | None = Field(
@@ -74,7 +75,7 @@ class EcsTarget(RemoteTarget):
         if provider := offer.placement.get("provider"):
             require_room(self.aws, self.cluster, self.capacity, provider)
 
-    def machines(self, token: str) -> EcsMachines:
+    def machines(self, token: str, store: FinetuneStore) -> EcsMachines:
         return EcsMachines(self.aws, self.cluster, token)
 
     def job_template(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class EcsTarget(RemoteTarget):
             "cluster": self.cluster,
             "image": self.image,
             "command": COMMAND,
-            "family": self.pool,
+            "family": self.pool + "-nodes" * (compute.nodes > 1),
             "started_by": token,
             "shared_memory": self.shared_memory_mib,
             "task_role_arn": self.task_role_arn,

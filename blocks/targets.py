@@ -28,6 +28,7 @@ LOCAL_POOL = "finetune-local"
 
 class Target(Block, ABC):
     kind: ClassVar[str]
+    spans_nodes: ClassVar[bool] = False
 
     max_gpus: int | None = Field(default=None, ge=0, description="The most GPUs that one run may ask for.")
 
@@ -41,8 +42,13 @@ class Target(Block, ABC):
 
     @property
     def has_deepspeed(self) -> bool:
-        """This project's image has it."""
+        """This project's image has it. On a machine that lacks it, the engine says so."""
         return True
+
+    @property
+    def default_gpus(self) -> int:
+        """For a run that names no number."""
+        return 1
 
     @abstractmethod
     def offers(self, store: FinetuneStore) -> list[Offer]: ...
@@ -52,9 +58,11 @@ class Target(Block, ABC):
         """What stands in a job's way. Every run asks; `target check` asks for the slow checks too."""
 
     def require_fit(self, compute: Compute) -> None:
-        if self.max_gpus is not None and (compute.gpus or 0) > self.max_gpus:
+        if compute.nodes > 1 and not self.spans_nodes:
+            raise InputError(f'nodes: the target "{self.name}" is one machine. Choose a Slurm, SSH or ECS target.')
+        if self.max_gpus is not None and (asked := (compute.gpus or 0) * compute.nodes) > self.max_gpus:
             raise InputError(
-                f'gpus: target "{self.name}" allows {self.max_gpus} and the run asks for {compute.gpus}. '
+                f'gpus: target "{self.name}" allows {self.max_gpus} and the run asks for {asked}. '
                 "Lower gpus, or raise the target's max_gpus."
             )
 
@@ -106,6 +114,10 @@ class LocalTarget(OwnMachine):
     def has_deepspeed(self) -> bool:
         return find_spec("deepspeed") is not None
 
+    @property
+    def default_gpus(self) -> int:
+        return len(local_gpus())
+
     def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def worker() -> str:
             try:
@@ -119,18 +131,15 @@ class LocalTarget(OwnMachine):
 
 
 class RemoteTarget(Target, ABC):
-    """A target whose jobs are flow runs of their own, in a container."""
+    """A target whose jobs are flow runs of their own."""
 
     worker_type: ClassVar[str]
+    lends_nodes: ClassVar[bool] = False
+    """Whether a job's flow run stays with the worker, and only its engine goes to the machines."""
 
-    image: str = Field(description="An image with this version of prefect-finetune.")
     default_for_gpus: bool = Field(default=False, description="Take runs that ask for GPUs and name no target.")
     work_pool: str | None = Field(default=None, description="Unset: finetune- and the target's name.")
-    shared_memory_mib: int = Field(default=8192, ge=64, description="The size of /dev/shm.")
-    api_url: str | None = Field(
-        default=None, description="The Prefect API as the container reaches it. Unset: the worker's."
-    )
-    env: dict[str, str] = Field(default_factory=dict, description="Variables for the container. No secrets.")
+    env: dict[str, str] = Field(default_factory=dict, description="Variables for the job. No secrets.")
     capacity_seconds: float = Field(
         default=600, gt=0, description="How long to wait for a machine before trying the next offer."
     )
@@ -159,7 +168,7 @@ class RemoteTarget(Target, ABC):
     def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
         """All that a job needs of its infrastructure, so that an edit to this block applies to the next run."""
 
-    def machines(self, token: str) -> Machines:
+    def machines(self, token: str, store: FinetuneStore) -> Machines:
         return Machines()
 
     def require_room(self, offer: Offer) -> None:
@@ -170,3 +179,11 @@ class RemoteTarget(Target, ABC):
 
     def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         return [finding("worker", self.live_workers)]
+
+
+class ContainerTarget(RemoteTarget, ABC):
+    image: str = Field(description="An image with this version of prefect-finetune.")
+    shared_memory_mib: int = Field(default=8192, ge=64, description="The size of /dev/shm.")
+    api_url: str | None = Field(
+        default=None, description="The Prefect API as the container reaches it. Unset: the worker's."
+    )

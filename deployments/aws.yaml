@@ -56,6 +56,17 @@ Resources:
   Firewall:
     Type: AWS::EC2::SecurityGroup
     Properties: {GroupDescription: No inbound traffic., VpcId: {Ref: Network}}
+  Peers:
+    Type: AWS::EC2::SecurityGroup
+    Properties: {GroupDescription: Inbound traffic from the GPU machines of this stack only., VpcId: {Ref: Network}}
+  BetweenPeers:
+    Type: AWS::EC2::SecurityGroupIngress
+    Properties:
+      GroupId: {Fn::GetAtt: [Peers, GroupId]}
+      SourceSecurityGroupId: {Fn::GetAtt: [Peers, GroupId]}
+      IpProtocol: tcp
+      FromPort: 1024
+      ToPort: 65535
 
   Bucket:
     Type: AWS::S3::Bucket
@@ -92,7 +103,7 @@ Resources:
       LaunchTemplateData:
         ImageId: {Ref: MachineImage}
         IamInstanceProfile: {Arn: {Fn::GetAtt: [MachineProfile, Arn]}}
-        SecurityGroupIds: [{Fn::GetAtt: [Firewall, GroupId]}]
+        SecurityGroupIds: [{Fn::GetAtt: [Peers, GroupId]}]
         # One hop keeps containers from borrowing the machine's role.
         MetadataOptions: {HttpTokens: required, HttpPutResponseHopLimit: 1}
         BlockDeviceMappings:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
@@ -20,7 +20,7 @@ from prefect_finetune.blocks.targets import LOCAL, LOCAL_POOL, RemoteTarget
 from prefect_finetune.deployments.catalog import PREFECT_FILE
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.flows.job import job
-from prefect_finetune.targets.aws.template import OWN_VARIABLES
+from prefect_finetune.targets.aws.template import OWN_VARIABLES, add_network_mode
 
 
 def prefect_environment() -> dict[str, str]:
@@ -78,6 +78,10 @@ def _ensure_pool(name: str, worker_type: str, template: dict[str, Any]) -> None:
         except ObjectNotFound:
             client.create_work_pool(WorkPoolCreate(name=name, type=worker_type, base_job_template=template))
             return
+        own = pool.base_job_template.get("variables", {}).get("properties", {})
+        if pool.type == worker_type == "ecs" and OWN_VARIABLES.keys() - own.keys() == {"network_mode"}:
+            add_network_mode(pool.base_job_template)
+            client.update_work_pool(name, WorkPoolUpdate(base_job_template=pool.base_job_template))
     have = pool.base_job_template.get("variables", {}).get("properties", {})
     needed = OWN_VARIABLES.keys() & template["variables"]["properties"].keys()
     if pool.type != worker_type or needed - have.keys():

@@ -15,7 +15,6 @@ from prefect_finetune.data.outputs import Destination
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.job import work
 from prefect_finetune.keys import work_key
-from prefect_finetune.launch import local_gpus
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.orders import Execution, Order, Results
@@ -97,7 +96,7 @@ def place(parameters: Group) -> tuple[Target, Execution]:
     compute = parameters.part(Compute)
     target = choose_target(compute)
     if compute.gpus is None:
-        offered = 0 if compute.processes > 1 else 1 if isinstance(target, RemoteTarget) else len(local_gpus())
+        offered = 0 if compute.processes > 1 else target.default_gpus
         gpus = offered if target.max_gpus is None else min(offered, target.max_gpus)
         compute = compute.model_copy(update={"gpus": max(gpus, bool(compute.gpu_type))})
     execution = Execution(

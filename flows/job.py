@@ -3,21 +3,24 @@
 import os
 import signal
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.exceptions import TerminationSignal
-from prefect.states import Failed
+from prefect.states import Completed, Failed
 
 from prefect_finetune import __version__
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.errors import FinetuneError, Interrupted, TargetError
 from prefect_finetune.launch import STOP_SECONDS
+from prefect_finetune.launch.crew import Crew, own_node
 from prefect_finetune.spec.orders import Order, Results, Tether
+from prefect_finetune.store.pulse import Pulse
 from prefect_finetune.tasks import evaluate, fine_tune, predict
 from prefect_finetune.tasks.dispatch import JOB_FLOW
-from prefect_finetune.tasks.pulse import Pulse
+from prefect_finetune.tasks.engine import crew
 from prefect_finetune.tasks.states import completed
 
 
@@ -44,9 +47,27 @@ class _Watchdog:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+def _as_node(node: int, order: Order, tether: Tether, store: FinetuneStore) -> State[Any]:
+    """The first node does the order. Where each node is a flow run, the others only lend it their machines."""
+    nodes = order.execution.compute.nodes
+    with ExitStack() as stack:
+        if nodes > 1 and not tether.lent_nodes:
+            process = stack.enter_context(
+                own_node(store.opened, tether, node, os.environ | store.access.to_environment())
+            )
+            if node and (status := process.wait()):
+                raise Interrupted(f"Node {node + 1} ended with status {status}.")
+            if node:
+                return Completed()
+        if nodes > 1 or tether.lent_nodes:
+            # Where each node is a container, the coordinator decides how long they may take to come.
+            crew.set(stack.enter_context(Crew(store.opened, tether, nodes, patient=not tether.lent_nodes)))
+        return completed(work(order, store), store)
+
+
 @flow(name=JOB_FLOW, persist_result=False, result_serializer="json")
-def job(order: dict[str, Any], store: str, tether: dict[str, Any]) -> State[Any]:
-    """Do an order on this machine. Other runs start this; it is not meant to be started by hand."""
+def job(order: dict[str, Any], store: str, tether: dict[str, Any], node: int = 0) -> State[Any]:
+    """Do an order, here or on a crew of nodes. Other runs start this; it is not meant to be started by hand."""
     watchdog = _Watchdog()
     try:
         if order.get("version") != __version__:
@@ -55,8 +76,9 @@ def job(order: dict[str, Any], store: str, tether: dict[str, Any]) -> State[Any]
                 "Build and push the image again."
             )
         block, tie = FinetuneStore.named(store), Tether.model_validate(tether)
-        with Pulse(block.opened, tie, "job", watchdog):
-            return completed(work(Order.model_validate(order).stopping_in(tie.seconds_allowed), block), block)
+        asked = Order.model_validate(order).stopping_in(tie.seconds_allowed)
+        with Pulse(block.opened, tie, f"job-{node}" if node else "job", watchdog):
+            return _as_node(node, asked, tie, block)
     except TerminationSignal:
         cause = watchdog.reason or "It was sent SIGTERM."
         return Failed(name=Interrupted.__name__, message=f"The job stopped. {cause}")

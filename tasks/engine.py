@@ -2,13 +2,26 @@
 
 import threading
 import time
+from contextvars import ContextVar
 from typing import Any
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import FinetuneError, Interrupted, LimitReached
 from prefect_finetune.launch import run_engine
-from prefect_finetune.spec.jobs import Job
+from prefect_finetune.launch.crew import Crew
+from prefect_finetune.launch.engine import LONE_JOBS
+from prefect_finetune.launch.hardware import asked_hardware, on_this_node
+from prefect_finetune.spec.jobs import Hardware, Job
+from prefect_finetune.spec.orders import Execution
 from prefect_finetune.tasks.monitor import Monitor
+
+crew: ContextVar[Crew | None] = ContextVar("crew", default=None)
+"""The nodes that do this flow run's engine jobs, if this machine alone does not."""
+
+
+def hardware_for(execution: Execution, trains: bool = False) -> Hardware:
+    hardware = asked_hardware(execution.compute, execution.emulate_gpus, execution.sharding if trains else None)
+    return hardware if crew.get() else on_this_node(hardware)
 
 
 def run_job(
@@ -22,4 +35,6 @@ def run_job(
         return None
 
     with Monitor(title) as monitor:
+        if (nodes := crew.get()) and job.kind not in LONE_JOBS:
+            return nodes.run(job, monitor, reason_to_stop)
         return run_engine(job, monitor, store.access.to_environment(), reason_to_stop)

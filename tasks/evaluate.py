@@ -6,14 +6,13 @@ from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.models import on_this_machine, stored_model
 from prefect_finetune.keys import evaluate_key
-from prefect_finetune.launch import local_hardware
 from prefect_finetune.spec.jobs import EvaluateJob, Key
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Scoring
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.cache import find_or_make
-from prefect_finetune.tasks.engine import run_job
+from prefect_finetune.tasks.engine import hardware_for, run_job
 from prefect_finetune.tasks.states import step
 
 
@@ -38,7 +37,7 @@ def evaluate(
             store=store.uri,
             key=key,
             dataset=dataset,
-            hardware=local_hardware(execution.compute, execution.emulate_gpus),
+            hardware=hardware_for(execution),
             model=on_this_machine(source, hub_token()),
             scoring=scoring,
             run_id=execution.run_id,

@@ -6,14 +6,13 @@ from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.models import on_this_machine
 from prefect_finetune.keys import finetune_key
-from prefect_finetune.launch import local_hardware
 from prefect_finetune.spec.jobs import Key, TrainJob
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.references import DatasetRef, ModelRef, ModelSource, Training
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.cache import find_or_make
-from prefect_finetune.tasks.engine import run_job
+from prefect_finetune.tasks.engine import hardware_for, run_job
 from prefect_finetune.tasks.prepare import merge, stage
 from prefect_finetune.tasks.states import step
 
@@ -26,7 +25,7 @@ def fine_tune(
     trained_now = {}
 
     def make(key: Key, lock_lost: threading.Event) -> Artifact:
-        hardware = local_hardware(execution.compute, execution.emulate_gpus, execution.sharding)
+        hardware = hardware_for(execution, trains=True)
         model = on_this_machine(merge(base, store) if base.adapter else base, hub_token())
         if not model.artifact and (recipe.lora_rank or dataset.info.is_chat):
             # An adapter is nothing without its base, and a language model is scored beside it.

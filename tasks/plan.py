@@ -41,7 +41,7 @@ def cache_hits(order: Order, store: FinetuneStore) -> dict[str, bool]:
 
 def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore) -> Plan:
     compute = order.execution.compute
-    plan = Plan(target=target.name, gpus=compute.gpus or 0, cached=cache_hits(order, store))
+    plan = Plan(target=target.name, gpus=compute.gpus or 0, nodes=compute.nodes, cached=cache_hits(order, store))
     if not plan.has_work:
         return plan
     info, counts = order.dataset.info, store.opened.load(f"datasets/{order.dataset.id}").details["audit"]
@@ -58,14 +58,14 @@ def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore
     recipe, execution = None if plan.cached.get("model") else order.recipe, order.execution
     if recipe:
         quantized = recipe.quantize != "none"
-        require_possible(execution.sharding, compute.gpus or compute.processes, quantized, target.has_deepspeed)
+        require_possible(execution.sharding, compute.ranks, quantized, target.has_deepspeed)
     workload = check(order, store)
     done = Checkpoints(store.opened, work_key(order)).newest_step()
     work = Work(order, workload, recipe.steps(workload.rows(info, "train")) - done if recipe else 0)
     access = f"{order.model.name} can be read and built: {workload.parameters:,} parameters."
     checks += [*length_findings(workload, info), Finding(check="model", status="ok", message=access)]
     timings, quotes, rejected = read_timings(store.opened), [], {}
-    for offer in target.offers(store):
+    for offer in (each.model_copy(update={"nodes": compute.nodes}) for each in target.offers(store)):
         try:
             if reason := objection(offer, compute, budget):
                 raise InputError(reason)

@@ -9,14 +9,13 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.models import on_this_machine
 from prefect_finetune.data.outputs import Destination
 from prefect_finetune.keys import predict_key
-from prefect_finetune.launch import local_hardware
 from prefect_finetune.spec.jobs import Key, PredictJob
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Predicting
 from prefect_finetune.spec.references import PREDICTIONS_FILE, DatasetRef, ModelSource, PredictionsRef
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.cache import find_or_make
-from prefect_finetune.tasks.engine import run_job
+from prefect_finetune.tasks.engine import hardware_for, run_job
 from prefect_finetune.tasks.states import step
 
 
@@ -32,7 +31,7 @@ def predict(
             store=store.uri,
             key=key,
             dataset=dataset,
-            hardware=local_hardware(execution.compute, execution.emulate_gpus),
+            hardware=hardware_for(execution),
             model=on_this_machine(model, hub_token()),
             predicting=predicting,
             shard_rows=execution.shard_rows,

@@ -103,6 +103,7 @@ def attempt_rows(attempts: list[Attempt]) -> list[dict[str, str]]:
 
 def plan_facts(plan: Plan) -> dict[str, str]:
     lines = {"Target": f"{plan.target}, " + (f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}" if plan.gpus else "no GPU")}
+    lines["Target"] += f" on each of {plan.nodes} nodes" * (plan.nodes > 1)
     lines["Cached"] = ", ".join(f"{name} {'yes' if hit else 'no'}" for name, hit in plan.cached.items())
     if not plan.has_work:
         return lines | {"Work": "none, so no machine would start"}
@@ -118,14 +119,14 @@ def plan_facts(plan: Plan) -> dict[str, str]:
         where = "on each GPU" if plan.gpus else "in each process"
         lines["Layout"] = str(plan.offers[0].layout)
         lines["Memory"] = f"about {describe_mib(memory.total_mib)} {where}: {describe_parts(memory)}"
-        lines["RAM"] = f"about {describe_mib(memory.ram_mib)} in all"
+        lines["RAM"] = f"about {describe_mib(memory.ram_mib)} on a machine"
     return lines
 
 
 def offer_rows(plan: Plan) -> list[dict[str, str]]:
     return [
         {
-            "instance": offer.instance,
+            "instance": offer.name.removesuffix(" (spot)"),
             "zones": ",".join([*offer.zones[:1], *(zone[-1] for zone in offer.zones[1:])]),
             "GPUs": f"{offer.gpus} x {offer.gpu} {describe_mib(offer.gpu_memory_mib)}".strip() if offer.gpu else "",
             "vCPUs": str(offer.vcpus or ""),

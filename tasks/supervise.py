@@ -20,12 +20,12 @@ from prefect_finetune.keys import work_key
 from prefect_finetune.spec.orders import Order, Results
 from prefect_finetune.spec.plans import Attempt
 from prefect_finetune.store.checkpoints import Checkpoints
+from prefect_finetune.store.pulse import last_beat
 from prefect_finetune.targets.ledger import Ledger, Move
 from prefect_finetune.targets.machines import Machines
 from prefect_finetune.tasks.child import Child
-from prefect_finetune.tasks.dispatch import Dispatch, require_not_cancelled
+from prefect_finetune.tasks.dispatch import Dispatch, node_token, require_not_cancelled
 from prefect_finetune.tasks.monitor import say
-from prefect_finetune.tasks.pulse import last_beat
 from prefect_finetune.tasks.summary import attempt_rows, describe_spend
 
 Work = Callable[[Order, FinetuneStore], Results]
@@ -103,12 +103,13 @@ def end_orphan(order: Order, store: FinetuneStore) -> None:
     reason = Cancelled("Its coordinator died, and a later run has taken over.")
     store.opened.write_record(f"{folder}/coordinator.json", record | {"beat": "", "stop": str(reason)})
     owners = [t for t in saved_targets() if isinstance(t, RemoteTarget) and t.name == record["target"]]
-    machines = owners[0].machines(record["token"]) if owners else Machines()
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        child = Child(client, client.read_flow_run(uuid.UUID(record["child"])), machines)
-        if not child.state.is_final():
-            say(f"Stopping {child.run.name}, which an earlier run left behind.")
-            child.end(reason, lambda: False)
+        for node, run_id in enumerate([record["child"], *record.get("peers", [])]):
+            machines = owners[0].machines(node_token(record["token"], node), store) if owners else Machines()
+            child = Child(client, client.read_flow_run(uuid.UUID(run_id)), machines)
+            if not child.state.is_final():
+                say(f"Stopping {child.run.name}, which an earlier run left behind.")
+                child.end(reason, lambda: False)
         # No worker reports the death of a run that was started in a terminal.
         earlier = client.read_flow_run(uuid.UUID(record["run"]))
         if earlier.state_type == StateType.RUNNING and record["run"] != order.execution.run_id:

@@ -13,9 +13,9 @@ from prefect_finetune.spec.orders import Tether
 from prefect_finetune.spec.parameters import Budget
 from prefect_finetune.spec.plans import Attempt
 from prefect_finetune.store import open_store
+from prefect_finetune.store.pulse import Pulse
 from prefect_finetune.targets.aws.tasks import OUR_REASON, EcsMachines, why_stopped
 from prefect_finetune.targets.ledger import Ledger
-from prefect_finetune.tasks.pulse import Pulse
 from tests.support.bench import run_here
 from tests.support.orders import ON_DEMAND, SPOT, make_order
 from tests.support.processes import cli, params, wait_for

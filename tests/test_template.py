@@ -64,8 +64,21 @@ def test_each_type_scales_from_zero_to_its_limit_on_demand_and_as_spot():
     assert RESOURCES["Providers"]["Properties"]["CapacityProviders"] == [{"Ref": name} for name in providers]
 
 
-def test_nothing_comes_in_and_the_bucket_is_private_and_kept():
-    assert "Ingress" not in json.dumps(RESOURCES)
+def test_only_its_own_machines_reach_a_machine():
+    assert [name for name, resource in RESOURCES.items() if "Ingress" in json.dumps(resource)] == ["BetweenPeers"]
+    rule, peers = RESOURCES["BetweenPeers"]["Properties"], {"Fn::GetAtt": ["Peers", "GroupId"]}
+    assert rule == {
+        "GroupId": peers,
+        "SourceSecurityGroupId": peers,
+        "IpProtocol": "tcp",
+        "FromPort": 1024,
+        "ToPort": 65535,
+    }
+    members = [resource["Type"] for resource in RESOURCES.values() if json.dumps(peers) in json.dumps(resource)]
+    assert members == ["AWS::EC2::SecurityGroupIngress", "AWS::EC2::LaunchTemplate"]
+
+
+def test_the_bucket_is_private_and_kept():
     assert RESOURCES["Bucket"]["DeletionPolicy"] == "Retain"
     assert list(RESOURCES["Bucket"]["Properties"]["PublicAccessBlockConfiguration"].values()) == [True] * 4
 

@@ -13,6 +13,7 @@ from prefect.states import Cancelling
 
 from prefect_finetune import __version__
 from prefect_finetune.targets.container import COMMAND
+from tests.support.contract import TargetContract
 from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
 from tests.support.environment import EMULATE_GPUS, STORE
@@ -46,6 +47,18 @@ def box(site):
     site.add_target("docker", "box", image="trainer:1", default_for_gpus=False, silence_seconds=15)
     site.wait_for_worker("finetune-box")
     return "box"
+
+
+@pytest.fixture
+def assert_idle(engine):
+    return lambda: wait_for(lambda: all(each.ended for each in engine.containers.values()), "the containers' end", 30)
+
+
+@pytest.mark.docker
+class TestLocalAndDocker(TargetContract):
+    @pytest.fixture(params=["local", "docker"])
+    def target(self, request):
+        return {"target": request.getfixturevalue("box") if request.param == "docker" else "local", "gpus": 0}
 
 
 def test_a_deployment_with_two_gpus_completes_on_the_local_target(site, data, tiny_model):

@@ -5,7 +5,15 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-_BLOCKS = ("DockerTarget", "EcsTarget", "FinetuneStore", "HuggingFaceCredentials", "LocalTarget")
+_BLOCKS = (
+    "DockerTarget",
+    "EcsTarget",
+    "FinetuneStore",
+    "HuggingFaceCredentials",
+    "LocalTarget",
+    "SlurmTarget",
+    "SshTarget",
+)
 
 
 # `prefect block register -m prefect_finetune` looks for the blocks here. They load on first use,

@@ -124,7 +124,7 @@ def target() -> None:
 
 
 @target.command("add")
-@click.argument("kind", type=click.Choice(["ecs", "docker", "local"]))
+@click.argument("kind", type=click.Choice(["ecs", "slurm", "ssh", "docker", "local"]))
 @click.argument("name")
 @parameter_option
 @json_option
@@ -133,6 +133,8 @@ def target_add(kind: str, name: str, parameters: tuple[str, ...], as_json: bool)
 
     \b
     prefect-finetune target add ecs aws -p cluster=gpus -p image=IMAGE
+    prefect-finetune target add slurm hpc -p partition=gpu -p time_limit=4:00:00
+    prefect-finetune target add ssh lab -p hosts=gpu1,gpu2
     prefect-finetune target add docker box -p image=IMAGE -p max_gpus=2
     """
     with reporting(as_json) as output:

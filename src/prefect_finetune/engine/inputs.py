@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy, strategy_for
+from prefect_finetune.engine.strategy.ranks import least_machine
 from prefect_finetune.engine.workload import COUNTS_FILE, measure
 from prefect_finetune.keys import tokens_key
 from prefect_finetune.sizing.layout import choose_layout
@@ -88,7 +89,8 @@ class Inputs:
         """The simplest that fits this machine."""
         hardware, quantize = self.job.hardware, (recipe or self.job.model).quantize
         demand = Demand(self.workload(recipe), recipe, precision, quantized=quantize != "none")
-        return strategy_for(accelerator, choose_layout(demand, machine, hardware.sharding, hardware.micro_batch_tokens))
+        layout = choose_layout(demand, least_machine(machine), hardware.sharding, hardware.micro_batch_tokens)
+        return strategy_for(accelerator, layout)
 
 
 def fetch_inputs(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 
 from prefect_finetune.engine.batches import Schedule
 from prefect_finetune.engine.model import Model
@@ -126,16 +127,18 @@ class Loop:
     def resume(self) -> int | None:
         """Continue from the newest whole checkpoint, if there is one, and return its step."""
         folder, step = self.session.folder / "resuming", None
-        if self.accelerator.is_main_process:
+        if fetches := self.accelerator.is_local_main_process:
             step = self.checkpoints.fetch_newest(folder, self.session.warn)
-        step = int(sum_over_ranks(self.accelerator, torch.tensor([step or 0])))
+        step, *others = set(gather_object([step] * fetches))
+        if others:
+            raise Interrupted("The nodes found different checkpoints in the store. Run it again.")
         if step:
             self.state.read(folder)
             self.session.note(f"Resuming from the checkpoint of step {step}.")
         self.accelerator.wait_for_everyone()
-        if self.accelerator.is_main_process:
+        if fetches:
             shutil.rmtree(folder, ignore_errors=True)
-        return step or None
+        return int(step) if step else None
 
 
 def _finite(value: float) -> float | None:

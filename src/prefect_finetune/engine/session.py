@@ -1,5 +1,6 @@
 """A rank's ties to the process that launched it: events go out, a request to stop comes in."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,14 +14,15 @@ from typing import Self
 
 import psutil
 
-from prefect_finetune.spec.jobs import LAUNCHER_VARIABLE, STOP_FILE, Event, Note, Progress
+from prefect_finetune.spec.jobs import CORES_VARIABLE, LAUNCHER_VARIABLE, STOP_FILE, Event, Note, Progress
 
 
 class Session:
-    def __init__(self, folder: Path, send: Callable[[Event], object], rank: int = 0) -> None:
+    def __init__(self, folder: Path, send: Callable[[Event], object], rank: int = 0, local_rank: int = 0) -> None:
         self.folder = folder
         self.send = send
         self.rank = rank
+        self._local_rank = local_rank
         self._signalled = False
 
     @classmethod
@@ -30,12 +32,14 @@ class Session:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         if launcher := os.environ.get(LAUNCHER_VARIABLE):
             threading.Thread(target=_end_with, args=(int(launcher), folder), daemon=True).start()
-        rank = int(os.environ.get("RANK", 0))
-        return cls(folder, lambda event: os.write(events, f"{event.model_dump_json()}\n".encode()), rank)
+        rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+        if cores := os.environ.get(CORES_VARIABLE):
+            os.sched_setaffinity(0, json.loads(cores)[local_rank])
+        return cls(folder, lambda event: os.write(events, f"{event.model_dump_json()}\n".encode()), rank, local_rank)
 
     def report(self, event: Event) -> None:
-        """Send an event that every rank has, once."""
-        if self.rank == 0:
+        """Send an event that every rank has: a note once, and any other once for each node's launcher."""
+        if (self.rank if isinstance(event, Note) else self._local_rank) == 0:
             self.send(event)
 
     def note(self, message: str) -> None:

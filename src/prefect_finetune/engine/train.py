@@ -4,6 +4,8 @@ import json
 from importlib.metadata import version
 from typing import Any
 
+from accelerate.utils import gather_object
+
 from prefect_finetune import __version__
 from prefect_finetune.engine.batches import Schedule
 from prefect_finetune.engine.inputs import Inputs, fetch_inputs
@@ -11,6 +13,7 @@ from prefect_finetune.engine.loop import Loop
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import ranks
+from prefect_finetune.errors import InputError
 from prefect_finetune.sizing.layout import choose_precision
 from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.references import TRAINING_FILE, Training
@@ -24,6 +27,8 @@ def _set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs
     """The loop, its inputs, and the number of parameters that it trains."""
     recipe, info, machine = job.recipe, job.dataset.info, ranks.claim_machine(job.hardware)
     accelerator = ranks.join(job.hardware, choose_precision(recipe.precision, job.hardware.device, machine.bf16))
+    if recipe.precision == "auto" and len(set(gather_object([machine.bf16]))) > 1:
+        raise InputError("precision: some of these devices have bf16 and some do not. Set it, or choose like machines.")
     inputs = fetch_inputs(job, recipe.max_length, store, session, accelerator)
     strategy = inputs.strategy(accelerator, machine, recipe)
     train, validation = inputs.rows("train"), {split: inputs.rows(split) for split in info.validation}
@@ -46,6 +51,7 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
         world_size=accelerator.num_processes,
         device=accelerator.device.type,
         device_name=ranks.device_name(accelerator),
+        nodes=job.hardware.nodes,
         emulated=job.hardware.emulated,
         seconds=0,
         resumed_from_step=resumed,
@@ -57,6 +63,8 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
     )
     session.note(f"Training for {training.steps:,} steps on {training.hardware}.")
     session.note(f"{trained:,} parameters are trained: {layout}.")
+    if training.device == "cpu" and training.world_size > 1:
+        session.note(f"Threads and processors of each rank: {ranks.describe_cores()}.")
     if loop.schedule.warmup_steps > training.steps:
         session.warn("warmup_steps is more than the number of steps, so lr is never reached.")
     session.defer_signals()

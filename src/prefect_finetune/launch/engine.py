@@ -1,5 +1,6 @@
 """Running one engine job under torchrun, and relaying what it reports."""
 
+import json
 import os
 import queue
 import signal
@@ -16,13 +17,28 @@ from typing import IO, Any
 
 from pydantic import ValidationError
 
-from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, OutOfMemory, from_kind
-from prefect_finetune.launch.hardware import memory_kills, threads_per_rank
+from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, MachineLost, OutOfMemory, from_kind
+from prefect_finetune.launch.cores import share_cores, topology
+from prefect_finetune.launch.hardware import memory_kills
+from prefect_finetune.launch.meeting import Meeting
 from prefect_finetune.launch.processes import stop_trees
-from prefect_finetune.spec.jobs import EVENT, LAUNCHER_VARIABLE, STOP_FILE, Done, Event, Failure, Job, Note, Progress
+from prefect_finetune.spec.jobs import (
+    CORES_VARIABLE,
+    EVENT,
+    LAUNCHER_VARIABLE,
+    STOP_FILE,
+    Done,
+    Event,
+    Failure,
+    Job,
+    Note,
+    Progress,
+)
 
 STOP_SECONDS = 120
 """How long an engine that is asked to stop may take over its last checkpoint."""
+LONE_JOBS = ("check", "merge")
+"""They run as one process, wherever they are asked for."""
 _SECONDS_AFTER_FAILURE = 5
 
 # Set by a surrounding launcher, these would make the engine take itself for one of that launcher's ranks.
@@ -30,30 +46,38 @@ _FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "PET_", "OMPI_COMM_WORLD_", "PMI_", 
 _FOREIGN_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def command(job: Job, job_file: Path) -> list[str]:
+def command(job: Job, job_file: Path, meeting: Meeting | None = None) -> list[str]:
     # -P keeps the working folder off the module path, where a user's datasets/ or evaluate.py would be found.
     python, engine = [sys.executable, "-P"], ["-m", "prefect_finetune.engine", str(job_file)]
-    if job.kind in ("check", "merge"):
+    if job.kind in LONE_JOBS:
         return python + engine
-    options = [f"--nproc-per-node={job.hardware.world_size}", f"--log-dir={job_file.parent / 'torchrun'}"]
-    return [*python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *options, *engine]
+    options = [f"--nproc-per-node={job.hardware.ranks_per_node}", f"--log-dir={job_file.parent / 'torchrun'}"]
+    if meeting:
+        options += [f"--nnodes={job.hardware.nodes}", f"--node-rank={meeting.node}"]
+        options += [f"--master-addr={meeting.address}", f"--master-port={meeting.port}"]
+    else:
+        options += ["--standalone", "--local-addr=127.0.0.1"]
+    return [*python, "-m", "torch.distributed.run", f"--shutdown-timeout={STOP_SECONDS}", *options, *engine]
 
 
-def environment(job: Job, extra: Mapping[str, str]) -> dict[str, str]:
+def environment(job: Job, extra: Mapping[str, str], meeting: Meeting | None = None) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN) and k not in _FOREIGN_NAMES}
-    defaults = {
-        "OMP_NUM_THREADS": str(threads_per_rank(job.hardware.world_size)),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
+    cores, threads = share_cores(topology(), job.hardware.ranks_per_node)
+    defaults = {"OMP_NUM_THREADS": str(threads)}
+    if not meeting:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    elif interface := meeting.interface:
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     fixed = {LAUNCHER_VARIABLE: str(os.getpid()), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     fixed["DS_ACCELERATOR"] = job.hardware.device
     if job.hardware.device == "cpu":
         fixed |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
+        fixed |= {CORES_VARIABLE: json.dumps(cores)} if len(cores) > 1 else {}
     return defaults | inherited | dict(extra) | fixed
 
 
 @contextmanager
-def _ignoring_sigterm() -> Iterator[None]:
+def ignoring_sigterm() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -116,7 +140,7 @@ class _Engine:
         if self.training and not self.failures:
             (folder / STOP_FILE).touch()
             deadline = time.monotonic() + STOP_SECONDS
-            with _ignoring_sigterm():  # a second request to stop must not cost the checkpoint
+            with ignoring_sigterm():  # a second request to stop must not cost the checkpoint
                 self.relay(lambda: time.monotonic() < deadline)
 
     def error(self) -> FinetuneError:
@@ -142,6 +166,7 @@ def run_engine(
     listen: Callable[[Event], None],
     extra_environment: Mapping[str, str] | None = None,
     reason_to_stop: Callable[[], FinetuneError | None] = lambda: None,
+    meeting: Meeting | None = None,
 ) -> dict[str, Any]:
     """Run a job to its end and return its result.
 
@@ -151,8 +176,8 @@ def run_engine(
         folder = Path(name)
         (folder / "job.json").write_text(job.model_dump_json())
         process = subprocess.Popen(
-            command(job, folder / "job.json"),
-            env=environment(job, extra_environment or {}),
+            command(job, folder / "job.json", meeting),
+            env=environment(job, extra_environment or {}, meeting),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -171,6 +196,8 @@ def run_engine(
             engine.relay(keep_going)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(timeout=1)
+        except MachineLost:  # with a node missing, no checkpoint can be made
+            raise
         except BaseException:
             engine.stop(folder)
             raise

@@ -31,12 +31,12 @@ def gpu_memory_mib(name: str) -> int | None:
 
 
 def ram_mib() -> int:
-    """What a process here may use: in a container, less than the machine has."""
-    sizes = [psutil.virtual_memory().total]
+    """What a process here may use: in a container or a Slurm job, less than the machine has."""
+    sizes = [psutil.virtual_memory().total, int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * 2**20]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(sizes) // 2**20
+    return min(filter(None, sizes)) // 2**20
 
 
 def cpu_has_bf16() -> bool:
@@ -47,11 +47,16 @@ def cpu_has_bf16() -> bool:
 
 def local_gpus() -> list[str]:
     """The names of the NVIDIA GPUs that a process started here could use. The engine checks again with torch."""
+    return list(visible_gpus().values())
+
+
+def visible_gpus() -> dict[str, str]:
+    """Their names, by what CUDA_VISIBLE_DEVICES would call them."""
     listing = _nvidia_smi("-L")
     # Each GPU's line, with those of its MIG devices below it.
     installed = re.findall(r"^GPU \d+: (.*) \((UUID: .*(?:\n .*)*)", listing, re.MULTILINE)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return [name for name, _ in installed]
+        return {str(index): name for index, (name, _) in enumerate(installed)}
 
     def name_of(entry: str) -> str:
         for index, (name, uuids) in enumerate(installed):
@@ -60,39 +65,41 @@ def local_gpus() -> list[str]:
         return ""
 
     # CUDA stops reading the list at its first invalid entry.
-    return list(takewhile(bool, (name_of(entry.strip()) for entry in visible.split(","))))
+    return {entry: name_of(entry) for entry in takewhile(name_of, map(str.strip, visible.split(",")))}
 
 
-def local_hardware(compute: Compute, emulated: bool, sharding: Sharding | None = None) -> Hardware:
-    """The ranks for a job whose GPU count is settled. It never gets the CPU in place of a GPU unasked."""
-    gpus = compute.gpus or 0
-    if gpus and not emulated:
-        found = local_gpus()
+def asked_hardware(compute: Compute, emulated: bool, sharding: Sharding | None = None) -> Hardware:
+    """The ranks for a job whose GPU count is settled."""
+    return Hardware(
+        device="cuda" if compute.gpus and not emulated else "cpu",
+        world_size=compute.ranks,
+        nodes=compute.nodes,
+        gpu_type=compute.gpu_type,
+        emulated=bool(compute.gpus) and emulated,
+        micro_batch_tokens=compute.micro_batch_tokens,
+        sharding=sharding or Sharding(),
+    )
+
+
+def on_this_node(hardware: Hardware) -> Hardware:
+    """Check that this machine has its part. A job never gets the CPU in place of a GPU unasked."""
+    if hardware.device == "cuda":
+        gpus, found = hardware.ranks_per_node, local_gpus()
         if gpus > len(found):
             raise InputError(
                 f"gpus: the job asks for {gpus} and this machine has {len(found)}. Lower gpus, choose a target that "
                 "has them, or rehearse on the CPU with PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS=true."
             )
-        if compute.gpu_type and not all(is_gpu(compute.gpu_type, name) for name in found[:gpus]):
+        if hardware.gpu_type and not all(is_gpu(hardware.gpu_type, name) for name in found[:gpus]):
             raise InputError(
-                f"gpu_type: the job asks for {compute.gpu_type} and this machine has {', '.join(found[:gpus])}. "
+                f"gpu_type: the job asks for {hardware.gpu_type} and this machine has {', '.join(found[:gpus])}. "
                 "Leave gpu_type out, or choose another target."
             )
-    return Hardware(
-        device="cuda" if gpus and not emulated else "cpu",
-        world_size=gpus or compute.processes,
-        emulated=bool(gpus) and emulated,
-        micro_batch_tokens=compute.micro_batch_tokens,
-        sharding=sharding or Sharding(),
-        ram_mib=ram_mib(),
-    )
+    return hardware.model_copy(update={"ram_mib": ram_mib()})
 
 
-def threads_per_rank(ranks: int) -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Matrix products gain nothing from a core's second thread, but a small virtual machine reports one core.
-    cores = min(allowed, max(psutil.cpu_count(logical=False) or allowed, 2))
-    return max(1, cores // ranks)
+def local_hardware(compute: Compute, emulated: bool, sharding: Sharding | None = None) -> Hardware:
+    return on_this_node(asked_hardware(compute, emulated, sharding))
 
 
 def memory_kills() -> int:

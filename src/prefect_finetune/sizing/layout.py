@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from prefect_finetune.errors import InputError
@@ -110,10 +111,12 @@ def _remedies(demand: Demand, machine: Machine, asked: Sharding, tokens: int) ->
     free = Sharding()
     if asked != free and fits(asked=free):
         yield "leaving strategy, offload and gradient_checkpointing unset"
+    nodes, here = machine.nodes, machine.ranks // machine.nodes
     if machine.on_gpus:
-        more = (n for n in (2, 4, 8, 16) if n > machine.ranks and fits(machine=replace(machine, ranks=n, ram_mib=None)))
-        yield from [f"gpus={count}" for count in more][:1]
-    elif machine.ranks > 1 and fits(machine=replace(machine, ranks=1), asked=free):
+        more = [(f"gpus={n}", replace(machine, ranks=n * nodes, ram_mib=None)) for n in (2, 4, 8) if n > here]
+        more += [(f"gpus=8 with nodes={n}", replace(machine, ranks=8 * n, nodes=n, ram_mib=None)) for n in (2, 4, 8)]
+        yield from islice((name for name, larger in more if larger.ranks > machine.ranks and fits(machine=larger)), 1)
+    elif here > 1 and fits(machine=replace(machine, ranks=nodes), asked=free):
         yield "processes=1"
     if not machine.deepspeed and fits(machine=replace(machine, deepspeed=True)):
         yield f"offloading the optimizer ({INSTALL_DEEPSPEED})"

@@ -27,6 +27,8 @@ class Machine:
     gpu_mib: int | None = None
     ram_mib: int | None = None
     deepspeed: bool = True
+    nodes: int = 1
+    """The ranks are those of all nodes, and the RAM is that of one."""
 
 
 @dataclass(frozen=True)
@@ -123,12 +125,13 @@ def estimate(demand: Demand, layout: Layout, machine: Machine) -> Memory:
     parts |= max(phases, key=lambda phase: sum(phase.values()))
     # The first rank reads the whole model before it is split, and gathers it for the export.
     whole = (_weights(demand, width) + 4 * demand.trained) * (layout.strategy not in ("single", "ddp"))
+    here = machine.ranks / machine.nodes
     if machine.on_gpus:
         parts["runtime"] = _CUDA_CONTEXT
-        ram = machine.ranks * (_CUDA_PROCESS + offloaded) + whole
+        ram = here * (_CUDA_PROCESS + offloaded) + whole
     else:
         parts |= {"offloaded": offloaded, "runtime": _PROCESS}
         passing = parts["activations"] + parts["logits"]
-        ram = machine.ranks * (sum(parts.values()) - passing) + max(machine.ranks * passing, whole)
+        ram = here * (sum(parts.values()) - passing) + max(here * passing, whole)
     rounded = {name: math.ceil(size / _MIB) for name, size in parts.items() if size}
     return Memory(parts=rounded, total_mib=sum(rounded.values()), ram_mib=math.ceil(ram / _MIB))

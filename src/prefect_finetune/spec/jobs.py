@@ -9,6 +9,8 @@ from prefect_finetune.spec.parameters import Checkpointing, Predicting, Recipe, 
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 
 LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
+CORES_VARIABLE = "FINETUNE_RANK_CORES"
+"""A JSON list: for each rank of this node, the processors that it is bound to."""
 STOP_FILE = "stop"
 """Creating this file beside the job's asks the engine to checkpoint and stop."""
 
@@ -24,10 +26,17 @@ class Key(Spec):
 class Hardware(Spec):
     device: Literal["cpu", "cuda"] = "cpu"
     world_size: int = 1
+    """Over all nodes."""
+    nodes: int = 1
+    gpu_type: str | None = None
     emulated: bool = False
     micro_batch_tokens: int = 8192
     sharding: Sharding = Sharding()
     ram_mib: int | None = None
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.world_size // self.nodes
 
 
 class _Job(Spec):

@@ -54,6 +54,17 @@ class Tether(Spec):
     token: str
     silence_seconds: float
     seconds_allowed: float | None = None
+    lent_nodes: bool = False
+    """Whether the job's worker has started nodes for it. Otherwise each node is a flow run of its own."""
+
+    @property
+    def crew(self) -> "Tether":
+        """The tie between the job and the nodes that run its engine."""
+        return self.model_copy(update={"folder": crew_folder(self.token)})
+
+
+def crew_folder(token: str) -> str:
+    return f"crews/{token}"
 
 
 class Results(Spec):

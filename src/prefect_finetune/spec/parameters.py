@@ -149,9 +149,10 @@ class Compute(Group):
     """Where and how fast a job runs. None of it is in a key."""
 
     gpus: int | None = Field(
-        None, ge=0, description="GPUs to use; 0 is the CPU. Unset: this machine's, or 1 on a GPU target."
+        None, ge=0, description="GPUs on each node; 0 is the CPU. Unset: this machine's, or 1 on a GPU target."
     )
-    processes: int = Field(1, ge=1, description="Processes that share the work when there is no GPU.")
+    processes: int = Field(1, ge=1, description="Processes on each node, when there is no GPU.")
+    nodes: int = Field(1, ge=1, description="Machines that work together, on a Slurm, SSH or ECS target.")
     target: Text | None = Field(
         None,
         description="A target block's name, or local. Unset: the default GPU target "
@@ -161,6 +162,11 @@ class Compute(Group):
     micro_batch_tokens: int = Field(
         8192, ge=1, description="The most tokens in one forward pass. Lower it to save memory."
     )
+
+    @property
+    def ranks(self) -> int:
+        """Over all nodes."""
+        return (self.gpus or self.processes) * self.nodes
 
     @model_validator(mode="after")
     def _one_process_per_gpu(self) -> Self:

@@ -13,6 +13,9 @@ class Offer(Record):
     """One kind of machine on a target. None means unknown."""
 
     instance: str
+    nodes: int = 1
+    """How many of them the job takes. The sizes and the price are those of one."""
+    most_nodes: int | None = None
     zones: list[str] = Field(default_factory=list)
     gpus: int | None = None
     gpu: str | None = None
@@ -36,10 +39,10 @@ class Offer(Record):
 
     @property
     def name(self) -> str:
-        return self.instance + (" (spot)" if self.spot else "")
+        return f"{self.nodes} x " * (self.nodes > 1) + self.instance + (" (spot)" if self.spot else "")
 
     def dollars(self, seconds: float) -> float | None:
-        return None if self.price is None else self.price * seconds / 3600
+        return None if self.price is None else self.nodes * self.price * seconds / 3600
 
 
 class Memory(Record):
@@ -94,6 +97,7 @@ class Finding(Record):
 class Plan(Record):
     target: str
     gpus: int
+    nodes: int = 1
     cached: dict[str, bool]
     steps: int | None = None
     """Training steps still to take."""

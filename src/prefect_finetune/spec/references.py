@@ -120,6 +120,7 @@ class Training(Record):
     seconds: float
     resumed_from_step: int | None
     max_length: int
+    nodes: int = 1
     offload: str = "none"
     gradient_checkpointing: bool = False
     padding_free: bool = False
@@ -130,9 +131,8 @@ class Training(Record):
 
     @property
     def hardware(self) -> str:
-        if self.emulated:
-            return f"{self.world_size} x emulated GPU (a rehearsal on CPU processes) in {self.precision}"
-        return f"{self.world_size} x {self.device_name} in {self.precision}"
+        device = "emulated GPU (a rehearsal on CPU processes)" if self.emulated else self.device_name
+        return f"{self.world_size} x {device}{f' on {self.nodes} nodes' * (self.nodes > 1)} in {self.precision}"
 
 
 class Shape(Record):

@@ -87,7 +87,7 @@ def record_timing(store: Store, order: Order, target: str, offer: Offer, model: 
 
 def estimate(work: Work, target: str, offer: Offer, timings: list[Timing]) -> tuple[float | None, str]:
     """Seconds on the machine, and what that figure rests on."""
-    gpus = work.order.execution.compute.gpus or 0
+    gpus = (work.order.execution.compute.gpus or 0) * offer.nodes
 
     def same_hardware(timing: Timing) -> bool:
         same_gpu = bool(gpus and offer.gpu and is_gpu(offer.gpu, timing.device_name))
@@ -111,6 +111,6 @@ def estimate(work: Work, target: str, offer: Offer, timings: list[Timing]) -> tu
 
 def _assumed_speed(offer: Offer, gpus: int) -> float:
     if not gpus:
-        return (offer.vcpus or 0) * _FLOPS_PER_VCPU
+        return offer.nodes * (offer.vcpus or 0) * _FLOPS_PER_VCPU
     peak = next((peak for name, peak in _PEAKS.items() if is_gpu(name, offer.gpu or "")), 0)
     return gpus * peak * 1e12 * _SHARE_OF_PEAK

@@ -50,9 +50,10 @@ class Ledger:
     @property
     def spend(self) -> Spend:
         seconds, dollars = math.fsum(attempt.seconds for attempt in self.attempts), self._dollars()
+        compute = self.order.execution.compute
         return Spend(
             machine_seconds=round(seconds, 1),
-            gpu_seconds=round(seconds * (self.order.execution.compute.gpus or 0), 1),
+            gpu_seconds=round(seconds * (compute.gpus or 0) * compute.nodes, 1),
             estimated_dollars=dollars and round(dollars, 4),
         )
 
@@ -61,7 +62,7 @@ class Ledger:
         if duration := self.budget.max_duration:
             limits[f"max_duration={duration}"] = seconds_in(duration) - self.spend.machine_seconds
         if (cost := self.budget.max_cost) and offer.price:
-            limits[f"max_cost={cost:g}"] = (cost - (self._dollars(offer) or 0)) / offer.price * 3600
+            limits[f"max_cost={cost:g}"] = (cost - (self._dollars(offer) or 0)) / (offer.price * offer.nodes) * 3600
         return limits
 
     def seconds_allowed(self, offer: Offer) -> float | None:
@@ -124,7 +125,7 @@ class Ledger:
         recipe, compute = self.order.recipe, self.order.execution.compute
         row = self.longest_row or (recipe or self.order.scoring).max_length or _SHORTEST_ROW
         # A budget above what one rank's share of a batch can hold would be halved to no effect.
-        share = math.ceil(recipe.batch_size / (compute.gpus or compute.processes)) * row if recipe else math.inf
+        share = math.ceil(recipe.batch_size / compute.ranks) * row if recipe else math.inf
         if isinstance(again.offer, Quote) and again.offer.layout:  # the engine may have chosen less than it was allowed
             share = min(share, again.offer.layout.micro_batch_tokens)
         if again.micro_batch_tokens <= row:

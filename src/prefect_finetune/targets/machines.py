@@ -11,6 +11,8 @@ class Sighting:
     status: Literal["waiting", "placed", "stopped"]
     error: FinetuneError | None = None
     """Why it stopped, if the infrastructure knows."""
+    detail: str = ""
+    """Where it stands, in the infrastructure's own words."""
 
 
 class Machines:

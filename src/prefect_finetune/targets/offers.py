@@ -16,12 +16,14 @@ def machine_of(offer: Offer, execution: Execution, deepspeed: bool) -> Machine:
     on_gpus = bool(compute.gpus) and bool(offer.gpu or not execution.rehearsal)
     gpu = offer.gpu or compute.gpu_type or ""
     bf16 = not any(is_gpu(name, gpu) for name in _WITHOUT_BF16) if on_gpus else offer.cpu_bf16
-    return Machine(compute.gpus or compute.processes, on_gpus, bf16, offer.gpu_memory_mib, offer.memory_mib, deepspeed)
+    return Machine(compute.ranks, on_gpus, bf16, offer.gpu_memory_mib, offer.memory_mib, deepspeed, compute.nodes)
 
 
 def objection(offer: Offer, compute: Compute, budget: Budget) -> str | None:
     """Why the offer will not do, or None if it will."""
     gpus = compute.gpus or 0
+    if offer.most_nodes is not None and offer.most_nodes < compute.nodes:
+        return f"the target has {offer.most_nodes} of the {compute.nodes} nodes asked for"
     if offer.gpus is not None and offer.gpus < gpus:
         return f"it has {offer.gpus} of the {gpus} GPUs asked for"
     if gpus and compute.gpu_type and offer.gpu and not is_gpu(compute.gpu_type, offer.gpu):

@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from dataclasses import replace
 from datetime import timedelta
 from importlib.util import find_spec
 
@@ -38,12 +39,30 @@ def claim_machine(hardware: Hardware) -> Machine:
     """Take this rank's device, and say what there is to work with."""
     gpu_mib = None
     if on_gpus := hardware.device == "cuda":
-        _require_gpus(hardware.world_size)
+        _require_gpus(hardware.ranks_per_node)
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        # The smallest, so that every rank comes to the same layout.
-        gpu_mib = min(torch.cuda.get_device_properties(i).total_memory for i in range(hardware.world_size)) // 2**20
+        gpu_mib = torch.cuda.get_device_properties().total_memory // 2**20
     deepspeed = find_spec("deepspeed") is not None
-    return Machine(hardware.world_size, on_gpus, has_bf16(hardware.device), gpu_mib, hardware.ram_mib, deepspeed)
+    bf16 = has_bf16(hardware.device)
+    return Machine(hardware.world_size, on_gpus, bf16, gpu_mib, hardware.ram_mib, deepspeed, hardware.nodes)
+
+
+def least_machine(own: Machine) -> Machine:
+    """What all ranks have, so that each comes to the same layout. Every rank must call this."""
+    machines = gather_object([own])
+    return replace(
+        own,
+        gpu_mib=min(each.gpu_mib or 0 for each in machines) or None,
+        ram_mib=min(each.ram_mib or 0 for each in machines) or None,
+        bf16=all(each.bf16 for each in machines),
+        deepspeed=all(each.deepspeed for each in machines),
+    )
+
+
+def describe_cores() -> str:
+    """Every rank must call this."""
+    own = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return "; ".join(gather_object([f"{torch.get_num_threads()} on {','.join(map(str, own)) or 'any'}"]))
 
 
 def join(hardware: Hardware, precision: str = "fp32") -> Accelerator:

@@ -40,6 +40,7 @@ def scaling_offers(catalog: Catalog, capacity: list[Capacity]) -> list[Offer]:
             obstacle = obstacle or catalog.quota_shortfall(offer)
         known = {
             "obstacle": obstacle,
+            "most_nodes": group.limit,
             "start_seconds": _PULL_SECONDS,
             "idle_seconds": min(group.limit, _MACHINES_FROM_ZERO) * (_BOOT_SECONDS + _SCALE_IN_SECONDS),
             "placement": {"provider": group.provider},
@@ -75,7 +76,7 @@ def standing_offers(catalog: Catalog, cluster: str) -> list[Offer]:
         zones = sorted({member["Placement"]["AvailabilityZone"] for member in members})
         expression = f"ec2InstanceId in {sorted(member['InstanceId'] for member in members)}"
         offer = catalog.offer(instance_type, spot, zones)
-        offers.append(offer.model_copy(update={"placement": {"constraint": expression}}))
+        offers.append(offer.model_copy(update={"placement": {"constraint": expression}, "most_nodes": len(members)}))
     return offers
 
 

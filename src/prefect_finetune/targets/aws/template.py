@@ -17,6 +17,7 @@ OWN_VARIABLES: dict[str, dict[str, Any]] = {
     "secrets": {"description": "References to the container's secrets.", "type": "array", "default": []},
     "shared_memory": {"description": "The size of /dev/shm in MiB.", "type": "integer", "default": 8192},
     "started_by": {"description": "Lets a coordinator find the task.", "type": "string", "default": "prefect-finetune"},
+    "network_mode": {"description": "host lets a job's tasks reach each other.", "type": "string", "default": "bridge"},
 }
 
 
@@ -38,10 +39,18 @@ def job_template() -> dict[str, Any]:
         "stopTimeout": _STOP_SECONDS,
         "secrets": "{{ secrets }}",
     }
+    add_network_mode(template)
     job["task_run_request"] |= {"startedBy": "{{ started_by }}", "placementConstraints": "{{ placement_constraints }}"}
     override = job["task_run_request"]["overrides"]["containerOverrides"][0]
     override["resourceRequirements"] = "{{ resource_requirements }}"
     return template
+
+
+def add_network_mode(template: dict[str, Any]) -> None:
+    """Also for a pool that an earlier version made. A mode that its owners have set becomes the default."""
+    definition, variable = template["job_configuration"]["task_definition"], dict(OWN_VARIABLES["network_mode"])
+    variable["default"] = definition.get("networkMode", variable["default"])
+    template["variables"]["properties"]["network_mode"], definition["networkMode"] = variable, "{{ network_mode }}"
 
 
 def request(compute: Compute, offer: Offer) -> dict[str, Any]:
@@ -53,6 +62,9 @@ def request(compute: Compute, offer: Offer) -> dict[str, Any]:
         "memory": int((offer.memory_mib or 2048) * _SHARE_OF_MEMORY * share),
         "resource_requirements": [{"type": "GPU", "value": str(gpus)}] if gpus else [],
     }
+    if compute.nodes > 1:
+        # Ranks listen on ports that nobody knows beforehand, which a bridge cannot publish.
+        variables["network_mode"] = "host"
     if provider := offer.placement.get("provider"):
         variables["capacity_provider_strategy"] = [{"capacityProvider": provider, "weight": 1, "base": 0}]
     if expression := offer.placement.get("constraint"):

@@ -1,0 +1,167 @@
+"""A real Slurm cluster of two nodes, and real SSH servers, all on loopback."""
+
+import ctypes
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support import missing
+from tests.support.environment import NOWHERE
+from tests.support.processes import command, free_ports, running, wait_for
+
+_NETWORK = 0x40000000  # CLONE_NEWNET
+
+
+def program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or missing(f"{name} is not installed")
+
+
+@contextmanager
+def private_network():
+    """Slurm's daemons listen on every address, so this thread and its children get a network of only `lo`."""
+    ip, libc = program("ip"), ctypes.CDLL(None)
+    with Path("/proc/thread-self/ns/net").open() as outer:
+        if libc.unshare(_NETWORK):
+            missing("a network namespace cannot be made; run as root")
+        try:
+            subprocess.run([ip, "link", "set", "lo", "up"], check=True)
+            subprocess.run([ip, "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)  # or name look-ups fail
+            yield
+        finally:
+            assert libc.setns(outer.fileno(), _NETWORK) == 0
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.folder = folder
+        self.settings = {"SLURM_CONF": folder / "slurm.conf"}
+
+    def run(self, *words):
+        done = command(*words, **self.settings)
+        assert done.status == 0, done.err
+        return done.out.strip()
+
+    @property
+    def jobs(self):
+        return self.run("squeue", "-h", "-o", "%i").split()
+
+    def _configure(self):
+        folder, (control, *ports) = self.folder, free_ports(3)
+        settings = {
+            "ClusterName": "test",
+            "SlurmctldHost": f"{socket.gethostname().partition('.')[0]}(127.0.0.1)",
+            "SlurmctldPort": control,
+            "SlurmUser": getpass.getuser(),
+            "AuthInfo": f"socket={folder}/munge.sock",
+            "StateSaveLocation": folder / "state",
+            "SlurmctldPidFile": folder / "slurmctld.pid",
+            "SlurmdSpoolDir": folder / "%n",
+            "SlurmdPidFile": folder / "slurmd-%n.pid",
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/none",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU",
+            "SlurmdParameters": "config_overrides",
+            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "CANCEL",
+            "GresTypes": "gpu",
+        }
+        lines = [f"{name}={value}" for name, value in settings.items()]
+        lines += ["NodeName=DEFAULT CPUs=4 RealMemory=8000 Gres=gpu:2"]
+        lines += [f"NodeName=n{n} NodeHostname=n{n} NodeAddr=127.0.0.1 Port={port}" for n, port in enumerate(ports, 1)]
+        lines += ["PartitionName=test Nodes=n[1-2] Default=YES", "PartitionName=urgent Nodes=n[1-2] PriorityTier=9"]
+        (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        for index in range(2):
+            os.mknod(folder / f"gpu{index}", 0o20666, os.makedev(1, 3))
+        for name in ("state", "n1", "n2"):
+            (folder / name).mkdir()
+        (folder / "munge.key").write_bytes(os.urandom(128))
+        (folder / "munge.key").chmod(0o600)
+
+    @contextmanager
+    def up(self):
+        folder, daemons = self.folder, [program(name) for name in ("munged", "slurmctld", "slurmd")]
+        self._configure()
+        files = {"socket": "munge.sock", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}
+        with ExitStack() as stack:
+            munge = [daemons[0], "--foreground", "--force", *(f"--{k}={folder / v}" for k, v in files.items())]
+            stack.enter_context(running(munge, folder / "munged.log"))
+            wait_for((folder / "munge.sock").exists, "munged", 30)
+            for start in ([daemons[1], "-D"], *([daemons[2], "-D", "-N", node] for node in ("n1", "n2"))):
+                stack.enter_context(running(start, folder / "slurm.log", **self.settings))
+            wait_for(
+                lambda: command("sinfo", "-h", "-p", "test", "-o", "%D %t", **self.settings).out == "2 idle\n",
+                "Slurm",
+                60,
+            )
+            try:
+                yield self
+            finally:
+                self.clear()
+
+    def clear(self):
+        if jobs := self.jobs:
+            self.run("scancel", *jobs)
+        wait_for(lambda: not self.jobs, "an empty queue")
+
+
+class Sshd:
+    def __init__(self, folder):
+        self.folder = folder
+        self.ports = free_ports(2)
+        self.hosts = [f"127.0.0.1:{port}" for port in self.ports]
+        for name in ("host", "client", "other"):
+            subprocess.run([program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
+        # An empty configuration keeps the developer's own out of it.
+        self.login = {"private_key": (folder / "client").read_text(), "ssh_config": os.devnull}
+        self.login["known_hosts"] = self.known_hosts("host")
+
+    def known_hosts(self, key):
+        return "".join(f"[127.0.0.1]:{port} {(self.folder / f'{key}.pub').read_text()}" for port in self.ports)
+
+    def start(self, environment=()):
+        settings = [f"ListenAddress {host}" for host in self.hosts] + ["StrictModes no", "UsePAM no", "PidFile none"]
+        settings += [f"HostKey {self.folder / 'host'}", f"AuthorizedKeysFile {self.folder / 'client.pub'}"]
+        own = {"HOME": self.folder, "FINETUNE_GPU_LOCKS": self.folder / "locks", "GLOO_SOCKET_IFNAME": "lo"}
+        own |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": NOWHERE}
+        settings += ["SetEnv " + " ".join(f'"{name}={value}"' for name, value in (own | dict(environment)).items())]
+        (self.folder / "sshd.conf").write_text("\n".join(settings) + "\n")
+        with suppress(PermissionError):
+            Path("/run/sshd").mkdir(exist_ok=True)
+        self._stack, log = ExitStack(), self.folder / "sshd.log"
+        log.write_text("")
+        self._stack.enter_context(running([program("sshd"), "-D", "-e", "-f", self.folder / "sshd.conf"], log))
+        wait_for(lambda: log.read_text().count("Server listening") == 2, "sshd", 30)
+
+    def stop(self):
+        """With every connection that it has."""
+        self._stack.close()
+
+
+def processes_of(store_uri, module):
+    """This test's own nodes or ranks, known by the store that they were started for."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            words = process.cmdline()
+            lineage = (word for each in (process, *process.parents()) for word in each.cmdline())
+            if words[1:4] == ["-P", "-m", module] or words[1:4] == ["-u", "-m", module]:
+                found += [process] * (f"--store={store_uri}" in lineage)
+    return found
+
+
+def nodes_of(store_uri):
+    return processes_of(store_uri, "prefect_finetune.launch.node")
+
+
+def ranks_of(store_uri):
+    return processes_of(store_uri, "prefect_finetune.engine")

@@ -1,0 +1,69 @@
+"""What every kind of target must do. Each kind's tests inherit this, and supply `site`, `target` and `assert_idle`."""
+
+import itertools
+import time
+from dataclasses import replace
+
+from prefect.states import Cancelling
+
+from tests.support.bench import Bench, assert_same_steps, history
+from tests.support.language import make_pairs
+from tests.support.processes import params, wait_for
+from tests.support.samples import write_rows
+
+_seeds = itertools.count(1000)
+RECIPE = {"max_steps": 10, "batch_size": 4, "lora_rank": 4, "lr": 1e-3, "precision": "fp32", "dropout": 0}
+
+
+def flashcards(folder):
+    rows = [{"instruction": "Turn round.", "input": r["prompt"], "output": r["completion"]} for r in make_pairs(30)]
+    write_rows(folder / "cards.jsonl", rows)
+    return folder / "cards.jsonl"
+
+
+def own_work(data, model, **changes):
+    """Parameters of `finetune/instruct` that no other test has used."""
+    return (
+        {"data": data, "model": model, "seed": next(_seeds), "answer_rows": 2, "max_new_tokens": 4} | RECIPE | changes
+    )
+
+
+def assert_trained_as_one_process(site, result, work, folder):
+    bench = Bench(folder)
+    dataset = bench.dataset(work["data"], task=None, max_eval_rows=work.get("max_eval_rows"))
+    recipe = {name: work[name] for name in (*RECIPE, "seed")}
+    alone = bench.train(dataset, work["model"], max_length=None, **recipe)
+    stored = site.store.load(f"models/{result['model']['id']}")
+    assert_same_steps(replace(stored, uri=site.store.fetch(stored, bench.scratch())), history(alone)["steps"])
+
+
+def wait_for_steps(site, run_id, attempt=0):
+    def logs():
+        run = site.api.read_flow_run(run_id)
+        assert not run.state.is_final(), f"{run.state}\n{site.logs(run_id)}"
+        jobs = [child for child in site.children(run_id) if "-node-" not in child.name]
+        return site.logs(jobs[attempt].id if jobs[attempt:] else run_id)
+
+    wait_for(lambda: "fine-tune: step" in logs() or time.sleep(1), "a step")
+
+
+class TargetContract:
+    def test_a_run_is_the_same_experiment_resumes_after_a_cancel_and_is_cached(
+        self, site, target, assert_idle, tmp_path, tiny_lm
+    ):
+        work = own_work(flashcards(tmp_path), tiny_lm)
+        endless = site.start("finetune/instruct", **work | target | {"max_steps": 10**6})
+        wait_for_steps(site, endless)
+        site.api.set_flow_run_state(endless, Cancelling())
+        assert site.finished(endless).state.is_cancelled()
+        assert_idle()
+        plan = site.cli("plan", "instruct", *params(work | target | {"max_steps": 10**6}), "--json").json
+        assert plan["resumes_from_step"] > 0
+
+        result = site.result(site.start("finetune/instruct", **work | target))
+
+        assert_idle()
+        assert result["training"]["world_size"] == (target.get("gpus") or 1) * target.get("nodes", 1)
+        assert_trained_as_one_process(site, result, work, tmp_path)
+        again = site.cli("run", "instruct", *params(work | target), "--json").json
+        assert (again["model"]["cached"], again["attempts"], again["metrics"]) == (True, [], result["metrics"])

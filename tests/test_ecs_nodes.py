@@ -1,0 +1,52 @@
+"""Jobs of several ECS tasks."""
+
+import pytest
+from prefect.states import Cancelling
+
+from tests.support.contract import TargetContract, flashcards, own_work, wait_for_steps
+from tests.support.drills import CAPACITY, attempts_of
+from tests.support.processes import wait_for
+
+pytestmark = [pytest.mark.ecs, pytest.mark.xdist_group("ecs nodes")]
+
+
+@pytest.fixture(scope="module")
+def target(site):
+    site.add_target("ecs", "aws", capacity=[group | {"limit": 2} for group in CAPACITY], silence_seconds=30)
+    return {"target": "aws", "nodes": 2, "gpus": 1}
+
+
+@pytest.fixture
+def assert_idle(_cloud):
+    def check():
+        assert [task.record["taskArn"] for task in _cloud.tasks if task.alive] == []
+
+    yield check
+    _cloud.reset()
+
+
+class TestEcs(TargetContract):
+    pass
+
+
+def test_all_nodes_stop_when_one_has_no_machine_or_dies(site, _cloud, target, assert_idle, tmp_path, tiny_lm):
+    _cloud.fates = ["run", "provisioning"]
+    work = own_work(flashcards(tmp_path), tiny_lm, max_steps=10**6, checkpoint_seconds=0.5)
+    run_id = site.start("finetune/instruct", **work | target)
+    wait_for_steps(site, run_id, attempt=1)
+    assert [task.alive for task in _cloud.tasks] == [False, False, True, True]
+    definition = _cloud.client("ecs").describe_task_definition(taskDefinition=_cloud.tasks[2].request["taskDefinition"])
+    assert definition["taskDefinition"]["networkMode"] == "host"
+
+    (second,) = (task for task in _cloud.tasks[2:] if task.request["startedBy"].endswith("-1"))
+    second.container.kill()
+
+    wait_for_steps(site, run_id, attempt=2)
+    assert [task.alive for task in _cloud.tasks] == [False] * 4 + [True] * 2
+    wait_for(
+        lambda: any("Resuming from the checkpoint" in task.container.output for task in _cloud.tasks[4:]), "a resume"
+    )
+    site.api.set_flow_run_state(run_id, Cancelling())
+    assert site.finished(run_id).state.is_cancelled()
+    assert [row["ended"] for row in attempts_of(site, run_id)][:2] == ["NoCapacity", "MachineLost"]
+    assert_idle()

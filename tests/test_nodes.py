@@ -1,0 +1,127 @@
+"""The decisions behind jobs on several machines, without any cluster."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from prefect_finetune.blocks import DockerTarget, LocalTarget, SshTarget
+from prefect_finetune.errors import InputError, TargetError
+from prefect_finetune.launch import meeting
+from prefect_finetune.launch.cores import share_cores
+from prefect_finetune.spec.parameters import Budget, Compute
+from prefect_finetune.spec.plans import Attempt
+from prefect_finetune.targets.aws.template import add_network_mode, job_template
+from prefect_finetune.targets.clusters.allocation import Wish
+from prefect_finetune.targets.clusters.shell import Shell, exports, path_word
+from prefect_finetune.targets.clusters.slurm import Cluster, resource_flags, why_ended
+from prefect_finetune.targets.ledger import Ledger
+from prefect_finetune.targets.offers import objection
+from tests.support.orders import ON_DEMAND, make_order
+
+# Two sockets of four cores with two threads each, numbered as Linux does.
+SERVER = {cpu: (cpu % 8 // 4, cpu % 4) for cpu in range(16)}
+
+
+@pytest.mark.parametrize(
+    ("places", "ranks", "expected"),
+    [
+        (SERVER, 2, ([[0, 8, 1, 9, 2, 10, 3, 11], [4, 12, 5, 13, 6, 14, 7, 15]], 4)),
+        (SERVER, 4, ([[0, 8, 1, 9], [2, 10, 3, 11], [4, 12, 5, 13], [6, 14, 7, 15]], 2)),
+        (SERVER, 6, ([[0, 8], [1, 9], [2, 10], [4, 12], [5, 13], [6, 14]], 1)),
+        ({0: (0, 0), 1: (0, 0)}, 2, ([[0], [1]], 1)),
+        ({0: (0, 0), 1: (0, 0)}, 1, ([[0, 1]], 2)),
+        ({0: (0, 0), 1: (0, 1)}, 3, ([], 1)),
+    ],
+)
+def test_ranks_get_their_own_cores(places, ranks, expected):
+    assert share_cores(places, ranks) == expected
+
+
+@pytest.mark.parametrize(
+    ("compute", "expected"),
+    [
+        ({"gpus": 2}, ["--gres=gpu:2", "--cpus-per-task=16"]),
+        ({"gpus": 8, "gpu_type": "A100"}, ["--gres=gpu:a100:8", "--cpus-per-task=64"]),
+        ({"gpus": 0, "processes": 2}, ["--cpus-per-task=48"]),
+    ],
+)
+def test_what_slurm_is_asked_for(compute, expected):
+    nodes = [
+        ["g1", "idle", "64", "gpu:a100:8(S:0-1)"],
+        ["g2", "idle", "48", "gpu:v100:4"],
+        ["c", "idle", "96", "(null)"],
+    ]
+    wish = Wish("token", "store", Compute(nodes=3, **compute))
+    assert resource_flags(Cluster(Shell(), "python", "logs"), wish, nodes) == [
+        "--nodes=3",
+        "--ntasks-per-node=1",
+        *expected,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"),
+    [
+        ({"JobState": "NODE_FAIL"}, "MachineLost"),
+        ({"JobState": "TIMEOUT"}, "MachineLost"),
+        ({"JobState": "OUT_OF_MEMORY"}, "OutOfMemory"),
+        ({"JobState": "COMPLETED", "TimeLimit": "1-00:00:00", "RunTime": "23:57:00"}, "MachineLost"),
+        ({"JobState": "COMPLETED", "TimeLimit": "1-00:00:00", "RunTime": "20:00:00"}, None),
+        ({"JobState": "COMPLETED", "TimeLimit": "UNLIMITED", "RunTime": "20:00:00"}, None),
+    ],
+)
+def test_why_a_slurm_job_ended(job, kind):
+    assert getattr(why_ended({"JobId": "1"} | job, 180, ""), "kind", None) == kind
+
+
+@pytest.mark.parametrize("text", ["a b", "it's", '"', "$(echo no)", "`echo no`", "a\nb", "}", "\\", "~", "-n", "猫"])
+def test_any_text_reaches_a_script_as_it_is(text, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a b")
+    script = f'{exports({"TEXT": text})}printf "%s|" "$TEXT" {path_word(text)} {path_word(f"~/{text}")}'
+    assert Shell().run(script).out == f"{text}|{text}|/home/a b/{text}|"
+
+
+def test_a_node_passes_over_an_address_where_something_else_answers():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        port = server.getsockname()[1]
+        with socket.create_server(("127.0.0.2", port)) as stranger:
+            pool.submit(lambda: stranger.accept()[0].close())
+            first = pool.submit(meeting.receive, server, "token", 1, lambda: True)
+            assert meeting.visit(1, ["127.0.0.2", "127.0.0.1"], port, "token").address == "127.0.0.1"
+        assert first.result().interface == "lo"
+        with pytest.raises(TargetError, match="cannot be used"):
+            meeting.listen(port)
+
+
+@pytest.mark.parametrize("target", [LocalTarget(), DockerTarget(image="i")])
+def test_one_machine_refuses_nodes(target):
+    with pytest.raises(InputError, match=r"^nodes: the target .* is one machine"):
+        target.require_fit(Compute(nodes=2))
+
+
+def test_limits_and_costs_count_every_node():
+    compute, offer = (
+        Compute(gpus=2, nodes=3),
+        ON_DEMAND.model_copy(update={"nodes": 3, "idle_seconds": 0, "most_nodes": 2}),
+    )
+    ledger = Ledger(make_order().executed_with(compute=compute), Budget(max_cost=27), [offer])
+    ledger.attempts.append(Attempt(offer=offer, micro_batch_tokens=1, seconds=3600))
+    assert (ledger.spend.estimated_dollars, ledger.spend.gpu_seconds, ledger.seconds_allowed(offer)) == (
+        18,
+        21600,
+        1800,
+    )
+    assert objection(offer, compute, Budget()) == "the target has 2 of the 3 nodes asked for"
+    with pytest.raises(InputError, match="allows 4 and the run asks for 6"):
+        SshTarget(hosts="a", max_gpus=4).require_fit(compute)
+
+
+def test_an_earlier_versions_ecs_pool_gains_the_network_mode():
+    earlier = job_template()
+    del (
+        earlier["variables"]["properties"]["network_mode"],
+        earlier["job_configuration"]["task_definition"]["networkMode"],
+    )
+    add_network_mode(earlier)
+    assert earlier == job_template()
