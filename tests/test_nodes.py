@@ -1,16 +1,21 @@
 """The decisions behind jobs on several machines, without any cluster."""
 
+import json
 import socket
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from prefect_finetune import __version__
 from prefect_finetune.blocks import DockerTarget, LocalTarget, SshTarget
-from prefect_finetune.errors import InputError, TargetError
-from prefect_finetune.launch import meeting
+from prefect_finetune.errors import InputError, StoreError, TargetError
+from prefect_finetune.launch import meeting, node
 from prefect_finetune.launch.cores import share_cores
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt
+from prefect_finetune.store import open_store
 from prefect_finetune.targets.aws.template import add_network_mode, job_template
 from prefect_finetune.targets.clusters.allocation import Wish
 from prefect_finetune.targets.clusters.shell import Shell, exports, path_word
@@ -125,3 +130,23 @@ def test_an_earlier_versions_ecs_pool_gains_the_network_mode():
     )
     add_network_mode(earlier)
     assert earlier == job_template()
+
+
+@pytest.mark.parametrize(
+    ("driver", "reason"),
+    [
+        ({"version": __version__}, "The job's flow run gave no sign of life."),
+        ({"version": "0.0.1"}, "and the job 0.0.1. Install that there."),
+        (None, "could not reach the store."),
+    ],
+)
+def test_a_node_leaves_by_itself(tmp_path, monkeypatch, driver, reason):
+    store = open_store(str(tmp_path))
+    store.write_record("crews/t/driver.json", {"token": "t", "nodes": 1, "number": 0} | (driver or {}))
+    if driver is None:
+        monkeypatch.setattr(node, "_STORE_SECONDS", 0.5)
+        monkeypatch.setattr(store, "read_record", Mock(side_effect=StoreError("away")))
+
+    node.Node(store, Namespace(token="t", silence=0.2, node=0, patient=False)).run()
+
+    assert json.loads((tmp_path / "crews/t/node-0.json").read_text())["left"]["message"].endswith(reason)

@@ -132,7 +132,7 @@ class Sshd:
         settings = [f"ListenAddress {host}" for host in self.hosts] + ["StrictModes no", "UsePAM no", "PidFile none"]
         settings += [f"HostKey {self.folder / 'host'}", f"AuthorizedKeysFile {self.folder / 'client.pub'}"]
         own = {"HOME": self.folder, "FINETUNE_GPU_LOCKS": self.folder / "locks", "GLOO_SOCKET_IFNAME": "lo"}
-        own |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": NOWHERE}
+        own |= {"OMP_NUM_THREADS": 1, "AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": NOWHERE}
         settings += ["SetEnv " + " ".join(f'"{name}={value}"' for name, value in (own | dict(environment)).items())]
         (self.folder / "sshd.conf").write_text("\n".join(settings) + "\n")
         with suppress(PermissionError):

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -125,7 +126,8 @@ class _Engine:
             event = EVENT.validate_json(line)
         except ValidationError:
             self.output.append(line.rstrip())
-            self.listen(Note(message=line.rstrip(), level="debug"))
+            if not self.failures:  # what follows a failure is torchrun's own traceback
+                self.listen(Note(message=re.sub(r"\x1b\[[\d;]*m", "", line.rstrip()), level="debug"))
             return
         if isinstance(event, Failure):
             self.failures.append(event)

@@ -27,6 +27,8 @@ from prefect_finetune.store.pulse import Pulse
 _NOTES_KEPT = 100
 _DRIVER_SECONDS = 300
 """For the flow run to start, once its nodes have."""
+_STORE_SECONDS = 900
+"""Without the store a node hears no request to stop, so it does not hold its GPUs for longer."""
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_NODEID")
 
 
@@ -38,10 +40,14 @@ class Node:
     def __init__(self, store: Store, options: argparse.Namespace) -> None:
         tether = Tether(folder=crew_folder(options.token), token=options.token, silence_seconds=options.silence)
         self._options, self._host = options, os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        self._pulse = Pulse(store, tether, node_name(options.node), hears=[DRIVER, node_name(0)], interval=BEAT_SECONDS)
+        self._pulse = Pulse(store, tether, node_name(options.node), self._looked, [DRIVER, node_name(0)], BEAT_SECONDS)
         self._pulse.says = {"host": self._host, "notes": []}
         self._first = self._pulse.ears[1]
         self._started, self._signalled, self._serial = time.monotonic(), False, 0
+        self._looked_at = self._started
+
+    def _looked(self, _: Pulse) -> None:
+        self._looked_at = time.monotonic()
 
     def signalled(self, *_: object) -> None:
         self._signalled = True
@@ -52,6 +58,8 @@ class Node:
             return Interrupted(f"The node {self._host} was told to stop (SIGTERM).")
         if pulse.heard.get("end"):
             return Interrupted("The job is over.")
+        if time.monotonic() - self._looked_at > _STORE_SECONDS:
+            return Interrupted(f"The node {self._host} could not reach the store.")
         late = not (pulse.heard or self._options.patient) and time.monotonic() - self._started > _DRIVER_SECONDS
         return Interrupted("The job's flow run gave no sign of life.") if pulse.silent or late else None
 

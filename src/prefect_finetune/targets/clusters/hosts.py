@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from prefect_finetune.errors import MachineLost, TargetError
+from prefect_finetune.keys import digest
 from prefect_finetune.launch.resident import BUSY
 from prefect_finetune.targets.clusters.allocation import Allocation, Tail, Wish, read_probes
 from prefect_finetune.targets.clusters.install import Installation
@@ -52,14 +53,20 @@ class Hosts:
 class HostsJob(Allocation):
     def __init__(self, hosts: Hosts, wish: Wish) -> None:
         self._hosts, self._wish = hosts, wish
-        self._folder = path_word(f"{hosts.folder}/jobs/{wish.token}")
-        # By its token too, since a process id is given out again.
-        self._alive = f'pid=$(cat {self._folder}/pid 2>/dev/null) && grep -qs -e {wish.token} "/proc/$pid/cmdline"'
         self._crew: list[Shell] = []
         self._touched: set[Shell] | None = None
         self._unfit: dict[Shell, str] = {}
         self._installing: dict[Shell, Future[None]] = {}
-        self._tails = {shell: Tail(f"{self._folder}/log") for shell in hosts.shells}
+        self._tails = {shell: Tail(f"{self._folder(shell)}/log") for shell in hosts.shells}
+
+    def _folder(self, shell: Shell) -> str:
+        """One for each host, since hosts may share a home."""
+        return path_word(f"{self._hosts.folder}/jobs/{self._wish.token}-{digest(shell.host)[:8]}")
+
+    def _alive(self, shell: Shell) -> str:
+        """A test for the node's process. It looks for the token too, since a process id is given out again."""
+        pid = f"pid=$(cat {self._folder(shell)}/pid 2>/dev/null)"
+        return f'{pid} && grep -qs -e {self._wish.token} "/proc/$pid/cmdline"'
 
     def start(self) -> str:
         self._touched = set()
@@ -72,13 +79,13 @@ class HostsJob(Allocation):
             return "is installing the environment"
         if install:
             install.result()
-        if not shell.run(self._alive).status:  # an earlier try is still on its way out
+        if not shell.run(self._alive(shell)).status:  # an earlier try is still on its way out
             self._stop(shell)
             return "is busy"
         arguments = [f"--node={node}", f"--gpus={compute.gpus or 0}", f"--gpu-type={compute.gpu_type or ''}"]
         arguments += ["--emulate-gpus"] * self._wish.emulate_gpus + [f"--address={shell.address}"] * (node == 0)
         self._touched = {shell, *(self._touched or ())}
-        done = self._hosts.run_node(shell, self._wish, f"{shlex.join(arguments)} --detach={self._folder}")
+        done = self._hosts.run_node(shell, self._wish, f"{shlex.join(arguments)} --detach={self._folder(shell)}")
         if done.status == _NOT_INSTALLED and not install:
             self._installing[shell] = ThreadPoolExecutor(1).submit(self._hosts.install, shell)
             return "is installing the environment"
@@ -123,7 +130,7 @@ class HostsJob(Allocation):
         if not self._crew:
             return self._gather()
         for shell in self._crew:
-            if shell.run(self._alive).status:
+            if shell.run(self._alive(shell)).status:
                 return Sighting("stopped", MachineLost(f"The job's process on {shell.host} has ended."))
         return self._placed
 
@@ -132,7 +139,7 @@ class HostsJob(Allocation):
 
     def _stop(self, shell: Shell, signal: str = "TERM") -> bool:
         """Whether there was anything to stop."""
-        return not shell.run(f'{self._alive} && kill -{signal} "$pid"').status
+        return not shell.run(f'{self._alive(shell)} && kill -{signal} "$pid"').status
 
     def release(self) -> bool:
         stopping, failure = False, None
