@@ -40,7 +40,7 @@ def data(tmp_path):
 @pytest.fixture(scope="session")
 def real_data():
     if not (folder := os.environ.get("FINETUNE_TEST_DATA")):
-        pytest.skip("FINETUNE_TEST_DATA does not name a folder with GLUE's files")
+        pytest.skip("FINETUNE_TEST_DATA does not name a folder with the public data")
     return Path(folder)
 
 

@@ -119,7 +119,8 @@ def test_two_processes_on_each_of_two_nodes_through_ssh_and_mpirun(site, slurm, 
     (tmp_path / "sshd").mkdir()
     sshd = Sshd(tmp_path / "sshd")
     sshd.start({"SLURM_CONF": slurm.settings["SLURM_CONF"]})
-    fields = {"launcher": "mpirun", "mpirun_arguments": "--allow-run-as-root -x FROM_MPIRUN=yes", "port": 29876}
+    arguments = "--allow-run-as-root --mca oob_tcp_if_include lo -x FROM_MPIRUN=yes"
+    fields = {"launcher": "mpirun", "mpirun_arguments": arguments, "port": 29876}
     fields |= {"login_host": sshd.hosts[0], "python": sys.executable, "setup": "export FROM_SETUP='a b'", **sshd.login}
     try:
         target = sibling(site, "far", **fields)

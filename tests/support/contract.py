@@ -1,8 +1,10 @@
 """What every kind of target must do. Each kind's tests inherit this, and supply `site`, `target` and `assert_idle`."""
 
 import itertools
+import os
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from prefect.states import Cancelling
 
@@ -16,6 +18,9 @@ RECIPE = {"max_steps": 10, "batch_size": 4, "lora_rank": 4, "lr": 1e-3, "precisi
 
 
 def flashcards(folder):
+    """The real ones where they are at hand."""
+    if real := os.environ.get("FINETUNE_TEST_DATA"):
+        return Path(real, "instruct/medical_flashcards_3396.jsonl")
     rows = [{"instruction": "Turn round.", "input": r["prompt"], "output": r["completion"]} for r in make_pairs(30)]
     write_rows(folder / "cards.jsonl", rows)
     return folder / "cards.jsonl"
@@ -24,13 +29,13 @@ def flashcards(folder):
 def own_work(data, model, **changes):
     """Parameters of `finetune/instruct` that no other test has used."""
     return (
-        {"data": data, "model": model, "seed": next(_seeds), "answer_rows": 2, "max_new_tokens": 4} | RECIPE | changes
+        {"data": data, "model": model, "seed": next(_seeds), "max_eval_rows": 4, "max_new_tokens": 4} | RECIPE | changes
     )
 
 
 def assert_trained_as_one_process(site, result, work, folder):
     bench = Bench(folder)
-    dataset = bench.dataset(work["data"], task=None, max_eval_rows=work.get("max_eval_rows"))
+    dataset = bench.dataset(work["data"], task=None, max_eval_rows=work["max_eval_rows"])
     recipe = {name: work[name] for name in (*RECIPE, "seed")}
     alone = bench.train(dataset, work["model"], max_length=None, **recipe)
     stored = site.store.load(f"models/{result['model']['id']}")

@@ -68,6 +68,8 @@ def remarks(first: Quote, compute: Compute, budget: Budget, max_seconds: float |
         )
     if gpus and compute.gpu_type and not first.gpu:
         notes.append("This machine's GPU is not known yet, so gpu_type is checked when the job starts.")
+    if gpus and not first.gpu_memory_mib:
+        notes.append("This machine's GPU memory is not known yet, so whether the job fits is checked when it starts.")
     over_cost = budget.max_cost and (first.estimated_dollars or 0) > budget.max_cost
     if over_cost or (max_seconds and (first.estimated_seconds or 0) > max_seconds):
         cap = "max_cost" if over_cost else "max_duration"

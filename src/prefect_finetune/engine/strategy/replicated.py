@@ -34,7 +34,9 @@ class Strategy:
     def __init__(self, accelerator: Accelerator, layout: Layout) -> None:
         self.accelerator = accelerator
         self.layout = layout
-        self.device: torch.device = accelerator.device
+        # With its index, which accelerate leaves out in a lone process and then needs for 4-bit weights.
+        on_gpu = accelerator.device.type == "cuda"
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.dtype = DTYPES[layout.precision]
 
     def loading(self, frozen: bool, quantized: bool) -> Loading:
