@@ -88,9 +88,13 @@ def _layout(work: Work, machine: Machine, trains: bool) -> Layout:
     order, tokens = work.order, work.order.execution.compute.micro_batch_tokens
     quantized = (order.recipe or order.model).quantize != "none"
     precision = (order.predicting or order.scoring).precision
-    jobs = [(Demand(work.workload, order.recipe, quantized=quantized), order.execution.sharding)] * trains
-    jobs.append((Demand(work.workload, None, precision, quantized), Sharding()))
-    return [choose_layout(demand, machine, sharding, tokens) for demand, sharding in jobs][0]  # noqa: RUF015
+    running = Demand(work.workload, None, precision, quantized)
+    if not trains:
+        return choose_layout(running, machine, Sharding(), tokens)
+    training = Demand(work.workload, order.recipe, quantized=quantized)
+    layout = choose_layout(training, machine, order.execution.sharding, tokens)
+    choose_layout(running, machine, Sharding(), tokens)
+    return layout
 
 
 def _quote(offer: Offer, layout: Layout, work: Work, target: str, timings: list[Timing]) -> Quote:

@@ -26,6 +26,11 @@ class FinetuneError(Exception):
     def kind(self) -> str:
         return type(self).__name__
 
+    @property
+    def described(self) -> dict[str, str]:
+        """What `from_kind` takes."""
+        return {"kind": self.kind, "message": str(self)}
+
 
 class InputError(FinetuneError):
     """A parameter, setting or file from the user is wrong."""

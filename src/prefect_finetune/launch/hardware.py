@@ -98,8 +98,8 @@ def on_this_node(hardware: Hardware) -> Hardware:
     return hardware.model_copy(update={"ram_mib": ram_mib()})
 
 
-def local_hardware(compute: Compute, emulated: bool, sharding: Sharding | None = None) -> Hardware:
-    return on_this_node(asked_hardware(compute, emulated, sharding))
+def local_hardware(compute: Compute, emulated: bool) -> Hardware:
+    return on_this_node(asked_hardware(compute, emulated))
 
 
 def memory_kills() -> int:

@@ -32,14 +32,14 @@ _STORE_SECONDS = 900
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "SLURM_NODEID")
 
 
-def _described(error: FinetuneError) -> dict[str, str]:
-    return {"kind": error.kind, "message": str(error)}
+def _host() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 class Node:
     def __init__(self, store: Store, options: argparse.Namespace) -> None:
         tether = Tether(folder=crew_folder(options.token), token=options.token, silence_seconds=options.silence)
-        self._options, self._host = options, os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._options, self._host = options, _host()
         self._pulse = Pulse(store, tether, node_name(options.node), self._looked, [DRIVER, node_name(0)], BEAT_SECONDS)
         self._pulse.says = {"host": self._host, "notes": []}
         self._first = self._pulse.ears[1]
@@ -121,7 +121,7 @@ class Node:
             try:
                 outcome: dict[str, Any] = {"result": self._do(number := self._pulse.heard["number"], place)}
             except FinetuneError as error:
-                outcome = _described(self._reason_to_leave() or error)
+                outcome = (self._reason_to_leave() or error).described
             self._pulse.say(number=number, outcome=outcome)
 
     def run(self) -> None:
@@ -129,7 +129,7 @@ class Node:
             try:
                 self._serve()
             except FinetuneError as reason:
-                self._pulse.say(left=_described(reason))
+                self._pulse.say(left=reason.described)
 
 
 def _require_store(store: Store, token: str) -> None:
@@ -141,7 +141,7 @@ def _require_store(store: Store, token: str) -> None:
 
 
 def probe(store: Store, token: str) -> dict[str, Any]:
-    found: dict[str, Any] = {"host": os.environ.get("SLURMD_NODENAME") or socket.gethostname(), "version": __version__}
+    found: dict[str, Any] = {"host": _host(), "version": __version__}
     try:
         _require_store(store, token)
         store.write_record(f"{crew_folder(token)}/{uuid.uuid4().hex}.json", {})

@@ -16,7 +16,7 @@ RELEASE = "release"
 
 
 def as_record(sighting: Sighting) -> dict[str, object]:
-    error = sighting.error and {"kind": sighting.error.kind, "message": str(sighting.error)}
+    error = sighting.error and sighting.error.described
     return {"status": sighting.status, "detail": sighting.detail, "error": error}
 
 
