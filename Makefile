@@ -41,5 +41,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[deepspeed,dev]'
+	$(INSTALL) '.[deepspeed,mlflow,tensorboard,wandb,dev]'
 	touch .venv/.installed $@

@@ -15,6 +15,15 @@ deployments:
   - <<: *coordinator
     name: glue
     entrypoint: prefect_finetune.flows.finetune.glue
+    schedules:
+      # Switch it on in the UI. While neither the data nor the model changes, it starts no machine.
+      - slug: weekly
+        cron: 0 3 * * 1
+        timezone: UTC
+        active: false
+        parameters:
+          task: mrpc
+          promote: mrpc-production
   - <<: *coordinator
     name: demo
     entrypoint: prefect_finetune.flows.finetune.demo
@@ -33,3 +42,6 @@ deployments:
   - <<: *coordinator
     name: batch
     entrypoint: prefect_finetune.flows.predict.batch
+  - <<: *coordinator
+    name: grid
+    entrypoint: prefect_finetune.flows.sweep.grid

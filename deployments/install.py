@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
+import yaml
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
@@ -17,7 +21,7 @@ from prefect_finetune import blocks
 from prefect_finetune.blocks import FinetuneStore, LocalTarget
 from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
 from prefect_finetune.blocks.targets import LOCAL, LOCAL_POOL, RemoteTarget
-from prefect_finetune.deployments.catalog import PREFECT_FILE
+from prefect_finetune.deployments.catalog import PREFECT_FILE, deployments
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.flows.job import job
 from prefect_finetune.targets.aws.template import OWN_VARIABLES, add_network_mode
@@ -39,27 +43,35 @@ def install_store() -> FinetuneStore:
     """Make the configured store the default one."""
     wanted, default = FinetuneStore.from_setting(), find(FinetuneStore, DEFAULT_NAME)
     if wanted and (default is None or default.uri != wanted.uri):
-        return save(wanted, DEFAULT_NAME)
+        return save(wanted, DEFAULT_NAME).as_default()
     return FinetuneStore.current()
 
 
 def install_deployments() -> None:
     _ensure_pool(LOCAL_POOL, ProcessWorker.type, ProcessWorker.get_default_base_job_template())
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "prefect",
-        "--no-prompt",
-        "deploy",
-        "--all",
-        "--prefect-file",
-        str(PREFECT_FILE),
-    ]
-    done = subprocess.run(command, env=prefect_environment(), cwd=PREFECT_FILE.parent, capture_output=True, text=True)
+    definition = yaml.safe_load(PREFECT_FILE.read_text())
+    # Deploying a schedule would switch it off again, and could remove those that users have added.
+    schedules = [entry.pop("schedules", []) for entry in definition["deployments"]]
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, PREFECT_FILE.name)).write_text(yaml.safe_dump(definition))
+        command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", "--all", "--prefect-file", str(file)]
+        done = subprocess.run(
+            command, env=prefect_environment(), cwd=PREFECT_FILE.parent, capture_output=True, text=True
+        )
     if done.returncode:
         cause = " ".join((done.stderr or done.stdout).strip().splitlines()[-3:])
         raise TargetError(f"`prefect deploy --all` failed on {PREFECT_FILE}: {cause}")
+    for deployment, shipped in zip(deployments(), schedules, strict=True):
+        for schedule in shipped:
+            _ensure_schedule(deployment.full_name, **schedule)
+
+
+def _ensure_schedule(name: str, cron: str, timezone: str, **fields: Any) -> None:
+    with get_client(sync_client=True) as client:
+        deployment = client.read_deployment_by_name(name)
+        if all(each.slug != fields["slug"] for each in deployment.schedules):
+            schedule = DeploymentScheduleCreate(schedule=CronSchedule(cron=cron, timezone=timezone), **fields)
+            client.create_deployment_schedules(deployment.id, [schedule])
 
 
 def install_target(target: RemoteTarget) -> None:

@@ -1,8 +1,7 @@
 """Deciding where an order is carried out, and whether it needs a machine at all."""
 
 import logging
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from prefect.runtime import flow_run
 
@@ -18,8 +17,17 @@ from prefect_finetune.keys import work_key
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.orders import Execution, Order, Results
-from prefect_finetune.spec.parameters import Budget, Checkpointing, Compute, Delivery, ModelChoice, Outcome, Sharding
-from prefect_finetune.spec.plans import is_done
+from prefect_finetune.spec.parameters import (
+    Budget,
+    Checkpointing,
+    Compute,
+    Delivery,
+    ModelChoice,
+    Outcome,
+    Sharding,
+    Tracking,
+)
+from prefect_finetune.spec.plans import Attempt, Plan, Spend, is_done
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.targets.estimates import record_timing
 from prefect_finetune.targets.ledger import Ledger
@@ -27,7 +35,7 @@ from prefect_finetune.tasks.confirm import require_yes
 from prefect_finetune.tasks.monitor import say
 from prefect_finetune.tasks.plan import cache_hits, make_plan, publish_plan, require_feasible
 from prefect_finetune.tasks.prepare import stage
-from prefect_finetune.tasks.report import report
+from prefect_finetune.tasks.report import note_lineage
 from prefect_finetune.tasks.summary import describe_quote
 from prefect_finetune.tasks.supervise import end_orphan, supervise
 
@@ -35,18 +43,27 @@ from prefect_finetune.tasks.supervise import end_orphan, supervise
 @dataclass(frozen=True)
 class Request:
     order: Order
-    budget: Budget
+    parameters: Group
     target: Target
-    tag: str | None = None
     output: Destination | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    """Filled in as they are made. All of a run's orders share its caps."""
 
     def __post_init__(self) -> None:
         info = self.order.dataset.info
         if self.order.recipe and "train" not in info.splits:
             raise InputError(f"data: there is no train split, only {', '.join(info.splits)}. Add one.")
 
+    @property
+    def budget(self) -> Budget:
+        return self.parameters.part(Budget)
 
-def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
+    @property
+    def spend(self) -> Spend:
+        return Ledger(self.order, self.budget, [], attempts=self.attempts).spend
+
+
+def fulfil(request: Request, store: FinetuneStore) -> Results:
     order, budget, target = request.order, request.budget, request.target
     shown = isinstance(target, RemoteTarget) or budget.confirm
     plan = make_plan(order, budget, target, store)
@@ -55,10 +72,18 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
     for found in plan.checks:
         if found.status == "warning":
             say(found.message, logging.WARNING)
-    ledger = Ledger(order, budget, plan.offers, first_step=plan.resumes_from_step or plan.resumes_from_row or 0)
+    if order.execution.tracking.track and plan.cached.get("model"):
+        say("track: the model is cached, so there is no training to log. refresh=true trains again.", logging.WARNING)
+    results = _on_a_machine(request, plan, store, shown) if plan.has_work else _from_the_cache(order, target, store)
+    note_lineage(order, results, request.spend, store)
+    return results
+
+
+def _on_a_machine(request: Request, plan: Plan, store: FinetuneStore, shown: bool) -> Results:
+    order, budget, target = request.order, request.budget, request.target
+    ledger = Ledger(order, budget, plan.offers, attempts=request.attempts)
+    ledger.first_step = plan.resumes_from_step or plan.resumes_from_row or 0
     ledger.longest_row = plan.workload.longest_row if plan.workload else 0
-    if not plan.has_work:
-        return report(order, _from_the_cache(order, target, store), ledger, store, request.tag, request.output)
     if shown:
         say(" ".join([f"Plan: {describe_quote(plan.offers[0])}.", *plan.notes]))
     if budget.confirm:
@@ -70,7 +95,7 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
         results = supervise(order, target, store, ledger, work)
     if results.model and plan.workload and ledger.attempts:
         record_timing(store.opened, order, target.name, ledger.attempts[-1].offer, results.model, plan.workload)
-    return report(order, results, ledger, store, request.tag, request.output)
+    return results
 
 
 def _from_the_cache(order: Order, target: Target, store: FinetuneStore) -> Results:
@@ -103,6 +128,7 @@ def place(parameters: Group) -> tuple[Target, Execution]:
         compute=compute,
         checkpointing=parameters.part(Checkpointing),
         sharding=parameters.part(Sharding),
+        tracking=parameters.part(Tracking),
         shard_rows=parameters.part(Delivery).shard_rows,
         refresh=parameters.part(Outcome).refresh,
         emulate_gpus=current_settings().emulate_gpus,

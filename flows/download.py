@@ -7,10 +7,13 @@ from prefect_finetune.flows.form import form_flow
 from prefect_finetune.spec.parameters import DownloadParameters, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.tasks import download
-from prefect_finetune.tasks.report import report_dataset
+from prefect_finetune.tasks.report import Report
 
 
 @form_flow("download", DownloadParameters)
 def dataset(p: DownloadParameters, store: FinetuneStore) -> dict[str, Any]:
     """Put a dataset in the store, for later runs to use as data=@ID."""
-    return report_dataset(download(p.part(DataSource), p.part(Sampling), store, p.refresh), store, p.tag)
+    made, report = download(p.part(DataSource), p.part(Sampling), store, p.refresh), Report(store)
+    report.add_dataset(made)
+    report.name(f"datasets/{made.id}", p.tag)
+    return report.finish()

@@ -5,7 +5,7 @@ from prefect_finetune.data.models import writes_text
 from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Budget, EvaluateParameters, Sampling, Scoring
+from prefect_finetune.spec.parameters import EvaluateParameters, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import INSTRUCT
 from prefect_finetune.tasks import download
@@ -21,4 +21,4 @@ def model(p: EvaluateParameters, store: FinetuneStore) -> Request:
         data = data.model_copy(update={"kind": data.kind or INSTRUCT})
     dataset = download(data, p.part(Sampling), store, for_training=False)
     order = Order(dataset=dataset, model=scored, scoring=p.part(Scoring), execution=execution)
-    return Request(order, p.part(Budget), target, p.tag)
+    return Request(order, p, target)

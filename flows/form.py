@@ -11,9 +11,12 @@ from pydantic import Field
 
 from prefect_finetune import errors
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.flows.coordinator import Request, carry_out
+from prefect_finetune.flows.coordinator import Request
+from prefect_finetune.flows.pipeline import carry_out
 from prefect_finetune.flows.presets import with_preset
 from prefect_finetune.spec.fields import Group
+from prefect_finetune.store.presence import present
+from prefect_finetune.tasks.promote import announce_failure
 from prefect_finetune.tasks.states import completed, in_working_folder
 
 G = TypeVar("G", bound=Group)
@@ -25,6 +28,8 @@ class FormFlow(Flow[..., Any]):
     form: type[Group]
     deployment: str
     request: Body[Any, Request] | None = None
+    plan: Body[Any, dict[str, Any]] | None = None
+    """For a flow that is not one request."""
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return self.form.parse(with_preset(self.deployment, self.form, parameters)).model_dump()
@@ -44,11 +49,13 @@ def _signature(form: type[Group]) -> inspect.Signature:
     )
 
 
-def ending_in_a_state(body: Callable[[FinetuneStore], dict[str, Any]]) -> State[Any]:
+def ending_in_a_state(
+    body: Callable[[FinetuneStore], dict[str, Any]], store: FinetuneStore | None = None
+) -> State[Any]:
     try:
-        with in_working_folder():
-            store = FinetuneStore.current()
-            return completed(body(store), store)
+        with in_working_folder(), present((store := store or FinetuneStore.current()).opened):
+            result = body(store)
+            return completed(result, store, "Completed" if result.get("complete", True) else "Incomplete")
     except errors.Cancelled as error:
         return Cancelled(message=str(error), data=error)
     except errors.FinetuneError as error:
@@ -63,6 +70,8 @@ def _flow(name: str, form: type[G], named_as: Callable[..., Any], body: Body[G, 
         setattr(run, attribute, getattr(named_as, attribute))
     run.__signature__ = _signature(form)  # type: ignore[attr-defined]
     flow = FormFlow(run, name=name, persist_result=False, result_serializer="json")
+    flow.on_failure(announce_failure)
+    flow.on_crashed(announce_failure)
     flow.form, flow.deployment = form, f"{name}/{named_as.__name__}"
     return flow
 

@@ -30,6 +30,9 @@ def work(order: Order, store: FinetuneStore) -> Results:
         return Results(predictions=predict(dataset, source, order.predicting, execution, store))
     model = fine_tune(dataset, source, order.recipe, execution, store) if order.recipe else None
     evaluation = evaluate(dataset, model or source, order.scoring, execution, store, source.trust_remote_code)
+    if order.holder:
+        own = order.for_the_holder()
+        evaluate(dataset, own.model, own.scoring, own.execution, store)
     return Results(model=model, evaluation=evaluation)
 
 

@@ -10,7 +10,7 @@ from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Budget, Generation, Predicting, PredictParameters, Sampling
+from prefect_finetune.spec.parameters import Generation, Predicting, PredictParameters, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.tasks import download
@@ -35,4 +35,4 @@ def batch(p: PredictParameters, store: FinetuneStore) -> Request:
     rows = download(p.part(DataSource), Sampling(), store, unlabelled="prompts" if chat else "texts")
     _require_same_texts(model, rows, store)
     order = Order(dataset=rows, model=model, predicting=p.part(Predicting), execution=execution)
-    return Request(order, p.part(Budget), target, p.tag, output)
+    return Request(order, p, target, output)

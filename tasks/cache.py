@@ -41,7 +41,7 @@ def find_or_make(
                 say(f"{key.stage}: cache miss: {found.reason}.")
                 return make(own, lost), False
     if _is_own(found, execution):
-        say(f"{key.stage}: an earlier attempt of this run finished it.")
+        say(f"{key.stage}: this run has finished it already.")
         return found.artifact, False
     say(f"{key.stage}: cache hit: {explain_hit(found.artifact)}")
     return found.artifact, True

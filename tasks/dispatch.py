@@ -34,6 +34,7 @@ from prefect_finetune.spec.plans import Offer, describe_seconds
 from prefect_finetune.store.pulse import Pulse
 from prefect_finetune.tasks.child import POLL_SECONDS, Child
 from prefect_finetune.tasks.monitor import Monitor, say
+from prefect_finetune.tasks.slot import slot
 
 JOB_FLOW = "finetune-job"
 _CANCELLED = (StateType.CANCELLING, StateType.CANCELLED)
@@ -218,6 +219,8 @@ class Dispatch:
 
 def require_not_cancelled(client: SyncPrefectClient, run_id: str | None) -> None:
     """A worker signals the runs that it started. One in a terminal has to ask."""
+    if reason := slot.get().reason_to_stop:
+        raise reason
     with suppress(ObjectNotFound):
         if run_id is None or client.read_flow_run(uuid.UUID(run_id)).state_type not in _CANCELLED:
             return

@@ -14,6 +14,7 @@ from prefect_finetune.launch.hardware import asked_hardware, on_this_node
 from prefect_finetune.spec.jobs import Hardware, Job
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.tasks.monitor import Monitor
+from prefect_finetune.tasks.slot import slot
 
 crew: ContextVar[Crew | None] = ContextVar("crew", default=None)
 """The nodes that do this flow run's engine jobs, if this machine alone does not."""
@@ -32,9 +33,9 @@ def run_job(
             return LimitReached("The run has used up its time.")
         if lock_lost and lock_lost.is_set():
             return Interrupted("Another run took this work over while the store was out of reach. Run again.")
-        return None
+        return slot.get().reason_to_stop
 
     with Monitor(title) as monitor:
         if (nodes := crew.get()) and job.kind not in LONE_JOBS:
             return nodes.run(job, monitor, reason_to_stop)
-        return run_engine(job, monitor, store.access.to_environment(), reason_to_stop)
+        return run_engine(job, monitor, store.access.to_environment() | slot.get().environment, reason_to_stop)

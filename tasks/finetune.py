@@ -38,6 +38,7 @@ def fine_tune(
             model=model,
             recipe=recipe,
             checkpointing=execution.checkpointing,
+            tracking=execution.tracking,
             flow_run=execution.flow_run,
             run_id=execution.run_id,
         )

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from prefect_finetune.errors import printable
 from prefect_finetune.spec.jobs import Event, Note, Progress
+from prefect_finetune.tasks.slot import slot
 
 console = Console(stderr=True, highlight=False)
 
@@ -24,7 +25,9 @@ _LOG_SECONDS = 30
 
 def say(message: str, level: int = logging.INFO, bar_shows_it: bool = False) -> None:
     """Log for the person who started the run. The command line shows these records and hides Prefect's own."""
-    get_run_logger().log(level, "%s", printable(message), extra={"finetune": True, "bar_shows_it": bar_shows_it})
+    label = slot.get().label
+    extra = {"finetune": True, "bar_shows_it": bar_shows_it and not label, "trial": label}
+    get_run_logger().log(level, "%s", printable(message), extra=extra)
 
 
 def describe(progress: Progress) -> str:
@@ -47,7 +50,7 @@ class Monitor:
             rich_progress.BarColumn(bar_width=None),
             rich_progress.TextColumn("{task.description}", markup=False),
             console=console,
-            disable=not console.is_terminal,
+            disable=not console.is_terminal or bool(slot.get().label),
             redirect_stdout=False,
             refresh_per_second=4,
             transient=True,

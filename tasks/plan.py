@@ -9,18 +9,18 @@ from prefect_finetune.data.models import stored_model
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.keys import evaluate_key, finetune_key, predict_key, work_key
 from prefect_finetune.launch import local_hardware
+from prefect_finetune.lineage.markdown import table
 from prefect_finetune.sizing.layout import choose_layout, require_possible
 from prefect_finetune.sizing.memory import Demand, Machine
 from prefect_finetune.spec.fields import seconds_in
-from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Budget, Sharding
+from prefect_finetune.spec.orders import Execution, Order
+from prefect_finetune.spec.parameters import Budget, Scoring, Sharding
 from prefect_finetune.spec.plans import Finding, Layout, Offer, Plan, Quote
-from prefect_finetune.spec.references import Audit
+from prefect_finetune.spec.references import Audit, ModelSource
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.targets.estimates import Timing, Work, estimate, read_timings
 from prefect_finetune.targets.offers import cheapest_first, machine_of, objection, remarks
 from prefect_finetune.tasks.cache import find
-from prefect_finetune.tasks.markdown import table
 from prefect_finetune.tasks.prepare import check
 from prefect_finetune.tasks.summary import plan_markdown
 
@@ -30,13 +30,18 @@ def cache_hits(order: Order, store: FinetuneStore) -> dict[str, bool]:
     if order.predicting:
         key = predict_key(order.dataset.id, model, order.predicting)
         return hits | {"predictions": bool(find(store.opened, key, order.execution).artifact)}
+
+    def scored(model: ModelSource, scoring: Scoring, execution: Execution) -> bool:
+        return bool(find(store.opened, evaluate_key(order.dataset.id, model, scoring), execution).artifact)
+
+    if order.holder:
+        hits["holder"] = scored(order.holder, order.holder_scoring(), order.executed_with(refresh=False).execution)
     if order.recipe:
         trained = find(store.opened, finetune_key(order.dataset.id, model, order.recipe), order.execution).artifact
         if not trained:
             return hits | {"model": False, "evaluation": False}
         hits["model"], model = True, stored_model(trained, model.trust_remote_code)
-    scored = find(store.opened, evaluate_key(order.dataset.id, model, order.scoring), order.execution).artifact
-    return hits | {"evaluation": bool(scored)}
+    return hits | {"evaluation": scored(model, order.scoring, order.execution)}
 
 
 def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore) -> Plan:
@@ -59,7 +64,11 @@ def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore
     if recipe:
         quantized = recipe.quantize != "none"
         require_possible(execution.sharding, compute.ranks, quantized, target.has_deepspeed)
+    if recipe and not isinstance(target, RemoteTarget):
+        execution.tracking.require_usable()
     workload = check(order, store)
+    if order.holder and not plan.cached["holder"]:
+        _check_the_holder(order, store)
     done = Checkpoints(store.opened, work_key(order)).newest_step()
     work = Work(order, workload, recipe.steps(workload.rows(info, "train")) - done if recipe else 0)
     access = f"{order.model.name} can be read and built: {workload.parameters:,} parameters."
@@ -81,6 +90,16 @@ def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore
     known["resumes_from_row" if order.predicting else "resumes_from_step"] = done or None
     known["least_gpu_memory_mib"] = memory.total_mib if memory and compute.gpus else None
     return plan.model_copy(update=known | {"offers": quotes, "rejected": rejected, "notes": notes})
+
+
+def _check_the_holder(order: Order, store: FinetuneStore) -> None:
+    try:
+        check(order.for_the_holder(), store)
+    except InputError as error:
+        raise InputError(
+            f"promote: the tag's holder cannot be scored on these rows ({str(error).rstrip('.')}). "
+            "To replace it without a comparison, use tag in place of promote."
+        ) from None
 
 
 def _layout(work: Work, machine: Machine, trains: bool) -> Layout:

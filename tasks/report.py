@@ -1,16 +1,19 @@
-"""What a finished run leaves for people: artifacts in the Prefect UI, and its result."""
+"""What a finished run leaves for people: names and notes in the store, artifacts in the UI, a page, and its result."""
 
-import json
-import tempfile
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 from prefect.runtime import flow_run
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.outputs import Destination
+from prefect_finetune.lineage.account import intervals_of
+from prefect_finetune.lineage.card import CARD, model_card
+from prefect_finetune.lineage.markdown import bullets
+from prefect_finetune.lineage.notes import Origin, add_notes, remembered
 from prefect_finetune.spec.orders import Order, Results
+from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.references import (
     ANSWERS_FILE,
     BREAKDOWN_FILE,
@@ -20,81 +23,123 @@ from prefect_finetune.spec.references import (
     DatasetRef,
     EvaluationRef,
     History,
+    ModelRef,
 )
-from prefect_finetune.store.index import name_run, set_tag
-from prefect_finetune.targets.ledger import Ledger
+from prefect_finetune.store import Artifact
+from prefect_finetune.store.artifacts import read_json
+from prefect_finetune.store.index import name_run, report_path
+from prefect_finetune.store.tags import set_tag
 from prefect_finetune.tasks.curves import loss_curve
-from prefect_finetune.tasks.mistakes import publish_answers, publish_breakdown
+from prefect_finetune.tasks.exhibits import Exhibit, page, publish
+from prefect_finetune.tasks.mistakes import answer_exhibits, breakdown_exhibits
 from prefect_finetune.tasks.monitor import say
 from prefect_finetune.tasks.predict import deliver
-from prefect_finetune.tasks.summary import score_rows, summary_markdown
+from prefect_finetune.tasks.summary import facts, score_rows
 
 
-def _name(path: str, tag: str | None, store: FinetuneStore) -> dict[str, str]:
-    """Let the run's name, and its tag, stand for its main output."""
-    name_run(store.opened, str(flow_run.name), path)
-    if tag and (before := set_tag(store.opened, tag, path)) not in (None, path):
-        say(f"The tag {tag} has moved from {before} to {path}.")
-    return {"tag": tag} if tag else {}
+def note_lineage(order: Order, results: Results, spend: Spend, store: FinetuneStore) -> None:
+    """Keep what a model cost and scored beside it, and its card in its folder."""
+    model, evaluation = results.model, results.evaluation
+    if not evaluation or not (model or order.model.kind == "stored"):
+        return
+    origin = Origin(
+        run=flow_run.name,
+        run_id=flow_run.id,
+        spend=spend if model and not model.cached else None,
+        trust_remote_code=order.model.trust_remote_code,
+    )
+    path, opened = f"models/{model.id if model else order.model.version}", store.opened
+    if add_notes(opened, path, origin if model else None, evaluation.id):
+        intervals_of(opened, opened.load(f"evaluations/{evaluation.id}"))
+        opened.backend.write(f"{path}/{CARD}", model_card(opened, opened.load(path)).encode())
 
 
-def report_dataset(dataset: DatasetRef, store: FinetuneStore, tag: str | None = None) -> dict[str, Any]:
-    return _summarised(_dataset_result(dataset) | _name(f"datasets/{dataset.id}", tag, store))
+@dataclass
+class Report:
+    store: FinetuneStore
+    result: dict[str, Any] = field(default_factory=lambda: {"run": flow_run.name})
+    exhibits: list[Exhibit] = field(default_factory=list)
 
+    def name(self, path: str, tag: str | None) -> None:
+        """Let the run's name, and its tag, stand for its main output."""
+        name_run(self.store.opened, str(flow_run.name), path)
+        if not path.startswith("models/"):
+            add_notes(self.store.opened, path, Origin(run=flow_run.name, run_id=flow_run.id))
+        if tag:
+            self.result["tag"] = tag
+            if (before := set_tag(self.store.opened, tag, path, flow_run.name)) not in (None, path):
+                say(f"The tag {tag} has moved from {before} to {path}.")
 
-def _evaluation(order: Order, evaluation: EvaluationRef, store: FinetuneStore) -> dict[str, Any]:
-    result = {
-        "evaluation": evaluation.brief() | {"rows": evaluation.predictions, "precision": evaluation.precision},
-        "metrics": evaluation.metrics,
-        "baseline": evaluation.baseline,
-    }
-    if order.dataset.info.is_chat:
-        for split, answers in list(_read(store, f"evaluations/{evaluation.id}", ANSWERS_FILE).items())[:1]:
-            publish_answers(split, list(map(Comparison.model_validate, answers)))
-        return result
-    breakdowns = _read(store, f"evaluations/{evaluation.id}", BREAKDOWN_FILE)
-    for split in list(breakdowns)[:1]:
-        publish_breakdown(split, Breakdown.model_validate(breakdowns[split]))
-    return result | {"per_class": {split: breakdown["per_class"] for split, breakdown in breakdowns.items()}}
+    def add_dataset(self, dataset: DatasetRef) -> None:
+        rows = {name: split.rows for name, split in dataset.info.splits.items()}
+        self.result["dataset"] = dataset.brief() | {"task": dataset.info.task, "rows": rows}
 
+    def _add_drawn(self, artifact: Artifact, draw: Callable[[], Iterable[Exhibit]]) -> None:
+        """Drawing takes longer than all else in a cached run."""
+        kept = remembered(self.store.opened, artifact.path, "exhibits", lambda: [each.model_dump() for each in draw()])
+        self.exhibits += map(Exhibit.model_validate, kept)
 
-def report(
-    order: Order, results: Results, ledger: Ledger, store: FinetuneStore, tag: str | None, output: Destination | None
-) -> dict[str, Any]:
-    model, evaluation, predictions = results.model, results.evaluation, results.predictions
-    made = {"models": model, "predictions": predictions, "evaluations": evaluation}
-    result = _dataset_result(order.dataset)
-    result |= _name(next(f"{folder}/{each.id}" for folder, each in made.items() if each), tag, store)
-    if model:
-        result |= {"model": model.brief(), "training": model.training.model_dump()}
-        curve = loss_curve(History.model_validate(_read(store, f"models/{model.id}", TRAINING_FILE)["history"]))
-        create_image_artifact(curve, key="loss-curve", description=f"Loss of model {model.id}")
-    role = "base_model" if model else "used_model" if predictions else "scored_model"
-    result[role] = {"name": order.model.name, "version": order.model.version}
-    if evaluation:
-        result |= _evaluation(order, evaluation, store)
-    if predictions:
-        if output:
-            deliver(predictions, output, store)
-        result["predictions"] = predictions.model_dump() | {"output": output and output.place}
-    result |= {"attempts": [attempt.model_dump() for attempt in ledger.attempts], "spend": ledger.spend.model_dump()}
-    if rows := score_rows(result):
-        beside = "always giving the most common training label (for a regression, the mean)"
-        beside = "the base model's" if order.dataset.info.is_chat else beside
-        create_table_artifact(rows, key="metrics", description=f"Scores, beside {beside}")
-    return _summarised(result)
+    def _add_model(self, model: ModelRef) -> None:
+        artifact = self.store.opened.load(f"models/{model.id}")
 
+        def draw() -> Iterable[Exhibit]:
+            curve = loss_curve(History.model_validate(read_json(self.store.opened, artifact, TRAINING_FILE)["history"]))
+            yield Exhibit(key="loss-curve", description=f"Loss of model {model.id}", kind="image", data=curve)
 
-def _dataset_result(dataset: DatasetRef) -> dict[str, Any]:
-    rows = {name: split.rows for name, split in dataset.info.splits.items()}
-    return {"run": flow_run.name, "dataset": dataset.brief() | {"task": dataset.info.task, "rows": rows}}
+        self.result |= {"model": model.brief(), "training": model.training.model_dump()}
+        self._add_drawn(artifact, draw)
 
+    def _add_evaluation(self, evaluation: EvaluationRef, chat: bool) -> None:
+        store = self.store.opened
+        artifact = store.load(f"evaluations/{evaluation.id}")
+        splits = read_json(store, artifact, ANSWERS_FILE if chat else BREAKDOWN_FILE)
 
-def _summarised(result: dict[str, Any]) -> dict[str, Any]:
-    create_markdown_artifact(summary_markdown(result), key="summary", description="What this run made")
-    return result
+        def draw() -> Iterable[Exhibit]:
+            for split, rows in list(splits.items())[:1]:
+                if chat:
+                    yield from answer_exhibits(split, list(map(Comparison.model_validate, rows)))
+                else:
+                    yield from breakdown_exhibits(split, Breakdown.model_validate(rows))
 
+        self.result |= {
+            "evaluation": evaluation.brief() | {"rows": evaluation.predictions, "precision": evaluation.precision},
+            "metrics": evaluation.metrics,
+            "intervals": intervals_of(store, artifact),
+            "baseline": evaluation.baseline,
+        }
+        if not chat:
+            self.result["per_class"] = {split: breakdown["per_class"] for split, breakdown in splits.items()}
+        self._add_drawn(artifact, draw)
+        if rows := score_rows(self.result):
+            beside = "the base model's" if chat else "always giving the most common training label, or the mean"
+            self.exhibits.insert(
+                0, Exhibit(key="metrics", description=f"Scores, beside {beside}", kind="table", data=rows)
+            )
 
-def _read(store: FinetuneStore, path: str, name: str) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        return json.loads((store.opened.fetch(store.opened.load(path), Path(folder), [name]) / name).read_bytes())
+    def add_results(self, order: Order, results: Results, tag: str | None, output: Destination | None) -> None:
+        model, evaluation, predictions = results.model, results.evaluation, results.predictions
+        made = {"models": model, "predictions": predictions, "evaluations": evaluation}
+        self.add_dataset(order.dataset)
+        self.name(next(f"{folder}/{each.id}" for folder, each in made.items() if each), tag)
+        role = "base_model" if model else "used_model" if predictions else "scored_model"
+        self.result[role] = {"name": order.model.name, "version": order.model.version}
+        if model:
+            self._add_model(model)
+        if evaluation:
+            self._add_evaluation(evaluation, order.dataset.info.is_chat)
+        if predictions:
+            if output:
+                deliver(predictions, output, self.store)
+            self.result["predictions"] = predictions.model_dump() | {"output": output and output.place}
+
+    def finish(self) -> dict[str, Any]:
+        name, store = str(flow_run.name), self.store.opened
+        self.result["report"] = f"{store.uri}/{report_path(name)}"
+        summary = Exhibit(
+            key="summary", description="What this run made", kind="markdown", data=bullets(facts(self.result))
+        )
+        exhibits = [summary, *self.exhibits]
+        store.backend.write(report_path(name), page(name, exhibits).encode(errors="replace"))
+        for exhibit in reversed(exhibits):  # the UI shows the newest first
+            publish(exhibit)
+        return self.result

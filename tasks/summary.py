@@ -1,41 +1,54 @@
 """A run's plan and result in words, for the terminal and the UI alike."""
 
+from collections import Counter
 from typing import Any
 
+from prefect_finetune.lineage.markdown import bullets, literal, table
 from prefect_finetune.sizing.layout import describe_parts
-from prefect_finetune.spec.plans import Attempt, Plan, Quote, Spend, describe_dollars, describe_mib, describe_seconds
-from prefect_finetune.spec.references import INSTRUCT, Training, describe_figure
-from prefect_finetune.tasks.markdown import bullets, literal, table
+from prefect_finetune.spec.plans import (
+    Attempt,
+    Plan,
+    Quote,
+    Spend,
+    describe_dollars,
+    describe_mib,
+    describe_seconds,
+    describe_spend,
+)
+from prefect_finetune.spec.references import INSTRUCT, Training, Verdict, score_table
 
 
 def score_rows(result: dict[str, Any]) -> list[dict[str, str]]:
-    chat = result["dataset"]["task"] == INSTRUCT
-    rows, hidden = [], ("rows", "tokens", "answered_rows") if chat else ("rows", "loss")
-    for split, figures in result.get("metrics", {}).items():
-        baseline = result["baseline"].get(split, {})
-        rows += [
-            {
-                "split": split,
-                "rows": describe_figure(figures["answered_rows" if name == "rouge_l" else "rows"]),
-                "metric": name,
-                "score": describe_figure(value),
-                "base model" if chat else "baseline": describe_figure(baseline[name]) if name in baseline else "",
-            }
-            for name, value in figures.items()
-            if name not in hidden
-        ]
-    return rows
+    return score_table(result, chat=result["dataset"]["task"] == INSTRUCT) if "metrics" in result else []
+
+
+def describe_verdict(verdict: Verdict) -> str:
+    action = {"promoted": "moves to", "rejected": "does not move to", "unchanged": "stays with"}[verdict.outcome]
+    return f"{verdict.tag} {action} {verdict.candidate}, since {verdict.reason}."
+
+
+def _sweep_facts(result: dict[str, Any]) -> dict[str, str]:
+    counts = Counter(trial["status"] for trial in result["trials"])
+    lines = {"Run": result["run"], "Trials": ", ".join(f"{count} {status}" for status, count in counts.items())}
+    lines["Used"] = describe_spend(Spend.model_validate(result["spend"]))
+    return lines | {name.title(): result[name] for name in ("tag", "best", "report") if result.get(name)}
 
 
 def facts(result: dict[str, Any]) -> dict[str, str]:
     def cached(reference: dict[str, Any]) -> str:
         return " (cached)" if reference["cached"] else ""
 
+    if "trials" in result:
+        return _sweep_facts(result)
     dataset = result["dataset"]
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in dataset["rows"].items())
     lines = {"Run": result["run"], "Dataset": f"{dataset['id']}{cached(dataset)}: {dataset['task']}, {sizes}"}
     if "tag" in result:
         lines["Tag"] = result["tag"]
+    if changes := result.get("changes"):
+        lines["Changed"] = "; ".join(changes.values())
+    if "promotion" in result:
+        lines["Promotion"] = describe_verdict(Verdict.model_validate(result["promotion"]))
     if "training" in result:
         training = Training.model_validate(result["training"])
         resumed = f", resumed from step {training.resumed_from_step:,}" if training.resumed_from_step else ""
@@ -63,20 +76,7 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
         lines["Model"] = result["model"]["uri"]
     elif not evaluation:
         lines["Files"] = dataset["uri"]
-    return lines
-
-
-def summary_markdown(result: dict[str, Any]) -> str:
-    return bullets(facts(result))
-
-
-def describe_spend(spend: Spend, attempts: int) -> str:
-    dollars = spend.estimated_dollars
-    return (
-        f"{attempts} attempt{'s' * (attempts != 1)}, {describe_seconds(spend.machine_seconds)} on machines, "
-        f"{describe_seconds(spend.gpu_seconds)} of GPU time, "
-        + ("at an unknown price" if dollars is None else f"an estimated {describe_dollars(dollars)}")
-    )
+    return lines | {"Report": result["report"]}
 
 
 def describe_quote(quote: Quote) -> str:

@@ -18,7 +18,7 @@ from prefect_finetune.blocks.targets import RemoteTarget, Target
 from prefect_finetune.errors import Cancelled, FinetuneError, StoreError
 from prefect_finetune.keys import work_key
 from prefect_finetune.spec.orders import Order, Results
-from prefect_finetune.spec.plans import Attempt
+from prefect_finetune.spec.plans import Attempt, describe_spend
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.pulse import last_beat
 from prefect_finetune.targets.ledger import Ledger, Move
@@ -26,7 +26,7 @@ from prefect_finetune.targets.machines import Machines
 from prefect_finetune.tasks.child import Child
 from prefect_finetune.tasks.dispatch import Dispatch, node_token, require_not_cancelled
 from prefect_finetune.tasks.monitor import say
-from prefect_finetune.tasks.summary import attempt_rows, describe_spend
+from prefect_finetune.tasks.summary import attempt_rows
 
 Work = Callable[[Order, FinetuneStore], Results]
 

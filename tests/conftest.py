@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from prefect_finetune.store import open_store
 from tests.support import samples, servers
 from tests.support.bench import Bench, run_here
 from tests.support.language import FACT_ROWS, make_language_model
 from tests.support.reading import read
+from tests.support.shelf import Shelf
 
 pytest_plugins = ["tests.support.drills"]
 
@@ -64,6 +66,14 @@ def s3_url(tmp_path_factory):
 def s3_store(s3_url, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", s3_url)
     return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "s3"])
+def shelf(request, tmp_path, monkeypatch):
+    """On the store that commands use."""
+    uri = request.getfixturevalue("s3_store") if request.param == "s3" else str(tmp_path / "store")
+    monkeypatch.setenv(STORE, uri)
+    return Shelf(open_store(uri))
 
 
 @pytest.fixture(scope="session")

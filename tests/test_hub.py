@@ -2,6 +2,7 @@
 
 import pytest
 
+from prefect_finetune.store.artifacts import files_in
 from tests.support import missing
 from tests.support.bench import rows_of
 from tests.support.environment import NOWHERE
@@ -39,7 +40,7 @@ def test_an_unknown_model_is_the_users_mistake(hub, store):
     assert done.status == 2
     assert done.err.startswith('Error: model: "bert-base-caesd" is neither a folder here nor a model that the Hub')
     assert done.err.count("\n") == 1
-    assert not store.exists()
+    assert files_in(store) == {}
 
 
 def test_an_unreachable_hub_is_named(hub):

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune.engine.batches import deal
 from prefect_finetune.engine.language import packing
-from prefect_finetune.engine.language.rouge import rouge_l
 from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.scores.rouge import rouge_l
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.store.checkpoints import Checkpoints
 from tests.support.bench import assert_same_steps, history, needs_gpus, rows_of, weights

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Cancelling
 
@@ -18,6 +19,7 @@ from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.processes import command, params, responds, wait_for
+from tests.support.samples import make_data
 from tests.support.site import Site
 
 pytestmark = pytest.mark.xdist_group("up")
@@ -77,7 +79,11 @@ def test_a_mistake_is_a_failed_run_with_one_line(site):
 def test_prefect_deploy_gives_the_same_deployments(site):
     def deployments():
         fields = {"id", "name", "entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name", "pull_steps"}
-        return sorted((entry.model_dump(include=fields) for entry in site.api.read_deployments()), key=str)
+        schedules = {"schedules": {"__all__": {"slug", "schedule", "active", "parameters"}}}
+        found = (
+            entry.model_dump(include=dict.fromkeys(fields, True) | schedules) for entry in site.api.read_deployments()
+        )
+        return sorted(found, key=str)
 
     before = deployments()
     assert command("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **site.settings).status == 0
@@ -99,12 +105,55 @@ def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):
     with site.up() as process:
         glue = site.api.read_deployment_by_name("finetune/glue")
         site.api.create_deployment_schedules(glue.id, [(CronSchedule(cron="0 3 1 1 *"), False)])
+        (weekly,) = glue.schedules
+        assert (weekly.slug, weekly.active, weekly.parameters["promote"]) == ("weekly", False, "mrpc-production")
+        site.api.update_deployment_schedule(glue.id, weekly.id, active=True, schedule=CronSchedule(cron="0 3 2 1 *"))
         site.wait_for_worker("finetune-local")
         stop(process, signal.SIGINT)
     with site.up() as process:
         again = site.api.read_deployment_by_name("finetune/glue")
-        assert (again.id, [entry.schedule.cron for entry in again.schedules]) == (glue.id, ["0 3 1 1 *"])
+        assert again.id == glue.id
+        assert {each.schedule.cron: each.active for each in again.schedules} == {"0 3 1 1 *": False, "0 3 2 1 *": True}
         stop(process, signal.SIGTERM)
+
+
+@pytest.mark.docker
+def test_a_schedule_starts_a_machine_only_when_the_data_has_changed(site, engine, box, tmp_path, tiny_model):
+    folder, deployment = (
+        make_data(tmp_path / "weekly", validation=40),
+        site.api.read_deployment_by_name("finetune/glue"),
+    )
+    values = {"data": str(folder), "model": str(tiny_model), "target": box, "gpus": 0, "promote": "scheduled"}
+    values |= {"max_steps": 40, "lr": 3e-3}
+    every = DeploymentScheduleCreate(schedule=CronSchedule(cron="* * * * * */20"), parameters=values, slug="drill")
+    (schedule,), seen = site.api.create_deployment_schedules(deployment.id, [every]), set()
+
+    def begun():
+        runs = [run for run in site.api.read_flow_runs() if run.auto_scheduled and not run.state.is_scheduled()]
+        return {run.id for run in runs} - seen
+
+    def fire():
+        """The schedule is off while a run works, so that its firings come one by one."""
+        site.api.update_deployment_schedule(deployment.id, schedule.id, active=True)
+        seen.add(run_id := wait_for(begun, "a scheduled run").pop())
+        site.api.update_deployment_schedule(deployment.id, schedule.id, active=False)
+        return site.result(run_id), run_id
+
+    first, _ = fire()
+    containers = len(engine.containers)
+    second, run_id = fire()
+    assert (first["promotion"]["outcome"], second["promotion"]["outcome"]) == ("promoted", "unchanged")
+    assert (second["model"], second["attempts"]) == (first["model"] | {"cached": True}, [])
+    assert len(engine.containers) == containers
+    idle = f"Neither the data nor the model has changed since the run {first['run']}, so no machine starts."
+    wait_for(lambda: idle in site.logs(run_id), "the reason")
+
+    file = folder / "mrpc" / "train.jsonl"
+    file.write_text(file.read_text().replace("cat", "dog", 1))
+    third, _ = fire()
+    assert third["changes"]["data"].endswith("rows: 1 new or edited, 1 removed or replaced")
+    assert (third["model"]["cached"], len(engine.containers)) == (False, containers + 1), "one machine scores both"
+    assert (third["promotion"]["holder"], third["promotion"]["rows"]) == (first["model"]["id"], 40)
 
 
 @pytest.mark.docker

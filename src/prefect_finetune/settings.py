@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
+from prefect.settings import get_current_settings
 from prefect.settings.base import PrefectBaseSettings, build_settings_config
 from pydantic import Field, ValidationError
 from pydantic_settings import SettingsConfigDict
@@ -30,3 +31,8 @@ def current_settings() -> FinetuneSettings:
         problem = error.errors()[0]
         name = PREFIX + str(problem["loc"][0]).upper()
         raise InputError(f"{name}: {problem['msg']}. Correct or unset it.") from error
+
+
+def default_store_marker() -> Path:
+    """It exists while the default store block was last seen to be the folder in the Prefect home."""
+    return Path(get_current_settings().home) / "finetune" / ".default"

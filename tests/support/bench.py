@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,8 @@ from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import files_in
 from tests.support.samples import write_rows
 
+_ONE_AT_A_TIME = threading.Lock()
+
 
 def run_here(job, listen, *_, **__):
     """As `run_engine` for one CPU process, but in this one, which saves importing torch again."""
@@ -35,8 +38,8 @@ def run_here(job, listen, *_, **__):
             """The signals are pytest's."""
 
     assert (job.hardware.device, job.hardware.world_size) == ("cpu", 1)
-    AcceleratorState._reset_state(reset_partial_state=True)
-    with tempfile.TemporaryDirectory() as folder:
+    with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as folder:
+        AcceleratorState._reset_state(reset_partial_state=True)
         module = {"check": check, "train": train, "evaluate": evaluation, "predict": prediction, "merge": merge}[
             job.kind
         ]

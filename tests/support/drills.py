@@ -13,7 +13,6 @@ from tests.support.aws import Outage, aws
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.processes import wait_for
 from tests.support.samples import make_data
-from tests.support.site import Site
 
 CAPACITY = [
     {"provider": "big-spot", "instance_type": "g5.12xlarge", "spot": True, "limit": 1},
@@ -56,6 +55,8 @@ def cloud(_cloud):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, _cloud, outage):
+    from tests.support.site import Site  # the engine's tests also run where there is no Prefect
+
     settings = {"AWS_ENDPOINT_URL": _cloud.url, "AWS_ENDPOINT_URL_S3": outage.url, EMULATE_GPUS: "true"}
     site = Site(tmp_path_factory.mktemp("site"), **settings, **{STORE: f"s3://tests/{uuid.uuid4().hex}"})
     with site.up():

@@ -14,7 +14,7 @@ NOWHERE = "http://127.0.0.1:9"
 STORE = "PREFECT_INTEGRATIONS_FINETUNE_STORE"
 EMULATE_GPUS = "PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS"
 
-for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DOCKER_"))]:
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DOCKER_", "MLFLOW_", "WANDB_"))]:
     del os.environ[name]
 
 os.environ.update(
@@ -30,9 +30,12 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
+    MLFLOW_DISABLE_TELEMETRY="true",
     OMP_NUM_THREADS="1",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     PREFECT_HOME=str(HOME),
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_SERVER_EPHEMERAL_ENABLED="false",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
 )

@@ -1,11 +1,9 @@
 """The `prefect-finetune` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
-from pathlib import Path
-
 import click
 
 from prefect_finetune import __version__
-from prefect_finetune.cli import aws_commands
+from prefect_finetune.cli import aws_commands, store_commands
 from prefect_finetune.cli.options import json_option, parameter_option, parse_parameters
 from prefect_finetune.cli.output import reporting
 
@@ -16,7 +14,8 @@ def main() -> None:
     """Fine-tune Hugging Face models on your own machines, with Prefect."""
 
 
-main.add_command(aws_commands.aws)
+for _command in (aws_commands.aws, *store_commands.commands.commands.values()):
+    main.add_command(_command)
 
 
 @main.command()
@@ -32,6 +31,8 @@ def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) ->
     prefect-finetune run glue -p task=rte -p gpus=2
     prefect-finetune run instruct -p data=chats.jsonl -p tag=helper
     prefect-finetune run predict -p model=@helper -p data=questions.csv -p output=answers.csv
+    prefect-finetune run text -p data=tickets.csv -p promote=production
+    prefect-finetune run sweep -p 'grid=lr=2e-5,5e-5' -p seeds=1,2,3
     prefect-finetune run dolly -p model=EleutherAI/pythia-2.8b
     prefect-finetune run evaluate/model -p model=@3f9a -p task=rte --json
     """
@@ -86,36 +87,6 @@ def up(port: int | None, targets: tuple[str, ...]) -> None:
         from prefect_finetune.cli.up import serve
 
         serve(port, targets, output)
-
-
-@main.command()
-@click.argument("ref")
-@click.option("--output", "-o", "folder", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
-@click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
-@click.option("--trust-remote-code", is_flag=True, help="For --merge: run Python code that ships with the base.")
-@json_option
-def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: bool) -> None:
-    """Copy a model, a dataset or predictions out of the store, checking every file.
-
-    REF is an id, the start of one, a tag or a flow run's name. Plain transformers loads a pulled model, and peft a
-    pulled adapter.
-    """
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.stored import pull_artifact
-
-        pull_artifact(ref, folder, output, merge, trust_remote_code)
-
-
-@main.command()
-@click.argument("ref")
-@click.argument("name")
-@json_option
-def tag(ref: str, name: str, as_json: bool) -> None:
-    """Give a name to something in the store, for use as @NAME. A tag that exists is moved."""
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.stored import tag_artifact
-
-        tag_artifact(ref, name, output)
 
 
 @main.group()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, TextIO
 
 from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, causes, naming_full_disks, printable
@@ -38,6 +39,10 @@ class Output:
     def result(self, value: dict[str, Any]) -> None:
         if self.as_json:
             print(json.dumps(value, indent=2, allow_nan=False), file=self.stream, flush=True)
+
+
+def describe_time(moment: str) -> str:
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"
 
 
 def _expected(error: BaseException) -> FinetuneError | None:

@@ -18,6 +18,7 @@ from prefect_finetune.flows.plan import plan as plan_flow
 from prefect_finetune.flows.presets import SUFFIXES, bundled_presets, read_preset
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.tasks.confirm import asker
+from prefect_finetune.tasks.leaderboard import leaderboard_rows, planned_rows
 from prefect_finetune.tasks.monitor import console
 from prefect_finetune.tasks.plan import require_feasible
 from prefect_finetune.tasks.summary import facts, offer_rows, plan_facts, plan_notes, score_rows
@@ -35,6 +36,7 @@ class _Terminal(logging.Handler):
             return
         if self.verbose or getattr(record, "finetune", False):
             prefix, style = ("Warning: ", "yellow") if record.levelno == logging.WARNING else ("", None)
+            prefix = f"[{trial}] {prefix}" if (trial := getattr(record, "trial", "")) else prefix
             console.print(prefix + self.format(record), style=style, markup=False, emoji=False, soft_wrap=True)
 
 
@@ -89,7 +91,7 @@ def run_flow(name: str, values: dict[str, Any], output: Output, verbose: bool) -
     with prefect_api():
         result = flow(**parameters)
     output.line()
-    if rows := score_rows(result):
+    if rows := leaderboard_rows(result) if "trials" in result else score_rows(result):
         output.table(rows)
         output.line()
     output.facts(facts(result))
@@ -100,7 +102,11 @@ def show_plan(name: str, values: dict[str, Any], output: Output) -> None:
     flow, parameters = _prepare(name, values, verbose=False)
     with prefect_api():
         output.partial = plan_flow(flow, parameters)
-    plan = Plan.model_validate(output.partial)
-    _print_plan(plan, output)
-    require_feasible(plan)
+    if "trials" in output.partial:
+        output.table(planned_rows(output.partial))
+        if errors := [trial["error"] for trial in output.partial["trials"] if trial["error"]]:
+            raise InputError(f"{len(errors):,} of the trials would fail. {errors[0]}")
+    else:
+        _print_plan(plan := Plan.model_validate(output.partial), output)
+        require_feasible(plan)
     output.result(output.partial)

@@ -18,6 +18,7 @@ from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import sum_over_ranks
 from prefect_finetune.engine.tokens import Tokens
+from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import Interrupted, NonFiniteLoss
 from prefect_finetune.spec.jobs import Progress, TrainJob
 from prefect_finetune.spec.references import EpochRecord, StepRecord, describe_figures
@@ -37,6 +38,7 @@ class Loop:
     train: Tokens
     validation: dict[str, Tokens]
     checkpoints: Checkpoints
+    trackers: Trackers
 
     @property
     def accelerator(self) -> Accelerator:
@@ -62,6 +64,7 @@ class Loop:
 
             record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
             state.position.steps.append(record)
+            self.trackers.log(record)
             durations.append(time.monotonic() - started)
             state.position.seconds += durations[-1]
             speed, total = len(durations) / sum(durations), self.schedule.steps
@@ -113,6 +116,8 @@ class Loop:
             scores[split] = figures
             self.session.note(f"Epoch {epoch:g}, {split}: {describe_figures(scores[split])}")
         epochs.append(EpochRecord(step=done, epoch=epoch, scores=scores))
+        self.trackers.log(epochs[-1])
+        self.trackers.keep()
 
     def _save(self) -> None:
         folder = self.session.folder / "saving"
@@ -122,6 +127,7 @@ class Loop:
             self.checkpoints.save(self.state.done, folder)
             shutil.rmtree(folder)
         self.accelerator.wait_for_everyone()
+        self.trackers.keep()
         self.session.note(f"Saved a checkpoint at step {self.state.done}.")
 
     def resume(self) -> int | None:
@@ -134,6 +140,9 @@ class Loop:
             raise Interrupted("The nodes found different checkpoints in the store. Run it again.")
         if step:
             self.state.read(folder)
+            records: list[StepRecord | EpochRecord] = [*self.state.position.steps, *self.state.position.epochs]
+            for record in sorted(records, key=lambda each: each.step):
+                self.trackers.log(record)
             self.session.note(f"Resuming from the checkpoint of step {step}.")
         self.accelerator.wait_for_everyone()
         if fetches:

@@ -13,6 +13,7 @@ from prefect_finetune.engine.loop import Loop
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import ranks
+from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import InputError
 from prefect_finetune.sizing.layout import choose_precision
 from prefect_finetune.spec.jobs import TrainJob
@@ -37,13 +38,24 @@ def _set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs
     trained = model.network.num_parameters(only_trainable=True)
     strategy.prepare(model.network, recipe)
     state, schedule = TrainingState(strategy), Schedule.of(recipe, len(train))
-    loop = Loop(job, session, strategy, model, state, schedule, train, validation, Checkpoints(store, job.key))
+    checkpoints, trackers = Checkpoints(store, job.key), Trackers(job, store, session)
+    loop = Loop(job, session, strategy, model, state, schedule, train, validation, checkpoints, trackers)
     return loop, inputs, trained
 
 
 def run(job: TrainJob, session: Session) -> dict[str, Any]:
     store = open_store(job.store)
     loop, inputs, trained = _set_up(job, store, session)
+    result: dict[str, Any] = {}
+    try:
+        result = _train(loop, inputs, trained, store)
+    finally:
+        loop.trackers.finish(result.get("id"))
+    return result
+
+
+def _train(loop: Loop, inputs: Inputs, trained: int, store: Store) -> dict[str, Any]:
+    job, session = loop.job, loop.session
     accelerator, layout, resumed = loop.accelerator, loop.strategy.layout, loop.resume()
     loop.model.settle(loop.strategy, [loop.train, *loop.validation.values()], session)
     training = Training(
@@ -80,7 +92,7 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
     artifact = _publish(job, loop, training, store)
     point(store, job.key, artifact, job.run_id)
     loop.checkpoints.clear()
-    return {"path": artifact.path, "training": training.model_dump()}
+    return {"path": artifact.path, "id": artifact.id, "training": training.model_dump()}
 
 
 def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Artifact:

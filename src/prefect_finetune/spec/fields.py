@@ -43,20 +43,24 @@ def _duration(value: Any) -> Any:
     return value
 
 
+TAG_RULE = "a tag is up to 100 letters, digits, dots, dashes and underscores, such as v0.2 or production"
+
+
 def is_tag(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name))
 
 
 def _tag(name: str) -> str:
     if not is_tag(name := name.removeprefix("@")):
-        raise ValueError("a tag is up to 100 letters, digits, dots, dashes and underscores, such as v0.2 or production")
+        raise ValueError(TAG_RULE)
     return name
 
 
 Duration = Annotated[str, BeforeValidator(_duration)]
 Text = Annotated[str, BeforeValidator(_text)]
 Tag = Annotated[Text, AfterValidator(_tag)]
-Names = Annotated[list[Text], BeforeValidator(_names)]
+Listed = BeforeValidator(_names)
+Names = Annotated[list[Text], Listed]
 
 GroupT = TypeVar("GroupT", bound="Group")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, TypeAdapter
 
 from prefect_finetune.spec.fields import Spec
-from prefect_finetune.spec.parameters import Checkpointing, Predicting, Recipe, Scoring, Sharding
+from prefect_finetune.spec.parameters import Checkpointing, Predicting, Recipe, Scoring, Sharding, Tracking
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 
 LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
@@ -70,6 +70,7 @@ class TrainJob(DataJob):
     key: Key
     recipe: Recipe
     checkpointing: Checkpointing = Checkpointing()
+    tracking: Tracking = Tracking()
     flow_run: str | None = None
 
 

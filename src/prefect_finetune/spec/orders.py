@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from prefect_finetune import __version__
 from prefect_finetune.spec.fields import Spec
-from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding
+from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding, Tracking
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef
 
 
@@ -15,6 +15,7 @@ class Execution(Spec):
     compute: Compute = Compute(gpus=0)
     checkpointing: Checkpointing = Checkpointing()
     sharding: Sharding = Sharding()
+    tracking: Tracking = Tracking()
     shard_rows: int | None = None
     refresh: bool = False
     emulate_gpus: bool = False
@@ -38,7 +39,21 @@ class Order(Spec):
     recipe: Recipe | None = None
     scoring: Scoring = Scoring()
     predicting: Predicting | None = None
+    holder: ModelSource | None = None
+    """The model that a promotion must beat. It is scored too, while the machine is there."""
     version: str = __version__
+
+    def holder_scoring(self, max_length: int | None = None) -> Scoring:
+        """A classifier reads as much as it does in use. Language models must be scored on the same tokens."""
+        length = max_length or (self.recipe.max_length if self.recipe else self.model.max_length)
+        length = self.scoring.max_length or (length if self.dataset.info.is_chat else None)
+        return self.scoring.model_copy(update={"max_length": length})
+
+    def for_the_holder(self, max_length: int | None = None) -> "Order":
+        """The order that scores it alone. `refresh` is meant for the candidate."""
+        assert self.holder
+        execution, scoring = self.executed_with(refresh=False).execution, self.holder_scoring(max_length)
+        return Order(dataset=self.dataset, model=self.holder, scoring=scoring, execution=execution)
 
     def executed_with(self, **changes: Any) -> Self:
         return self.model_copy(update={"execution": self.execution.model_copy(update=changes)})

@@ -1,11 +1,14 @@
 """Every parameter, defined once. Descriptions are the help text of the Prefect UI's forms."""
 
 import math
+import os
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prefect_finetune.spec.fields import Duration, Group, Names, Tag, Text
+from prefect_finetune.errors import InputError
+from prefect_finetune.spec.fields import Duration, Group, Listed, Names, Tag, Text
 from prefect_finetune.spec.reading import DataSource, GlueSource, InstructSource, OwnSource, PredictSource
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -225,6 +228,54 @@ class Outcome(Group):
     tag: Tag | None = Field(None, description="Give this name to what the run makes, for use as @NAME.")
 
 
+class Promotion(Group):
+    promote: Tag | None = Field(
+        None, description="Move this tag to the model, if a paired test says that it beats the tag's holder."
+    )
+    promote_metric: Text | None = Field(None, description="The metric that decides. Unset: the task's first.")
+    promote_margin: float = Field(0, ge=0, description="The gain must be more than this, in the metric's units.")
+    promote_confidence: float = Field(
+        0.95, ge=0.5, le=0.999, description="At 0.95, a model that is no better wins at most 2.5% of the time."
+    )
+
+    @model_validator(mode="after")
+    def _rules_need_a_tag(self) -> Self:
+        for name in () if self.promote else Promotion.model_fields:
+            if getattr(self, name) != Promotion.model_fields[name].default:
+                raise ValueError(f"{name}: it applies to a promotion. Set promote to a tag, or leave it out.")
+        if self.promote and self.promote == getattr(self, "tag", None):
+            raise ValueError("tag: it would move the tag of promote without the test. Give another, or leave it out.")
+        return self
+
+
+class Tracking(Group):
+    """Where training is logged, besides Prefect. None of it is in a key."""
+
+    track: Annotated[list[Literal["mlflow", "tensorboard", "wandb"]], Listed] | None = Field(
+        None, description="Also log the recipe, each step and each epoch's scores to these."
+    )
+    track_project: Tag = Field("prefect-finetune", description="The trackers' project or experiment.")
+    mlflow_uri: Text | None = Field(
+        None, description="MLflow's tracking URI. Unset: MLFLOW_TRACKING_URI on the machine that trains."
+    )
+
+    @model_validator(mode="after")
+    def _uri_needs_mlflow(self) -> Self:
+        if self.mlflow_uri and "mlflow" not in (self.track or ()):
+            raise ValueError("mlflow_uri: nothing is logged to MLflow. Set track=mlflow, or leave it out.")
+        return self
+
+    def require_usable(self) -> None:
+        """On the machine that trains."""
+        for name in self.track or ():
+            if find_spec(name) is None:
+                raise InputError(
+                    f"track: {name} is not installed where training runs. Install prefect-finetune[{name}]."
+                )
+        if "mlflow" in (self.track or ()) and not (self.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")):
+            raise InputError("track: MLflow needs a place to log to. Set mlflow_uri, or MLFLOW_TRACKING_URI.")
+
+
 class Delivery(Group):
     output: Text | None = Field(
         None, description="A .jsonl, .parquet or .csv file to write, here or at an s3:// URI. Unset: the store only."
@@ -243,7 +294,9 @@ class Preset(Group):
 # One form per deployment. pydantic lists the fields of the last base first.
 
 
-class FinetuneParameters(Preset, Outcome, Checkpointing, Budget, Sharding, Sampling, Recipe, Compute, ModelChoice):
+class FinetuneParameters(
+    Preset, Tracking, Promotion, Outcome, Checkpointing, Budget, Sharding, Sampling, Recipe, Compute, ModelChoice
+):
     pass
 
 
@@ -278,11 +331,20 @@ class InstructParameters(Answering, FinetuneParameters, InstructSource):
         return values
 
 
+FORMS: dict[str, type[FinetuneParameters]] = {
+    "glue": GlueParameters,
+    "text": TextParameters,
+    "instruct": InstructParameters,
+    "demo": DemoParameters,
+}
+"""Those of the `finetune` flow, by deployment."""
+
+
 class DownloadParameters(Preset, Outcome, Sampling, DataSource):
     pass
 
 
-class EvaluateParameters(Preset, Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice):
+class EvaluateParameters(Preset, Promotion, Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice):
     model: Model = Field(...)
 
 

@@ -143,7 +143,7 @@ class Spend(Record):
 
 
 def is_done(cached: dict[str, bool]) -> bool:
-    return cached.get("evaluation") or cached.get("predictions", False)
+    return (cached.get("evaluation") or cached.get("predictions", False)) and cached.get("holder", True)
 
 
 def is_gpu(wanted: str, name: str) -> bool:
@@ -164,3 +164,16 @@ def describe_mib(mib: int | None) -> str:
     if mib is None:
         return ""
     return f"{mib} MiB" if mib < 1000 else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"
+
+
+def describe_spend(spend: Spend, attempts: int | None = None) -> str:
+    dollars = spend.estimated_dollars
+    return ("" if attempts is None else f"{attempts} attempt{'s' * (attempts != 1)}, ") + (
+        f"{describe_seconds(spend.machine_seconds)} on machines, "
+        f"{describe_seconds(spend.gpu_seconds)} of GPU time, "
+        + ("at an unknown price" if dollars is None else f"an estimated {describe_dollars(dollars)}")
+    )
+
+
+def describe_bytes(count: int) -> str:
+    return describe_mib(count // 2**20) if count >= 2**20 else f"{count / 1024:.0f} KiB"

@@ -1,5 +1,6 @@
 """The small JSON values that tasks return and pass to each other."""
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any, Literal
 
@@ -21,6 +22,13 @@ INSTRUCT = "instruct"
 Figures = dict[str, int | float | None]
 Scores = dict[str, Figures]
 """Split name -> figure name -> value. An undefined figure, such as a constant's correlation, is None."""
+Intervals = dict[str, dict[str, list[float] | None]]
+"""Split name -> metric -> the ends of its 95% confidence interval."""
+
+
+def direction(metric: str) -> int:
+    """1 where higher is better, and -1 where lower is."""
+    return -1 if metric in ("loss", "perplexity", "rmse", "mae") else 1
 
 
 class Record(BaseModel):
@@ -44,6 +52,11 @@ class Objective(Record):
     def is_chat(self) -> bool:
         return self.task == INSTRUCT
 
+    @property
+    def comparable(self) -> list[str]:
+        """The metrics that have intervals and can rank models. The usual one comes first."""
+        return ["loss", "perplexity", "rouge_l"] if self.is_chat else self.metrics
+
 
 class Split(Record):
     rows: int
@@ -62,6 +75,11 @@ class DatasetInfo(Objective):
     @property
     def validation(self) -> list[str]:
         return [name for name in self.held_out if name.startswith("validation") and self.splits[name].labelled]
+
+    @property
+    def judged_on(self) -> str | None:
+        """The split that decides between models."""
+        return next(iter(self.validation or [name for name in self.held_out if self.splits[name].labelled]), None)
 
 
 class Audit(Record):
@@ -233,6 +251,43 @@ class PredictionsRef(Reference):
     resumed_from_row: int | None = None
 
 
+class ChangedRow(Record):
+    idx: int
+    better: bool
+    text: str
+    label: str | None
+    before: str
+    after: str
+
+
+class Verdict(Record):
+    """What the gate decided. The rival is the tag's holder or, where there is none, the baseline."""
+
+    tag: str
+    outcome: Literal["promoted", "rejected", "unchanged"]
+    promoted: bool = False
+    reason: str
+    candidate: str
+    holder: str | None
+    dataset: str
+    split: str
+    metric: str
+    margin: float
+    confidence: float
+    rows: int | None = None
+    candidate_score: float | None = None
+    rival_score: float | None = None
+    difference: float | None = None
+    """The candidate's score minus the rival's."""
+    interval: list[float] | None = None
+    p_value: float | None = None
+    rows_better: int | None = None
+    rows_worse: int | None = None
+    changed_rows: list[ChangedRow] = []
+    """A few of each kind."""
+    warnings: list[str] = []
+
+
 class ModelSource(Record):
     """A model to start from or to score, pinned to its content."""
 
@@ -269,5 +324,29 @@ def describe_figure(value: float | None) -> str:
     return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
+def describe_interval(ends: Sequence[float] | None, signed: bool = False) -> str:
+    return " to ".join(f"{end:+.3f}" if signed else f"{end:.3f}" for end in ends or ())
+
+
 def describe_figures(figures: Figures) -> str:
     return ", ".join(f"{name} {describe_figure(value)}" for name, value in figures.items())
+
+
+def score_table(scores: dict[str, Any], chat: bool) -> list[dict[str, str]]:
+    """From `metrics`, `baseline` and `intervals`."""
+    rows, hidden = [], ("rows", "tokens", "answered_rows") if chat else ("rows", "loss")
+    for split, figures in scores.get("metrics", {}).items():
+        baseline, intervals = scores["baseline"].get(split, {}), scores["intervals"].get(split, {})
+        rows += [
+            {
+                "split": split,
+                "rows": describe_figure(figures["answered_rows" if name == "rouge_l" else "rows"]),
+                "metric": name,
+                "score": describe_figure(value),
+                "95% interval": describe_interval(intervals.get(name)),
+                "base model" if chat else "baseline": describe_figure(baseline[name]) if name in baseline else "",
+            }
+            for name, value in figures.items()
+            if name not in hidden
+        ]
+    return rows

@@ -7,7 +7,7 @@ from prefect_finetune.store.artifacts import Artifact, Store
 from prefect_finetune.store.folder import FolderBackend
 from prefect_finetune.store.s3 import S3Backend
 
-__all__ = ["Artifact", "AwsAccess", "Store", "open_store"]
+__all__ = ["Artifact", "AwsAccess", "S3Backend", "Store", "open_store"]
 
 
 def open_store(uri: str, access: AwsAccess | None = None) -> Store:

@@ -1,21 +1,27 @@
 """Artifacts: files first, then a manifest of their sizes and checksums. Only the manifest proves one exists."""
 
 import json
-from contextlib import suppress
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
 from prefect_finetune.errors import DamagedArtifact, FinetuneError, StoreError
 from prefect_finetune.keys import digest, file_digest
-from prefect_finetune.store.backend import Backend
+from prefect_finetune.store.backend import Backend, stays_inside
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+ARTIFACT_PATH = re.compile(r"[a-z]+/[0-9a-f]+")
 _DAMAGE_NOTE = ".damaged"
+GC = "gc"
+"""The name of gc's lock, and of its notice of what it is removing."""
 
 Kind = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "checkpoint"]
 
@@ -37,7 +43,7 @@ class Manifest(BaseModel):
     @classmethod
     def _stay_inside(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
         for name in files:
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            if not stays_inside(name):
                 raise ValueError(f"{name} leads outside the artifact")
         return files
 
@@ -61,15 +67,23 @@ def content_id(kind: Kind, files: dict[str, FileEntry]) -> str:
     return digest([kind, {name: entry.sha256 for name, entry in files.items()}])[:20]
 
 
+def _encoded(record: dict[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **record}, indent=1).encode()
+
+
 class Store:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.uri = backend.uri
+        self.in_use: set[str] = set()
 
     def read_record(self, path: str) -> dict[str, Any] | None:
         """A small JSON record, or None if it is missing or torn."""
+        return self._decoded(path, self.backend.read(path))
+
+    def _decoded(self, path: str, content: bytes | None) -> dict[str, Any] | None:
         try:
-            record = json.loads(self.backend.read(path) or b"")
+            record = json.loads(content or b"")
         except ValueError:
             return None
         if not isinstance(record, dict) or not isinstance(record.get("format"), int):
@@ -82,7 +96,36 @@ class Store:
         return record
 
     def write_record(self, path: str, record: dict[str, Any]) -> None:
-        self.backend.write(path, json.dumps({"format": FORMAT, **record}, indent=1).encode())
+        self.backend.write(path, _encoded(record))
+
+    def update_record(self, path: str, change: Callable[[dict[str, Any]], dict[str, Any] | None]) -> None:
+        """As `Backend.update`. A record that is not there is empty."""
+
+        def apply(content: bytes | None) -> bytes | None:
+            changed = change(self._decoded(path, content) or {})
+            return None if changed is None else _encoded(changed)
+
+        self.backend.update(path, apply)
+
+    def _use(self, path: str) -> None:
+        """Keep gc away from an artifact, or wait until gc has removed it.
+
+        This writes a stamp and then reads gc's notice. gc writes its notice and then reads the stamps.
+        So at least one of the two sees the other.
+        """
+        if (path := "/".join(path.split("/")[:2])) in self.in_use:
+            return
+        with suppress(StoreError):  # a reader may have no write access
+            self.backend.write(f"used/{path}", b"")
+        if path in (self.read_record(f"{GC}.json") or {}).get("removing", ()):
+            with self.backend.lock(GC, lambda: None):
+                pass
+        self.in_use.add(path)
+
+    def peek(self, path: str) -> Artifact | None:
+        """By its manifest alone. This is no use of the artifact, and does not keep it from gc."""
+        manifest = self._manifest(path)
+        return Artifact(path, f"{self.uri}/{path}", manifest) if manifest else None
 
     def _manifest(self, path: str) -> Manifest | None:
         try:
@@ -101,6 +144,7 @@ class Store:
         }
         artifact_id = content_id(kind, entries)
         path = path or f"{kind}s/{artifact_id}"
+        self._use(path)
         try:
             for name, file in files.items():
                 self.backend.upload(file, f"{path}/{name}")
@@ -113,16 +157,18 @@ class Store:
             with suppress(FinetuneError):
                 if self.backend.read(f"{path}/{MANIFEST}") is None:
                     self.backend.delete(path)
+                    self.backend.delete(f"used/{path}")
+                    self.in_use.discard(path)
             raise
         self.backend.delete(f"{path}/{_DAMAGE_NOTE}")
         return Artifact(path, f"{self.uri}/{path}", manifest)
 
     def load(self, path: str) -> Artifact:
         """The artifact at `path`, once its manifest and the sizes of its files are seen to agree."""
-        manifest = self._manifest(path)
+        self._use(path)
+        manifest, sizes = self._manifest(path), self.backend.sizes(path)
         if manifest is None:
-            raise DamagedArtifact(f"{path} has no valid manifest")
-        sizes = self.backend.sizes(path)
+            raise DamagedArtifact(f"{path} has no valid manifest" if sizes else f"{path} is no longer in the store")
         if _DAMAGE_NOTE in sizes:
             raise DamagedArtifact(f"{path} failed a checksum when it was last read")
         for name, entry in manifest.files.items():
@@ -155,3 +201,15 @@ class Store:
 
 def files_in(folder: Path) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
+
+
+@contextmanager
+def fetched(store: Store, artifact: Artifact, name: str) -> Iterator[Path]:
+    """One file of an artifact, for as long as it is read."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield store.fetch(artifact, Path(folder), [name]) / name
+
+
+def read_json(store: Store, artifact: Artifact, name: str) -> Any:
+    with fetched(store, artifact, name) as file:
+        return json.loads(file.read_bytes())

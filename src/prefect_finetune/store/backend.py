@@ -3,8 +3,27 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Protocol
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Protocol
+
+from prefect_finetune.errors import StoreError
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+    """Seconds since 1970, by the store's clock."""
+
+
+def stays_inside(path: str) -> bool:
+    return not PurePosixPath(path).is_absolute() and ".." not in PurePosixPath(path).parts
+
+
+def inside(path: str) -> str:
+    """Paths come from stored records too, which anyone with access to the store may have written."""
+    if not stays_inside(path):
+        raise StoreError(f'"{path}" leads outside the store, so it was not used. Remove the record that names it.')
+    return path
 
 
 class Backend(Protocol):
@@ -17,13 +36,27 @@ class Backend(Protocol):
 
     def write(self, path: str, content: bytes) -> None: ...
 
+    def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        """Replace a small file by `change` of its content, unless that is None, with no other update in between.
+
+        `change` may be called several times, and the last call counts.
+        """
+
     def upload(self, source: Path, path: str) -> None: ...
 
     def download(self, path: str, destination: Path) -> None:
         """Raises `FileNotFoundError` if there is no such file."""
 
+    def listing(self, folder: str) -> dict[str, Entry]:
+        """Every file below a folder, by its path from there."""
+
     def sizes(self, folder: str) -> dict[str, int]:
-        """The size of every file below a folder, by its path from there."""
+        return {path: entry.size for path, entry in self.listing(folder).items()}
+
+    def unfinished(self) -> dict[str, Entry]:
+        """Uploads of single files that have begun and not ended, by a name that `abandon` takes."""
+
+    def abandon(self, upload: str) -> None: ...
 
     def folders(self, folder: str, prefix: str = "") -> list[str]:
         """The names of the folders directly inside one, sorted."""

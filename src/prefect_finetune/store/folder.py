@@ -1,6 +1,7 @@
 """A store in a folder, which may be shared between machines."""
 
 import os
+import re
 import shutil
 import threading
 import uuid
@@ -11,9 +12,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from prefect_finetune.errors import StoreError, naming_full_disks
+from prefect_finetune.keys import digest
+from prefect_finetune.store.backend import Backend, Entry, inside
+
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
 
 
-class FolderBackend:
+class FolderBackend(Backend):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.uri = str(root)
@@ -30,7 +35,7 @@ class FolderBackend:
 
     @contextmanager
     def _replacing(self, path: str) -> Iterator[Path]:
-        destination = self.root / path
+        destination = self.root / inside(path)
         partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}.partial")
         with self._explained():
             destination.parent.mkdir(parents=True, exist_ok=True)
@@ -45,31 +50,44 @@ class FolderBackend:
 
     def read(self, path: str) -> bytes | None:
         with self._explained(), suppress(FileNotFoundError):
-            return (self.root / path).read_bytes()
+            return (self.root / inside(path)).read_bytes()
         return None
 
     def write(self, path: str, content: bytes) -> None:
         with self._replacing(path) as partial:
             partial.write_bytes(content)
 
+    def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        with self.lock(f"update-{digest(path)[:2]}", lambda: None):  # a few locks serve any number of files
+            if (content := change(self.read(path))) is not None:
+                self.write(path, content)
+
     def upload(self, source: Path, path: str) -> None:
         with self._replacing(path) as partial:
             shutil.copyfile(source, partial)
 
     def download(self, path: str, destination: Path) -> None:
-        if not (self.root / path).is_file():
+        if not (self.root / inside(path)).is_file():
             raise FileNotFoundError(path)
         with self._explained(destination.parent):
             shutil.copyfile(self.root / path, destination)
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        sizes = {}
+    def listing(self, folder: str) -> dict[str, Entry]:
+        entries, top = {}, self.root / inside(folder)
         with self._explained():
-            for directory, _, names in os.walk(self.root / folder):
-                for file in (Path(directory, name) for name in names):
+            for directory, _, names in os.walk(top):
+                below = f"{directory}/".removeprefix(f"{top}/")
+                for name in names:
                     with suppress(FileNotFoundError):  # another writer's partial file, since renamed
-                        sizes[file.relative_to(self.root / folder).as_posix()] = file.stat().st_size
-        return sizes
+                        status = os.stat(f"{directory}/{name}")  # noqa: PTH116  # a Path for each would triple the time
+                        entries[below + name] = Entry(status.st_size, status.st_mtime)
+        return entries
+
+    def unfinished(self) -> dict[str, Entry]:
+        return {path: entry for path, entry in self.listing("").items() if _PARTIAL.search(path)}
+
+    def abandon(self, upload: str) -> None:
+        self.delete(upload)
 
     def folders(self, folder: str, prefix: str = "") -> list[str]:
         with self._explained(), suppress(FileNotFoundError):
@@ -78,8 +96,8 @@ class FolderBackend:
         return []
 
     def delete(self, path: str) -> None:
-        target = self.root / path
-        with self._explained(), suppress(FileNotFoundError):
+        target = self.root / inside(path)
+        with self._explained(), suppress(FileNotFoundError, NotADirectoryError):
             if target.is_dir():
                 shutil.rmtree(target)
             else:

@@ -3,17 +3,16 @@
 import json
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
 from prefect_finetune.errors import DamagedArtifact, InputError
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Key
-from prefect_finetune.store.artifacts import MANIFEST, Artifact, Kind, Store
+from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, Kind, Store
+from prefect_finetune.store.tags import read_tag
 
 _NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction")
-_ARTIFACT_PATH = re.compile(r"[a-z]+/[0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -33,18 +32,30 @@ def _latest_path(key: Key) -> str:
     return f"keys/{key.stage}/latest.json"
 
 
+def file_name(run_name: str) -> str:
+    return quote(run_name, safe="")[:200]
+
+
 def _run_path(name: str) -> str:
-    return f"runs/{quote(name, safe='')[:200]}.json"
+    return f"runs/{file_name(name)}.json"
+
+
+def report_path(run_name: str) -> str:
+    return f"reports/{file_name(run_name)}.html"
 
 
 def _pointed_at(record: dict[str, Any] | None) -> str | None:
     target = str((record or {}).get("artifact"))
-    return target if _ARTIFACT_PATH.fullmatch(target) else None
+    return target if ARTIFACT_PATH.fullmatch(target) else None
 
 
 def point(store: Store, key: Key, artifact: Artifact, run_id: str | None = None) -> None:
     for path in (_key_path(key), _latest_path(key)):
         store.write_record(path, {"artifact": artifact.path, "inputs": key.inputs, "run_id": run_id})
+
+
+def key_target(store: Store, key: Key) -> str | None:
+    return _pointed_at(store.read_record(_key_path(key)))
 
 
 def look_up(store: Store, keys: list[Key]) -> Lookup:
@@ -85,22 +96,11 @@ def name_run(store: Store, run_name: str, path: str) -> None:
     store.write_record(_run_path(run_name), {"artifact": path})
 
 
-def set_tag(store: Store, name: str, path: str) -> str | None:
-    """Let a tag stand for an artifact, and return what it stood for before. Its record keeps every move."""
-    with store.backend.lock(f"tag-{name}", lambda: None):
-        record = store.read_record(f"tags/{name}.json") or {}
-        if (before := _pointed_at(record)) != path:
-            history = [*record.get("history", []), {"artifact": path, "at": datetime.now(UTC).isoformat()}]
-            store.write_record(f"tags/{name}.json", {"artifact": path, "history": history})
-    return before
-
-
 def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
     """The artifact that a tag, a flow run's name, an id or a unique prefix of an id stands for, in that order."""
     name = reference.removeprefix("@")
-    pointers = [*[f"tags/{name}.json"] * is_tag(name), _run_path(name)]
-    paths = [path for pointer in pointers if (path := _pointed_at(store.read_record(pointer)))][:1]
-    if not (paths := paths or _with_prefix(store, name)):
+    named = (is_tag(name) and read_tag(store, name).artifact) or _pointed_at(store.read_record(_run_path(name)))
+    if not (paths := [named] if named else _with_prefix(store, name)):
         raise InputError(
             f'"{name}" is not an id or a run name in the store at {store.uri}, nor a tag. '
             "Use the id or the name that a finished run printed."

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ from botocore.exceptions import ClientError
 
 from prefect_finetune.errors import StoreError, naming_full_disks
 from prefect_finetune.store.access import AWS_ERRORS, AwsAccess, error_code
+from prefect_finetune.store.backend import Backend, Entry, inside
 from prefect_finetune.store.lease import Lease
 
 # About five minutes: waiting costs less than losing the work since the last checkpoint.
@@ -26,7 +28,7 @@ _REMEDIES = {
 }
 
 
-class S3Backend:
+class S3Backend(Backend):
     def __init__(self, uri: str, access: AwsAccess) -> None:
         self.uri = uri.rstrip("/")
         self.access = access
@@ -38,7 +40,7 @@ class S3Backend:
         return self.access.connect("s3", _TRIES_IN_AN_OUTAGE)
 
     def _object(self, path: str) -> dict[str, str]:
-        return {"Bucket": self.bucket, "Key": self.prefix + path}
+        return {"Bucket": self.bucket, "Key": self.prefix + inside(path)}
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -76,6 +78,12 @@ class S3Backend:
         with self._explained():
             self._client.put_object(**self._object(path), Body=content)
 
+    def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
+        while True:
+            before, version = self.read_versioned(path) or (None, None)
+            if (content := change(before)) is None or self.write_if(path, content, version):
+                return
+
     def upload(self, source: Path, path: str) -> None:
         with self._explained():
             self._client.upload_file(Filename=str(source), **self._object(path))
@@ -89,15 +97,40 @@ class S3Backend:
                     raise FileNotFoundError(path) from error
                 raise
 
-    def _list(self, field: str, prefix: str, **options: str) -> list[dict[str, Any]]:
+    def _pages(self, call: str, field: str, **options: str) -> list[dict[str, Any]]:
         with self._explained():
-            paginator = self._client.get_paginator("list_objects_v2")
-            pages = paginator.paginate(Bucket=self.bucket, Prefix=prefix, **options)
+            pages = self._client.get_paginator(call).paginate(Bucket=self.bucket, **options)
             return [entry for page in pages for entry in page.get(field, [])]
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        start = f"{self.prefix}{folder}/"
-        return {entry["Key"].removeprefix(start): entry["Size"] for entry in self._list("Contents", start)}
+    def _list(self, field: str, prefix: str, **options: str) -> list[dict[str, Any]]:
+        return self._pages("list_objects_v2", field, Prefix=prefix, **options)
+
+    def listing(self, folder: str) -> dict[str, Entry]:
+        start = f"{self.prefix}{inside(folder)}/"
+        return {
+            entry["Key"].removeprefix(start): Entry(entry["Size"], entry["LastModified"].timestamp())
+            for entry in self._list("Contents", start)
+        }
+
+    def unfinished(self) -> dict[str, Entry]:
+        """Multipart uploads. S3 bills their parts, and leaves them out of listings."""
+        found = {}
+        for upload in self._pages("list_multipart_uploads", "Uploads", Prefix=self.prefix):
+            try:
+                parts = self._pages("list_parts", "Parts", Key=upload["Key"], UploadId=upload["UploadId"])
+            except StoreError as error:
+                if error_code(error) != "NoSuchUpload":
+                    raise
+                continue
+            times = [part["LastModified"] for part in parts] or [upload.get("Initiated") or datetime.now(UTC)]
+            name = f"{upload['Key'].removeprefix(self.prefix)}#{upload['UploadId']}"
+            found[name] = Entry(sum(part["Size"] for part in parts), max(times).timestamp())
+        return found
+
+    def abandon(self, upload: str) -> None:
+        path, _, number = upload.rpartition("#")
+        with self._explained():
+            self._client.abort_multipart_upload(**self._object(path), UploadId=number)
 
     def versions(self, prefix: str) -> dict[str, str]:
         """For each object whose path starts so, a text that changes whenever its content does."""

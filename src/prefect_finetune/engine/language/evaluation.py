@@ -18,12 +18,12 @@ from prefect_finetune.engine.inputs import Inputs, fetch_model, open_model
 from prefect_finetune.engine.language.files import LanguageFiles
 from prefect_finetune.engine.language.generation import Prompt, answer
 from prefect_finetune.engine.language.model import LanguageModel, loss_figures
-from prefect_finetune.engine.language.rouge import rouge_l
 from prefect_finetune.engine.language.rows import Conversations, prompt_tokens
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import chunks_of
 from prefect_finetune.errors import NonFiniteLoss
+from prefect_finetune.scores.rouge import rouge_l
 from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import Generation
 from prefect_finetune.spec.references import ANSWERS_FILE, Comparison, Figures, Scores

@@ -1,0 +1,132 @@
+"""The steps, for your own Prefect flows. Each has its deployment's defaults, cache and targets.
+
+@flow
+def weekly():
+    rows = download("tickets.csv")
+    model = fine_tune(rows, "bert-base-cased", Recipe(epochs=2), Compute(gpus=1))
+    return evaluate(model, rows).metrics
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect.context import FlowRunContext
+
+from prefect_finetune import tasks
+from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.errors import InputError
+from prefect_finetune.flows.coordinator import Request, fulfil, pin, place
+from prefect_finetune.flows.finetune import finetune
+from prefect_finetune.flows.pipeline import through_the_gate, with_the_holder
+from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.orders import Order
+from prefect_finetune.spec.parameters import (
+    Budget,
+    Compute,
+    EvaluateParameters,
+    InstructParameters,
+    ModelChoice,
+    Promotion,
+    Recipe,
+    Sampling,
+    Scoring,
+    Sharding,
+    TextParameters,
+    Tracking,
+)
+from prefect_finetune.spec.reading import DataSource
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, Verdict
+from prefect_finetune.store.presence import present
+
+__all__ = [
+    "Budget",
+    "Compute",
+    "DataSource",
+    "DatasetRef",
+    "EvaluationRef",
+    "ModelChoice",
+    "ModelRef",
+    "Promotion",
+    "Recipe",
+    "Sampling",
+    "Scoring",
+    "Sharding",
+    "Tracking",
+    "Verdict",
+    "download",
+    "evaluate",
+    "fine_tune",
+    "promote",
+]
+
+AnyModel = str | ModelChoice | ModelRef
+"""A text is a Hub id, a folder, or @ and a stored model's id or tag."""
+
+
+@contextmanager
+def _store() -> Iterator[FinetuneStore]:
+    if FlowRunContext.get() is None:
+        raise InputError("These functions run Prefect tasks. Call them inside a function that has @flow.")
+    store = FinetuneStore.current()
+    with present(store.opened):
+        yield store
+
+
+def _values(model: AnyModel, dataset: DatasetRef, *groups: Group | None) -> dict[str, Any]:
+    """What was not set is left out, so that it takes the deployment's default."""
+    if not isinstance(model, ModelChoice):
+        model = ModelChoice(model=model if isinstance(model, str) else f"@{model.id}")
+    chosen = (group.model_dump(exclude_unset=True) for group in (model, *groups) if group)
+    return {"data": f"@{dataset.id}"} | {name: value for values in chosen for name, value in values.items()}
+
+
+def download(data: str | DataSource, sampling: Sampling | None = None, *, for_training: bool = True) -> DatasetRef:
+    """Put a dataset in the store. Without `for_training`, no rows are held out and a lone file is scored whole."""
+    source = DataSource.parse({"data": data}) if isinstance(data, str) else data
+    with _store() as store:
+        return tasks.download(source, sampling or Sampling(), store, for_training=for_training)
+
+
+def fine_tune(
+    dataset: DatasetRef,
+    model: AnyModel,
+    *settings: Recipe | Compute | Sharding | Budget | Tracking,
+    refresh: bool = False,
+) -> ModelRef:
+    """Train a model. It is scored on the same machine, so `evaluate` on this dataset is then a cache hit."""
+    form = InstructParameters if dataset.info.is_chat else TextParameters
+    parameters = form.parse(_values(model, dataset, *settings) | {"refresh": refresh})
+    with _store() as store:
+        trained = fulfil(finetune(parameters, store, download=lambda *_: dataset), store).model
+    assert trained
+    return trained
+
+
+def _scoring(values: dict[str, Any], dataset: DatasetRef, store: FinetuneStore) -> Request:
+    p = EvaluateParameters.parse(values)
+    target, execution = place(p)
+    return Request(Order(dataset=dataset, model=pin(p, store), scoring=p.part(Scoring), execution=execution), p, target)
+
+
+def evaluate(
+    model: AnyModel, dataset: DatasetRef, *settings: Scoring | Compute | Budget, refresh: bool = False
+) -> EvaluationRef:
+    """Score a model on a dataset's held-out splits."""
+    with _store() as store:
+        values = _values(model, dataset, *settings) | {"refresh": refresh}
+        evaluation = fulfil(request := _scoring(values, dataset, store), store).evaluation
+    assert evaluation
+    return evaluation.model_copy(update={"cached": not request.attempts})  # also if this very flow run made it
+
+
+def promote(
+    model: AnyModel, dataset: DatasetRef, to: str | Promotion, *settings: Scoring | Compute | Budget
+) -> Verdict:
+    """Move a tag to a stored model, if it beats the tag's holder on this dataset."""
+    rules = Promotion.parse({"promote": to}) if isinstance(to, str) else to
+    if not rules.promote:
+        raise InputError("promote: name the tag to move.")
+    with _store() as store:
+        request = with_the_holder(_scoring(_values(model, dataset, rules, *settings), dataset, store), store)
+        return through_the_gate(request, fulfil(request, store), store)

@@ -1,0 +1,110 @@
+"""`ls`, `show` and `compare`."""
+
+import json
+import math
+from typing import Any
+
+from prefect_finetune.cli.location import current_store
+from prefect_finetune.cli.output import Output, describe_time
+from prefect_finetune.cli.tags import move_row
+from prefect_finetune.lineage.listing import list_page
+from prefect_finetune.spec.fields import is_tag
+from prefect_finetune.spec.plans import Spend, describe_bytes, describe_seconds, describe_spend
+from prefect_finetune.spec.references import describe_figure, describe_interval, score_table
+from prefect_finetune.store.index import resolve
+from prefect_finetune.store.tags import read_tag
+
+_ID_CHARACTERS = 12
+_ABOUT_CHARACTERS = 44
+
+
+def _line(entry: dict[str, Any]) -> dict[str, str]:
+    score, about = entry.get("score"), entry["about"]
+    return {
+        "id": entry["id"][:_ID_CHARACTERS],
+        "kind": entry["kind"],
+        "made": describe_time(entry["created"]) if "created" in entry else "",
+        "size": describe_bytes(entry["bytes"]) if "bytes" in entry else "",
+        "what": about if len(about) <= _ABOUT_CHARACTERS else f"...{about[3 - _ABOUT_CHARACTERS :]}",
+        "score": f"{score['metric']} {describe_figure(score['value'])}" if score else "",
+        "run": entry.get("run") or "",
+        "tags": ", ".join(entry["tags"]),
+    }
+
+
+def list_artifacts(kinds: list[str], limit: int, page: int, output: Output) -> None:
+    found = list_page(current_store(), kinds, limit, page)
+    output.table(list(map(_line, found["artifacts"])))
+    pages = math.ceil(found["total"] / limit)
+    where = f"; this is page {page:,} of {pages:,} (--page)" * (pages > 1 or page > 1)
+    output.line(f"{found['total']:,} in {found['store']}{where}")
+    output.result(found)
+
+
+def _text(value: Any) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _facts(found: dict[str, Any]) -> dict[str, str]:
+    dataset = found["dataset"]
+    rows = ", ".join(f"{count:,} {split}" for split, count in dataset.get("rows", {}).items())
+    lines = {
+        found[
+            "kind"
+        ].title(): f"{found['id']}, {describe_bytes(found['bytes'])}, made {describe_time(found['created'])}",
+        "Tags": ", ".join(found["tags"]),
+        "Run": " ".join(filter(None, [found["run"], found["run_id"] and f"({found['run_id']})"])),
+        "Data": f"{dataset['id']}: " + (f"{rows}; from {dataset['source']}" if rows else "no longer in the store"),
+    }
+    if found["kind"] == "model":
+        training, spend, hardware = found["training"], found["spend"], found["hardware"]
+        lines |= {
+            "Base model": "{name} at {version}".format(**found["base_model"]),
+            "Recipe": " ".join(f"{name}={_text(each)}" for name, each in found["recipe"].items() if each is not None),
+            "Packages": ", ".join(f"{name} {version}" for name, version in found["packages"].items()),
+            "Training": f"{training['steps']:,} steps in {describe_seconds(training['seconds'])} on {hardware}",
+            "Cost": describe_spend(Spend.model_validate(spend)) if spend else "not recorded",
+            "Reproduce": found["command"],
+        }
+    elif found["kind"] != "dataset":
+        lines["Of"] = found["about"]
+    return {title: text for title, text in (lines | {"Files": found["uri"]}).items() if text}
+
+
+def show(reference: str, output: Output) -> None:
+    from prefect_finetune.lineage.account import account
+
+    store, name = current_store(), reference.removeprefix("@")
+    found = account(store, resolve(store, reference))
+    output.facts(_facts(found))
+    for scores in found["scores"]:
+        chat = any("tokens" in figures for figures in scores["metrics"].values())
+        output.line(f"\nScores on dataset {scores['dataset']}:")
+        output.table(score_table(scores, chat))
+    if history := read_tag(store, name).history if is_tag(name) else []:
+        output.line(f"\nMoves of {name}:")
+        output.table(list(map(move_row, history)))
+    output.result(found | {"history": [move.model_dump() for move in history]})
+
+
+def compare(a: str, b: str, output: Output) -> None:
+    from prefect_finetune.lineage.account import comparison
+
+    store = current_store()
+    found = comparison(store, resolve(store, a), resolve(store, b))
+    output.facts({"A": found["a"], "B": found["b"]})
+    output.line()
+    output.table([{"differs": name, "A": _text(x), "B": _text(y)} for name, (x, y) in found["differences"].items()])
+    output.line("" if found["differences"] else "They have the same data, recipe, hardware and packages.\n")
+    output.table(
+        [
+            {"split": each["split"], "metric": each["metric"]}
+            | {"A": describe_figure(each["a"]), "B": describe_figure(each["b"])}
+            | {"B - A": "" if each["difference"] is None else f"{each['difference']:+.3f}"}
+            | {"95% interval": describe_interval(each["interval"], signed=True)}
+            for each in found["scores"]
+        ]
+    )
+    if found["scores"] and not found["same_rows"]:
+        output.line("They were scored on different datasets. Run evaluate/model on one dataset for a paired interval.")
+    output.result(found)

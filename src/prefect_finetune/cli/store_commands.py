@@ -1,0 +1,160 @@
+"""The commands on the store. Each imports what it needs when it runs."""
+
+from pathlib import Path
+
+import click
+
+from prefect_finetune.cli.options import json_option
+from prefect_finetune.cli.output import reporting
+
+commands = click.Group()
+_merge_option = click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
+_trust_option = click.option(
+    "--trust-remote-code", is_flag=True, help="For --merge: run code that ships with the base."
+)
+
+
+@commands.command()
+@click.argument("what", required=False, type=click.Choice(["models", "datasets", "evaluations", "predictions", "tags"]))
+@click.option("--limit", "-n", type=click.IntRange(1), default=20, show_default=True, help="Lines on a page.")
+@click.option("--page", type=click.IntRange(1), default=1, help="The first is the newest.")
+@json_option
+def ls(what: str | None, limit: int, page: int, as_json: bool) -> None:
+    """List the store's models and datasets, newest first.
+
+    \b
+    prefect-finetune ls
+    prefect-finetune ls models --page 2
+    prefect-finetune ls tags
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli import browse, tags
+
+        if what == "tags":
+            tags.list_all(output)
+        else:
+            browse.list_artifacts([what[:-1]] if what else ["model", "dataset"], limit, page, output)
+
+
+@commands.command()
+@click.argument("ref")
+@json_option
+def show(ref: str, as_json: bool) -> None:
+    """Show where something came from, what it cost and scored, and the command that makes it again.
+
+    REF is an id, the start of one, a tag or a flow run's name. A tag's moves are shown too.
+
+    \b
+    prefect-finetune show production
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli import browse
+
+        browse.show(ref, output)
+
+
+@commands.command()
+@click.argument("a")
+@click.argument("b")
+@json_option
+def compare(a: str, b: str, as_json: bool) -> None:
+    """Show how two models differ in data, recipe and score.
+
+    \b
+    prefect-finetune compare production 3f9a
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli import browse
+
+        browse.compare(a, b, output)
+
+
+@commands.command()
+@click.argument("words", nargs=-1, metavar="[REF] NAME")
+@click.option("--undo", is_flag=True, help="Take back the tag's latest move. Repeat it to go further back.")
+@click.option("--delete", is_flag=True, help="Let the tag stand for nothing. This too can be undone.")
+@json_option
+def tag(words: tuple[str, ...], undo: bool, delete: bool, as_json: bool) -> None:
+    """Give a name to something in the store, for use as @NAME. A tag that exists is moved.
+
+    \b
+    prefect-finetune tag brave-otter v0.0.2
+    prefect-finetune tag --undo production
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli import tags
+
+        tags.change(words, undo, delete, output)
+
+
+@commands.command()
+@click.argument("ref")
+@click.option("--output", "-o", "folder", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@_merge_option
+@_trust_option
+@json_option
+def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: bool) -> None:
+    """Copy a model, a dataset or predictions out of the store, checking every file.
+
+    Plain transformers loads a pulled model, and peft a pulled adapter.
+
+    \b
+    prefect-finetune pull production -o model
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.handover import pull_artifact
+
+        pull_artifact(ref, folder, output, merge, trust_remote_code)
+
+
+@commands.command()
+@click.argument("ref")
+@click.argument("repo")
+@click.option("--public", is_flag=True, help="Create a public repository, or push to one.")
+@_merge_option
+@_trust_option
+@json_option
+def push(ref: str, repo: str, public: bool, merge: bool, trust_remote_code: bool, as_json: bool) -> None:
+    """Send a model and its card to a private repository on the Hugging Face Hub.
+
+    \b
+    prefect-finetune push production my-team/ticket-router
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.handover import push_model
+
+        push_model(ref, repo, output, public, merge, trust_remote_code)
+
+
+@commands.command()
+@click.argument("run")
+@click.option("--output", "-o", "file", type=click.Path(path_type=Path), help="A new file. [default: RUN.html]")
+@json_option
+def report(run: str, file: Path | None, as_json: bool) -> None:
+    """Save a run's report, which is one HTML file. A model's id or tag means the run that made it.
+
+    \b
+    prefect-finetune report brave-otter
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.handover import save_report
+
+        save_report(run, file, output)
+
+
+@commands.command()
+@click.option("--dry-run", is_flag=True, help="Only show what would be removed.")
+@click.option("--unused-for", metavar="TIME", help="Also remove what no tag needs and nothing has used for so long.")
+@click.option("--abandoned-for", metavar="TIME", default="1d", show_default=True, help="When an upload is given up.")
+@json_option
+def gc(dry_run: bool, unused_for: str | None, abandoned_for: str, as_json: bool) -> None:
+    """Remove the checkpoints of finished work and abandoned uploads. What a tag or a live run needs always stays.
+
+    \b
+    prefect-finetune gc --dry-run
+    prefect-finetune gc --unused-for 30d
+    """
+    with reporting(as_json) as output:
+        from prefect_finetune.cli.cleanup import clean
+
+        clean(dry_run, unused_for, abandoned_for, output)

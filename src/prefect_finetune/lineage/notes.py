@@ -1,0 +1,86 @@
+"""What is learnt about an artifact after it is made. It stands beside the artifact, which never changes."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from prefect_finetune.data.models import stored_model
+from prefect_finetune.keys import candidates, evaluate_key
+from prefect_finetune.spec.parameters import Scoring
+from prefect_finetune.spec.plans import Spend
+from prefect_finetune.spec.references import Record
+from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.index import key_target
+from prefect_finetune.store.tags import Tag, read_tag, tag_names
+
+T = TypeVar("T")
+R = TypeVar("R")
+_READERS = 8
+
+
+class Origin(Record):
+    """The first run that had an artifact as its main output."""
+
+    run: str | None = None
+    run_id: str | None = None
+    spend: Spend | None = None
+    """None if that run found it in the cache."""
+    trust_remote_code: bool = False
+
+
+class Notes(Record):
+    origin: Origin | None = None
+    evaluations: list[str] = []  # noqa: RUF012  # pydantic copies it
+
+
+def read_each(read: Callable[[T], R], names: Iterable[T]) -> list[R]:
+    """Side by side, since each read from S3 waits for an answer."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(read, names))
+
+
+def all_tags(store: Store) -> dict[str, Tag]:
+    names = tag_names(store)
+    return dict(zip(names, read_each(lambda name: read_tag(store, name), names), strict=True))
+
+
+def read_notes(store: Store, path: str) -> Notes:
+    return Notes.model_validate(store.read_record(f"notes/{path}/lineage.json") or {})
+
+
+def add_notes(store: Store, path: str, origin: Origin | None = None, evaluation: str | None = None) -> bool:
+    """Returns whether anything was new."""
+    added = False
+
+    def change(record: dict[str, Any]) -> dict[str, Any] | None:
+        nonlocal added
+        known, news = Notes.model_validate(record), dict[str, Any]()
+        if origin and (known.origin is None or (origin.spend and not known.origin.spend)):
+            news["origin"] = origin.model_dump()
+        if evaluation and evaluation not in known.evaluations:
+            news["evaluations"] = [*known.evaluations, evaluation]
+        added |= bool(news)
+        return record | news if news else None
+
+    store.update_record(f"notes/{path}/lineage.json", change)
+    return added
+
+
+def remembered(store: Store, path: str, name: str, make: Callable[[], Any], write: bool = True) -> Any:
+    """A JSON value that follows from the artifact alone, worked out once."""
+    if record := store.read_record(f"notes/{path}/{name}.json"):
+        return record["value"]
+    value = make()
+    if write:
+        store.write_record(f"notes/{path}/{name}.json", {"value": value})
+    return value
+
+
+def evaluations_of(store: Store, model: Artifact, notes: Notes) -> list[Artifact]:
+    """Those on its own dataset first. The key finds the scores of a model that has no notes."""
+    key = evaluate_key(model.details["dataset"], stored_model(model, False), Scoring())
+    paths = [f"evaluations/{each}" for each in notes.evaluations] or [
+        path for each in candidates(key, rehearsal=True) if (path := key_target(store, each))
+    ]
+    found = [artifact for path in paths if (artifact := store.peek(path))]
+    return sorted(found, key=lambda each: each.details["dataset"] != model.details["dataset"])

@@ -1,0 +1,56 @@
+"""Which rows two stored datasets share."""
+
+from collections import Counter
+
+import numpy as np
+
+from prefect_finetune.data.gather import read_rows
+from prefect_finetune.data.tables import fingerprints
+from prefect_finetune.errors import DamagedArtifact
+from prefect_finetune.spec.references import DatasetInfo
+from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.artifacts import fetched
+
+
+def _info(dataset: Artifact) -> DatasetInfo:
+    return DatasetInfo.model_validate(dataset.details["info"])
+
+
+def rows_trained_on(store: Store, model: Artifact, dataset: Artifact, split: str) -> int | None:
+    """How many of a split's texts a model, or a stored model that it started from, was trained on. None: unknown."""
+    with fetched(store, dataset, f"{split}.parquet") as file:
+        scored = fingerprints(file, _info(dataset).text_columns)
+    seen, visited = np.zeros(len(scored), dtype=bool), set()
+    ancestor: Artifact | None = model
+    while ancestor and ancestor.id not in visited:
+        visited.add(ancestor.id)
+        try:
+            trained_on = store.load(f"datasets/{ancestor.details['dataset']}")
+            with fetched(store, trained_on, "train.parquet") as file:
+                seen |= np.isin(scored, fingerprints(file, _info(trained_on).text_columns))
+        except DamagedArtifact:
+            return None
+        ancestor = store.peek(f"models/{ancestor.details['base_model']}")
+    return int(seen.sum())
+
+
+def _contents(store: Store, dataset: Artifact) -> Counter[int]:
+    """With labels by name, since a new class renumbers the others."""
+    info, contents = _info(dataset), Counter[int]()
+    for split in info.splits:
+        with fetched(store, dataset, f"{split}.parquet") as file:
+            for *texts, label in read_rows(file, [*info.text_columns, "label"]):
+                if info.labels and label is not None:
+                    label = tuple(info.labels[index] for index in (label if info.multi_label else [label]))
+                contents[hash((*texts, label))] += 1
+    return contents
+
+
+def describe_change(store: Store, before: str, after: str) -> str:
+    try:
+        old, new = (_contents(store, store.load(f"datasets/{each}")) for each in (before, after))
+    except DamagedArtifact:
+        return f"dataset {before} -> {after}"
+    added, gone = (new - old).total(), (old - new).total()
+    rows = f"{added:,} new or edited, {gone:,} removed or replaced" if added or gone else "the same, in another order"
+    return f"dataset {before} -> {after}; rows: {rows}"

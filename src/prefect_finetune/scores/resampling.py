@@ -1,0 +1,109 @@
+"""Intervals and paired tests. The draws are seeded, so asking again gives the same answer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from prefect_finetune.scores.outcomes import Outcomes, read_outcomes
+from prefect_finetune.scores.terms import VALUES, Array, is_defined, merits, terms_of
+from prefect_finetune.spec.references import Intervals, direction
+from prefect_finetune.store import Artifact, Store
+
+CONFIDENCE = 0.95
+_INTERVAL_DRAWS = 2000
+_TEST_DRAWS = 10_000
+_VALUES_AT_ONCE = 2**22
+
+
+class _Rows:
+    """Rows with equal terms are drawn as one kind, so that a million classified rows cost no more than a hundred."""
+
+    def __init__(self, metric: str, *models: Outcomes) -> None:
+        self.value, self.chance = VALUES[metric], np.random.default_rng(0)
+        terms = terms_of(metric, models)
+        both = sparse.hstack(terms)
+        prints = both @ self.chance.random(both.shape[1])
+        _, first, self.counts = np.unique(prints, return_index=True, return_counts=True)
+        self.terms = [each[first] for each in terms]
+        self.sums = [self.counts[None].astype(float) @ each for each in self.terms]
+
+    def _in_parts(self, total: int, draw: Callable[[int], Any]) -> Iterator[Array]:
+        size = max(1, _VALUES_AT_ONCE // max(self.terms[0].shape))
+        return (draw(min(size, total - done)).astype(float) for done in range(0, total, size))
+
+    def bootstrap(self, total: int) -> Array:
+        """[models, draws], on the same resamples."""
+        rows = self.counts.sum()
+        parts = self._in_parts(total, lambda size: self.chance.multinomial(rows, self.counts / rows, size))
+        return np.hstack([[self.value(weights @ each) for each in self.terms] for weights in parts])
+
+    def swapped(self, total: int) -> Array:
+        """The difference between two models, with a coin deciding for each row which output is whose."""
+        parts = self._in_parts(total, lambda size: self.chance.binomial(self.counts, 0.5, (size, len(self.counts))))
+        shifts = (swaps @ (self.terms[1] - self.terms[0]) for swaps in parts)
+        return np.hstack([self.value(self.sums[0] + shift) - self.value(self.sums[1] - shift) for shift in shifts])
+
+
+def _ends(draws: Array, confidence: float) -> tuple[float, float]:
+    low, high = np.quantile(draws, [(1 - confidence) / 2, (1 + confidence) / 2])
+    return float(low), float(high)
+
+
+def _wilson(right: float, rows: int) -> tuple[float, float]:
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    centre, reach = right + z * z / 2, z * (right * (rows - right) / rows + z * z / 4) ** 0.5
+    return max(0.0, (centre - reach) / (rows + z * z)), min(1.0, (centre + reach) / (rows + z * z))
+
+
+def interval(metric: str, outcomes: Outcomes) -> tuple[float, float] | None:
+    """None where resampling shows no spread, which is not the same as certainty."""
+    if not is_defined(metric, outcomes):
+        return None
+    if metric == "accuracy":
+        return _wilson(float(merits(metric, outcomes).sum()), len(outcomes.rows))
+    low, high = _ends(_Rows(metric, outcomes).bootstrap(_INTERVAL_DRAWS)[0], CONFIDENCE)
+    return (low, high) if high - low > 1e-12 else None
+
+
+def intervals(store: Store, evaluation: Artifact) -> Intervals:
+    found: Intervals = {}
+    for split, figures in evaluation.details["metrics"].items():
+        shared, found[split] = read_outcomes(store, evaluation, split, "loss"), {}
+        for metric in (name for name in shared.objective.comparable if name in figures):
+            outcomes = read_outcomes(store, evaluation, split, metric) if metric == "rouge_l" else shared
+            found[split][metric] = (ends := interval(metric, outcomes)) and list(ends)
+    return found
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of a candidate from its rival, in the metric's own units."""
+
+    metric: str
+    candidate: float
+    rival: float
+    interval: tuple[float, float]
+    p_value: float
+    """The chance of a lead at least this large, if the two were equally good."""
+    confidence: float
+
+    @property
+    def least_gain(self) -> float:
+        return min(end * direction(self.metric) for end in self.interval)
+
+    def exceeds(self, margin: float) -> bool:
+        # The interval alone promotes too often when few rows differ; the swap test is exact at any size.
+        return self.least_gain > margin and self.p_value <= (1 - self.confidence) / 2
+
+
+def difference(metric: str, candidate: Outcomes, rival: Outcomes, confidence: float = CONFIDENCE) -> Difference:
+    rows, sign = _Rows(metric, candidate, rival), direction(metric)
+    own, other = (float(rows.value(sums)[0]) for sums in rows.sums)
+    drawn = rows.bootstrap(_TEST_DRAWS)
+    as_large = sign * rows.swapped(_TEST_DRAWS) >= sign * (own - other) - 1e-9 * max(abs(own), abs(other))
+    p_value = (int(as_large.sum()) + 1) / (_TEST_DRAWS + 1)
+    return Difference(metric, own, other, _ends(drawn[0] - drawn[1], confidence), p_value, confidence)

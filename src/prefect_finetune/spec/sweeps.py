@@ -1,0 +1,110 @@
+"""A sweep's form, and the trials that it stands for."""
+
+import itertools
+import json
+import math
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, create_model, model_validator
+
+from prefect_finetune.errors import InputError, suggest
+from prefect_finetune.spec.fields import Group, Listed, Text
+from prefect_finetune.spec.parameters import (
+    FORMS,
+    FinetuneParameters,
+    ModelChoice,
+    Outcome,
+    Preset,
+    Promotion,
+    Recipe,
+    Sampling,
+)
+from prefect_finetune.spec.reading import DataSource, GlueTask
+
+_IN_A_KEY = [name for group in (Recipe, ModelChoice, Sampling, DataSource) for name in group.model_fields]
+_MOST_TRIALS = 1000
+
+
+def _value(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def _grid(value: Any) -> Any:
+    if isinstance(value, str):
+        axes = [axis.partition("=") for axis in value.split()]
+        if not all(name and texts for name, _, texts in axes) or len({axis[0] for axis in axes}) < len(axes):
+            raise ValueError("write each parameter once, as in 'lr=1e-5,3e-5 epochs=2,3', or give JSON")
+        return {name: [_value(text) for text in texts.split(",")] for name, _, texts in axes}
+    if isinstance(value, dict):
+        return {name: each if isinstance(each, list) else [each] for name, each in value.items()}
+    return value
+
+
+class Sweep(Group):
+    deployment: Literal["glue", "text", "instruct", "demo"] = Field(
+        "glue", description="The kind of each trial. Parameters that are left unset take its defaults."
+    )
+    grid: Annotated[dict[str, list[Any]], BeforeValidator(_grid)] | None = Field(
+        None, description='Values to try in all combinations: lr=1e-5,3e-5 epochs=2,3, or {"lr": [1e-5, 3e-5]}.'
+    )
+    seeds: Annotated[list[int], Listed] | None = Field(None, description="Each combination runs with each of these.")
+    tasks: Annotated[list[GlueTask], Listed] | None = Field(None, description="GLUE tasks, each ranked by itself.")
+    metric: Text | None = Field(None, description="The metric that ranks. Unset: the task's first.")
+    concurrency: int = Field(1, ge=1, le=64, description="The most trials that run at once.")
+    max_cost: float | None = Field(None, gt=0, description="The most dollars for all trials together, by estimate.")
+
+
+class SweepParameters(Preset, Outcome, Sweep):
+    @property
+    def shared(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set(SweepParameters.model_fields), exclude_none=True)
+
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        axes = dict(self.grid or {})
+        for name, values in (("task", self.tasks), ("seed", self.seeds)):
+            if values is not None and name in axes:
+                raise InputError(f"{name}s: the grid has {name} too. Give it once.")
+            axes |= {} if values is None else {name: list(values)}
+        # The seed comes first, so that a sweep that is cut short has tried every recipe.
+        return dict(sorted(axes.items(), key=lambda axis: axis[0] != "seed"))
+
+    @model_validator(mode="after")
+    def _makes_trials(self) -> Self:
+        form, axes = FORMS[self.deployment], self.axes
+        allowed = [name for name in _IN_A_KEY if name in form.model_fields]
+        if not axes:
+            raise InputError("grid: there is nothing to sweep over. Set grid, seeds or tasks.")
+        for name in (name for name in [*self.shared, *axes] if name in SHARED and name not in form.model_fields):
+            raise InputError(f"{name}: finetune/{self.deployment} has no such parameter. Check deployment.")
+        for name, values in axes.items():
+            if name not in allowed:
+                raise InputError(f'grid: "{name}" is not a parameter that changes a model. {suggest(name, allowed)}')
+            if name in self.shared:
+                raise InputError(f"{name}: it is both set and swept. Leave one out.")
+            if not values or any(value in values[:index] for index, value in enumerate(values)):
+                raise InputError(f"grid: {name} needs at least one value, and each only once.")
+        if (count := math.prod(map(len, axes.values()))) > _MOST_TRIALS:
+            raise InputError(f"grid: it makes {count:,} trials, and a sweep takes {_MOST_TRIALS:,}. Split it.")
+        self.trials()
+        return self
+
+    def trials(self) -> list[tuple[dict[str, Any], FinetuneParameters]]:
+        """What each one varies, and all its parameters."""
+        common, axes = self.shared | {"refresh": self.refresh, "max_cost": self.max_cost}, self.axes
+        combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+        return [(values, FORMS[self.deployment].parse(common | values)) for values in combinations]
+
+
+_OWN = {*SweepParameters.model_fields, *Promotion.model_fields, "confirm"}
+SHARED: dict[str, Any] = {
+    name: (field.rebuild_annotation() | None, Field(None, description=field.description))
+    for form in FORMS.values()
+    for name, field in form.model_fields.items()
+    if name not in _OWN
+}
+"""The parameters that a sweep hands to every trial."""
+SweepForm: type[SweepParameters] = create_model("SweepForm", __base__=SweepParameters, **SHARED)

@@ -1,0 +1,114 @@
+"""Tags: names that move between artifacts. One record holds a tag and all its moves, so a move is one write."""
+
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import field_validator
+
+from prefect_finetune.errors import DamagedArtifact, InputError
+from prefect_finetune.spec.fields import TAG_RULE, is_tag
+from prefect_finetune.spec.references import Record
+from prefect_finetune.store.artifacts import ARTIFACT_PATH, Store
+
+
+class _Pointer(Record):
+    artifact: str | None = None
+    """None: the tag stands for nothing."""
+
+    @field_validator("artifact")
+    @classmethod
+    def _only_artifacts(cls, path: str | None) -> str | None:
+        return path if path and ARTIFACT_PATH.fullmatch(path) else None
+
+
+class Move(_Pointer):
+    at: str
+    id: str | None = None
+    by: str | None = None
+    """A flow run's name. None: the command line."""
+    undo: bool = False
+    verdict: dict[str, Any] | None = None
+    """The gate's, if it made the move."""
+
+
+class Tag(_Pointer):
+    history: list[Move] = []  # noqa: RUF012  # pydantic copies it
+
+    @property
+    def trail(self) -> list[str | None]:
+        """What undoing would go back through, oldest first, ending with what the tag stands for now."""
+        trail: list[str | None] = []
+        for move in self.history:
+            trail = trail[:-1] if move.undo else [*trail, move.artifact]
+        return trail
+
+    def took_back(self, path: str) -> bool:
+        """Whether the last time that the tag left this artifact was by an undo."""
+        exits = [after for move, after in zip(self.history, self.history[1:], strict=False) if move.artifact == path]
+        return bool(exits) and exits[-1].undo and self.artifact != path
+
+
+def _path(name: str) -> str:
+    if not is_tag(name):
+        raise InputError(f'"{name}" is not a valid name: {TAG_RULE}.')
+    return f"tags/{name}.json"
+
+
+def read_tag(store: Store, name: str) -> Tag:
+    return Tag.model_validate(store.read_record(_path(name)) or {})
+
+
+def tag_names(store: Store) -> list[str]:
+    names = (path.removesuffix(".json") for path in store.backend.listing("tags") if path.endswith(".json"))
+    return sorted(filter(is_tag, names))
+
+
+def _move(store: Store, name: str, choose: Callable[[Tag], dict[str, Any] | None]) -> Tag:
+    """Make the move that `choose` gives for the tag as it is at that moment, and return the tag from before."""
+    move_id, before = uuid.uuid4().hex, Tag()
+
+    def change(record: dict[str, Any]) -> dict[str, Any] | None:
+        nonlocal before
+        if any(move.id == move_id for move in Tag.model_validate(record).history):
+            return None  # the write arrived and its answer was lost
+        before = Tag.model_validate(record)
+        if (fields := choose(before)) is None:
+            return None
+        move = Move(at=datetime.now(UTC).isoformat(), id=move_id, **fields)
+        return record | {"artifact": move.artifact, "history": [*record.get("history", []), move.model_dump()]}
+
+    store.update_record(_path(name), change)
+    return before
+
+
+def set_tag(store: Store, name: str, path: str | None, by: str | None = None) -> str | None:
+    """Let a tag stand for an artifact, or for nothing. Returns what it stood for before."""
+    return _move(store, name, lambda tag: None if tag.artifact == path else {"artifact": path, "by": by}).artifact
+
+
+def replace_holder(store: Store, name: str, seen: Tag, path: str, by: str | None, verdict: dict[str, Any]) -> bool:
+    """Move a tag only if it has not moved since it was `seen`."""
+    move = {"artifact": path, "by": by, "verdict": verdict}
+    return _move(store, name, lambda tag: move if tag == seen else None) == seen
+
+
+def undo_move(store: Store, name: str) -> tuple[str | None, str | None]:
+    """Take back the latest move that still stands. Returns what the tag stood for, and what it stands for now."""
+
+    def earlier(tag: Tag) -> str | None:
+        return [None, *tag.trail][-2]
+
+    def choose(tag: Tag) -> dict[str, Any]:
+        if not tag.trail:
+            raise InputError(f'The tag "{name}" has no move to undo. `prefect-finetune ls tags` shows the tags.')
+        try:
+            if path := earlier(tag):
+                store.load(path)
+        except DamagedArtifact as error:
+            raise InputError(f"The tag cannot go back, because {error}. Move it with `tag REF {name}`.") from None
+        return {"artifact": path, "undo": True}
+
+    before = _move(store, name, choose)
+    return before.artifact, earlier(before)

@@ -1,0 +1,125 @@
+"""`promote` in the flows, its events, and the Python API."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
+import pytest
+from prefect import flow
+
+from prefect_finetune import api as steps
+from prefect_finetune.errors import InputError
+from prefect_finetune.flows import evaluate, finetune, pipeline
+from prefect_finetune.store import open_store
+from prefect_finetune.store.tags import read_tag, set_tag
+from tests.support.language import FACT_ROWS
+from tests.support.processes import wait_for
+from tests.support.samples import make_data, make_model, write_rows
+
+LEARNS = {"max_steps": 40, "lr": 3e-3}
+
+
+@pytest.fixture
+def data(tmp_path):
+    return make_data(tmp_path / "the data", validation=40)
+
+
+def events(api, prefix):
+    wanted = {"filter": {"event": {"prefix": [prefix]}, "order": "ASC"}}
+    return api._client.post("/events/filter", json=wanted).json()["events"]
+
+
+def test_promotion_rejection_and_failure_are_events(glue, api, store):
+    won, lost = glue(promote="prod", **LEARNS), glue(promote="prod", max_steps=1)
+    with pytest.raises(InputError, match='promote_metric: "acuracy" is not a metric of this data'):
+        glue(promote="prod", promote_metric="acuracy")
+
+    assert (won["promotion"]["outcome"], won["promotion"]["holder"]) == ("promoted", None)
+    assert (lost["promotion"]["outcome"], lost["promotion"]["holder"]) == ("rejected", won["model"]["id"])
+    assert lost["promotion"]["rival_score"] == won["metrics"]["validation"]["accuracy"]
+    assert read_tag(open_store(str(store)), "prod").artifact == f"models/{won['model']['id']}"
+
+    def own():
+        found = [each for each in events(api, "prefect-finetune.") if each["payload"]["tag"] == "prod"]
+        return len(found) == 3 and found
+
+    found = wait_for(own, "three events")
+    names = [each["event"].removeprefix("prefect-finetune.") for each in found]
+    assert names == ["model.promoted", "model.rejected", "run.failed"]
+    assert found[0]["resource"]["prefect.resource.id"] == "prefect-finetune.tag.prod"
+    assert found[1]["payload"]["difference"] == lost["promotion"]["difference"] < 0
+    assert "acuracy" in found[2]["payload"]["message"]
+
+
+def test_a_holder_that_arrives_during_training_is_the_one_to_beat(glue, store, data, tmp_path, monkeypatch):
+    late = glue(data=str(make_data(tmp_path / "other", train=50)), max_steps=1)["model"]["id"]
+    fulfil = pipeline.fulfil
+
+    def and_then_the_tag_moves(*arguments):
+        results = fulfil(*arguments)
+        set_tag(open_store(str(store)), "prod", f"models/{late}")
+        return results
+
+    monkeypatch.setattr(pipeline, "fulfil", and_then_the_tag_moves)
+    result = glue(promote="prod", **LEARNS)
+    assert (result["promotion"]["holder"], result["promotion"]["promoted"], len(result["attempts"])) == (late, True, 2)
+    monkeypatch.setattr(pipeline, "fulfil", fulfil)
+    scored = evaluate.model(model=f"@{late}", data=str(data), gpus=0, promote="prod")
+    assert (scored["evaluation"]["cached"], scored["promotion"]["outcome"]) == (True, "rejected")
+
+
+def test_a_promotion_that_cannot_be_decided_fails_before_training(glue, store, tmp_path):
+    other = glue(task="rte", data=str(make_data(tmp_path / "rte", "rte")), tag="prod")
+    set_tag(open_store(str(store)), "rows", f"datasets/{other['dataset']['id']}")
+    for values, message in [
+        ({"promote": "prod"}, "holder cannot be scored on these rows"),
+        ({"promote": "rows"}, "which is not a classifier"),
+        ({"promote": "prod", "tag": "prod"}, "without the test"),
+        ({"promote_margin": 0.1}, "it applies to a promotion"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            glue(**values)
+    assert len(list((store / "models").iterdir())) == 1
+
+
+def test_a_language_model_must_beat_its_base_and_then_the_holder(glue, tiny_lm, tmp_path):
+    write_rows(file := tmp_path / "facts.jsonl", FACT_ROWS)
+    values = {"data": str(file), "validation_data": str(file), "model": str(tiny_lm), "gpus": 0, "promote": "chat"}
+    first, second = (finetune.instruct(**values, max_steps=n, lr=1e-2, max_new_tokens=4) for n in (10, 60))
+    assert "better than its base model" in first["promotion"]["reason"]
+    assert first["promotion"]["rival_score"] == pytest.approx(first["baseline"]["validation"]["loss"])
+    assert (second["promotion"]["promoted"], len(second["attempts"])) == (True, 1)
+    low, high = second["intervals"]["validation"]["loss"]
+    assert low < second["metrics"]["validation"]["loss"] == pytest.approx(second["promotion"]["candidate_score"])
+    assert high > second["metrics"]["validation"]["loss"]
+
+
+def test_a_changed_base_model_is_named(glue, tmp_path):
+    folder = make_model(tmp_path / "base")
+    assert glue(model=str(folder))["changes"] == {}
+    glue(lr=1e-4)  # another recipe in between is no change to this one
+    make_model(folder, seed=1)
+    assert glue(model=str(folder))["changes"].keys() == {"model"}
+
+
+def test_overlapping_runs_of_one_recipe_train_once(glue):
+    glue(max_steps=1)
+    with ThreadPoolExecutor(3) as pool:
+        runs = [pool.submit(copy_context().run, glue, promote="prod", **LEARNS) for _ in range(3)]
+    results = [run.result() for run in runs]
+    assert sorted(result["model"]["cached"] for result in results) == [False, True, True]
+    assert sorted(result["promotion"]["outcome"] for result in results) == ["promoted", "unchanged", "unchanged"]
+
+
+def test_the_steps_in_a_users_own_flow_share_the_deployments_cache(glue, data, tiny_model):
+    @flow
+    def weekly():
+        rows, cpu = steps.download(str(data)), steps.Compute(gpus=0)
+        model = steps.fine_tune(rows, str(tiny_model), steps.Recipe(**LEARNS), cpu)
+        return model, steps.evaluate(model, rows, cpu), steps.promote(model, rows, "mine", cpu)
+
+    model, evaluation, verdict = weekly()
+    result = glue(**LEARNS)
+    assert (model.cached, evaluation.cached, verdict.promoted) == (False, True, True)
+    assert (result["model"], result["metrics"]) == (model.brief() | {"cached": True}, evaluation.metrics)
+    with pytest.raises(InputError, match="inside a function that has @flow"):
+        steps.download(str(data))

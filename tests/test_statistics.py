@@ -1,0 +1,139 @@
+"""Intervals and the paired test, against scikit-learn, SciPy and seeded simulations."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn import metrics
+
+from prefect_finetune.lineage.gate import judge
+from prefect_finetune.scores.outcomes import Outcomes
+from prefect_finetune.scores.resampling import difference, interval
+from prefect_finetune.spec.parameters import Promotion
+from prefect_finetune.spec.references import Objective
+
+
+def outcomes(truth, guess, classes=None, task="text"):
+    """Classes are numbers, or rows of 0 and 1."""
+
+    def named(values):
+        if classes is None:
+            return [float(value) for value in values]
+        return [tuple(map(str, np.flatnonzero(each) if np.ndim(each) else [each])) for each in values]
+
+    labels = classes and list(map(str, range(classes)))
+    objective = Objective(task=task, text_columns=["text"], labels=labels, metrics=[])
+    return Outcomes(objective, list(range(len(truth))), [""] * len(truth), named(truth), named(guess))
+
+
+def model(chance, truth, skill, classes):
+    if classes is None:
+        return outcomes(truth, truth * skill + chance.normal(size=len(truth)) * (1 - skill))
+    wrong = (truth + chance.integers(1, classes, len(truth))) % classes
+    return outcomes(truth, np.where(chance.random(len(truth)) < skill, truth, wrong), classes)
+
+
+def promotes(metric, candidate, holder, **rules):
+    return judge(metric, candidate, holder, Promotion(promote="t", **rules), "it")["outcome"] == "promoted"
+
+
+CHANCE = np.random.default_rng(0)
+TWO, FIVE, SETS = (
+    CHANCE.integers(2, size=(2, 90)),
+    CHANCE.integers(5, size=(2, 90)),
+    CHANCE.integers(2, size=(2, 90, 3)),
+)
+NUMBERS = (CHANCE.normal(size=(2, 90)) + CHANCE.normal(size=90)).round(1) + 1e6
+
+
+@pytest.mark.parametrize(
+    ("metric", "rows", "classes", "expected"),
+    [
+        ("accuracy", FIVE, 5, metrics.accuracy_score(*FIVE)),
+        ("accuracy", SETS, 3, metrics.accuracy_score(*SETS)),
+        ("f1", TWO, 2, metrics.f1_score(*TWO)),
+        ("macro_f1", FIVE, 7, metrics.f1_score(*FIVE, average="macro")),
+        ("macro_f1", SETS, 3, metrics.f1_score(*SETS, average="macro")),
+        ("micro_f1", SETS, 3, metrics.f1_score(*SETS, average="micro")),
+        ("matthews_correlation", FIVE, 5, metrics.matthews_corrcoef(*FIVE)),
+        ("pearson", NUMBERS, None, stats.pearsonr(*NUMBERS).statistic),
+        ("spearmanr", NUMBERS, None, stats.spearmanr(*NUMBERS).statistic),
+        ("rmse", NUMBERS, None, metrics.root_mean_squared_error(*NUMBERS)),
+        ("mae", NUMBERS, None, metrics.mean_absolute_error(*NUMBERS)),
+    ],
+)
+def test_the_gate_computes_the_metric_that_is_reported(metric, rows, classes, expected):
+    own = outcomes(*rows, classes)
+    found, (low, high) = difference(metric, own, own), interval(metric, own)
+    assert found.candidate == pytest.approx(expected, abs=1e-8)
+    assert (found.interval, found.p_value) == ((0, 0), 1)
+    assert low < expected < high
+
+
+def test_a_language_models_loss_is_weighted_by_tokens():
+    own = outcomes([1, 3], [4, 2], task="instruct")
+    assert difference("loss", own, own).candidate == 2.5
+
+
+def test_on_mrpcs_408_rows_the_interval_is_about_3_6_points_either_way():
+    low, high = interval("accuracy", outcomes([1] * 408, [1] * 341 + [0] * 67, 2))
+    assert (low, high) == pytest.approx(stats.binomtest(341, 408).proportion_ci(method="wilson"))
+    assert (high - low) / 2 == pytest.approx(0.036, abs=0.0005)
+
+
+def test_the_bootstrap_agrees_with_scipys():
+    def f1(truth, guess, axis):
+        return 2 * (truth * guess).sum(axis) / (truth + guess).sum(axis)
+
+    theirs = stats.bootstrap(tuple(TWO), f1, paired=True, method="percentile", rng=0).confidence_interval
+    assert interval("f1", outcomes(*TWO, 2)) == pytest.approx(theirs, abs=0.01)
+
+
+def test_a_perfect_score_is_not_called_certain():
+    perfect = outcomes([0, 1] * 5, [0, 1] * 5, 2)
+    assert interval("accuracy", perfect) == pytest.approx((0.7225, 1), abs=1e-4)
+    assert interval("micro_f1", perfect) is None
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(5, 0), (6, 0), (20, 10), (3, 9)])
+def test_the_swap_test_of_accuracy_is_mcnemars(gained, lost):
+    own, other = [1] * gained + [0] * lost + [1] * 100, [0] * gained + [1] * lost + [1] * 100
+    pair = [outcomes([1] * len(own), guess, 2) for guess in (own, other)]
+    exact = stats.binomtest(gained, gained + lost, alternative="greater").pvalue
+    assert difference("accuracy", *pair).p_value == pytest.approx(exact, abs=0.006)
+    assert promotes("accuracy", *pair) == (exact <= 0.025)
+
+
+@pytest.mark.parametrize(
+    ("metric", "classes", "rows", "confidence", "rounds"),
+    [
+        ("accuracy", 2, 408, 0.95, 600),
+        ("accuracy", 2, 25, 0.95, 600),
+        ("f1", 2, 408, 0.8, 200),
+        ("pearson", None, 15, 0.8, 150),
+    ],
+)
+def test_an_equally_good_model_wins_no_more_often_than_stated(metric, classes, rows, confidence, rounds):
+    chance, wins = np.random.default_rng(1), 0
+    for _ in range(rounds):
+        truth = chance.integers(classes, size=rows) if classes else chance.normal(size=rows)
+        pair = [model(chance, truth, 0.85, classes) for _ in range(2)]
+        wins += promotes(metric, *pair, promote_confidence=confidence)
+    # An exact test wins at the stated rate itself, so the count is held to that rate's own 99th percentile.
+    assert 0 < wins <= stats.binom.ppf(0.99, rounds, (1 - confidence) / 2)
+
+
+@pytest.mark.parametrize(("metric", "classes"), [("accuracy", 2), ("macro_f1", 4), ("spearmanr", None), ("rmse", None)])
+def test_a_clearly_better_model_wins_and_a_worse_one_does_not(metric, classes):
+    chance = np.random.default_rng(2)
+    truth = chance.integers(classes, size=408) if classes else chance.normal(size=408)
+    good, poor = (model(chance, truth, skill, classes) for skill in (0.9, 0.7))
+    assert promotes(metric, good, poor)
+    assert not promotes(metric, poor, good)
+    assert not promotes(metric, good, poor, promote_margin=0.5)
+
+
+@pytest.mark.parametrize("guess", [[2.0] * 50, [float("nan")] + [1.0] * 49])
+def test_an_undefined_score_is_refused_even_against_a_bad_holder(guess):
+    truth = np.arange(50)
+    verdict = judge("pearson", outcomes(truth, guess), outcomes(truth, -truth), Promotion(promote="t"), "it")
+    assert verdict == {"outcome": "rejected", "reason": "its pearson is undefined"}
