@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-sharded test-servers test-clusters lint constraints
+.PHONY: demo test test-sharded test-servers test-clusters bench lint constraints
 
 demo: .venv/.installed
 	$(BIN)/prefect-finetune run demo
@@ -21,6 +21,19 @@ test-servers: .venv/.installed-dev
 # Real Slurm and SSH servers. Slurm needs root, for its network namespace.
 test-clusters: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "slurm or ssh"
+
+# FINETUNE_TEST_DATA gives the real models and rows; without it they are made up. The last needs SeaweedFS.
+bench: .venv/.installed-dev .venv/aws/bin/aws
+	$(INSTALL) '.[bench]'
+	$(BIN)/python -m benchmarks.engine $(if $(FINETUNE_TEST_DATA),--data "$(FINETUNE_TEST_DATA)")
+	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.overhead
+	PATH="$$PATH:$(CURDIR)/.venv/aws/bin" $(BIN)/python -m benchmarks.store
+
+# In an environment of its own, since it pins botocore.
+.venv/aws/bin/aws: | $(BIN)/python
+	$(PYTHON) -m venv .venv/aws
+	.venv/aws/bin/python -m pip install --quiet awscli
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -88,6 +88,7 @@ def planned_rows(plan: dict[str, Any]) -> list[dict[str, str]]:
         for name in ("estimated_seconds", "estimated_dollars")
     }
     total: dict[str, Any] = {name: None if None in each else sum(each) for name, each in totals.items()}
+    total["name"] = "all"
     return [
         {
             "trial": each["name"],
@@ -95,5 +96,5 @@ def planned_rows(plan: dict[str, Any]) -> list[dict[str, str]]:
             "est. total": describe_dollars(each["estimated_dollars"]),
             "note": each.get("error") or "cached" * each.get("cached", False),
         }
-        for each in [*trials, total | {"name": "all"}]
+        for each in (*trials, total)
     ]

@@ -27,7 +27,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def run_here(job, listen, *_, **__):
-    """As `run_engine` for one CPU process, but in this one, which saves importing torch again."""
+    """As `run_engine` for one process, but in this one, which saves importing torch again."""
     from accelerate.state import AcceleratorState
 
     from prefect_finetune.engine import check, evaluation, merge, prediction, train
@@ -37,7 +37,7 @@ def run_here(job, listen, *_, **__):
         def defer_signals(self):
             """The signals are pytest's."""
 
-    assert (job.hardware.device, job.hardware.world_size) == ("cpu", 1)
+    assert job.hardware.world_size == 1
     with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as folder:
         AcceleratorState._reset_state(reset_partial_state=True)
         module = {"check": check, "train": train, "evaluate": evaluation, "predict": prediction, "merge": merge}[

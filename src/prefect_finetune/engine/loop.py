@@ -1,30 +1,31 @@
 """The training loop. The number of ranks changes who computes a row, and nothing else."""
 
 import math
-import shutil
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 
 from prefect_finetune.engine.batches import Schedule
+from prefect_finetune.engine.fast.transfer import Readout, send
 from prefect_finetune.engine.model import Model
+from prefect_finetune.engine.saving import Saver
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import Strategy
-from prefect_finetune.engine.strategy.ranks import sum_over_ranks
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import Interrupted, NonFiniteLoss
 from prefect_finetune.spec.jobs import Progress, TrainJob
 from prefect_finetune.spec.references import EpochRecord, StepRecord, describe_figures
-from prefect_finetune.store.checkpoints import Checkpoints
 
 NON_FINITE_PATIENCE = 3
+STEPS_AHEAD = {"cpu": 0, "cuda": 1}
+"""A step's numbers are read after the next step has been queued, so a GPU never waits for the host."""
 
 
 @dataclass
@@ -37,50 +38,81 @@ class Loop:
     schedule: Schedule
     train: Tokens
     validation: dict[str, Tokens]
-    checkpoints: Checkpoints
+    saver: Saver
     trackers: Trackers
+    _failures: int = 0
+    _durations: deque[float] = field(default_factory=lambda: deque(maxlen=50))
+    _mark: float = 0
+    """When the time that counts as training last began."""
 
     @property
     def accelerator(self) -> Accelerator:
         return self.strategy.accelerator
 
     def run(self) -> None:
-        state, every = self.state, self.job.checkpointing
-        saved_at, failures = time.monotonic(), 0
-        durations: deque[float] = deque(maxlen=50)
-        self._evaluate_if_due()
-        while state.done < self.schedule.steps:
-            started = time.monotonic()
-            if every.checkpoint_steps:
-                due = (state.done + 1) % every.checkpoint_steps == 0
-            else:
-                due = started - saved_at >= every.checkpoint_seconds
-            lr = self.schedule.lr(state.done)
-            local_loss = self._accumulate(state.done)
-            # Clocks and signals differ between ranks, so wishes to save or stop are summed with the loss.
-            wishes = local_loss.new_tensor([due, self.session.stop_requested])
-            loss, save, stop = sum_over_ranks(self.accelerator, torch.cat([local_loss, wishes])).tolist()
-            grad_norm, sound = self.strategy.update(lr, loss)
-
-            record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
-            state.position.steps.append(record)
+        records: list[StepRecord | EpochRecord] = [*self.state.position.steps, *self.state.position.epochs]
+        for record in sorted(records, key=lambda each: each.step):
             self.trackers.log(record)
-            durations.append(time.monotonic() - started)
-            state.position.seconds += durations[-1]
-            speed, total = len(durations) / sum(durations), self.schedule.steps
-            self.session.report(Progress(unit="step", done=state.done, total=total, per_second=speed, loss=record.loss))
+        try:
+            self._evaluate_if_due()
+            self._take_steps()
+        finally:
+            self.saver.finish()
 
-            failures = 0 if sound else failures + 1
-            if failures >= NON_FINITE_PATIENCE or (failures and state.done == total):
-                raise self._diverged()
-            if failures:
-                self.session.warn(f"Step {state.done} gave a non-finite loss or gradient and was skipped.")
-            if stop or (save and state.done < total):
-                self._save()
+    def _take_steps(self) -> None:
+        total, every = self.schedule.steps, self.job.checkpointing
+        saved_at = self._mark = time.monotonic()
+        unread: deque[Readout] = deque()
+        for step in range(self.state.done + 1, total + 1):
+            counted = bool(every.checkpoint_steps) and step % (every.checkpoint_steps or 1) == 0
+            timed = not every.checkpoint_steps and time.monotonic() - saved_at >= every.checkpoint_seconds
+            unread.append(self._step(step - 1, save=counted or timed))
+            save = stop = False
+            pausing = counted or self.schedule.ends_epoch(step)
+            while len(unread) > (0 if pausing or save or stop else STEPS_AHEAD[self.strategy.device.type]):
+                loss, wants_save, wants_stop, grad_norm = unread.popleft().wait()
+                save, stop = save or wants_save > 0, stop or wants_stop > 0
+                self._record(loss, grad_norm)
+            if unread:
+                continue
+            if stop or (save and step < total):
+                self.saver.save()
+                self.trackers.keep()
                 saved_at = time.monotonic()
             if stop:
-                raise Interrupted(f"Stopped after step {state.done} of {total}. Run it again to resume there.")
+                self.saver.finish()
+                self.accelerator.wait_for_everyone()  # one rank's exit would end the others, upload and all
+                raise Interrupted(f"Stopped after step {step} of {total}. Run it again to resume there.")
             self._evaluate_if_due()
+            self._mark = time.monotonic()
+
+    def _step(self, step: int, save: bool) -> Readout:
+        """The loss, the ranks that wish to save, those that wish to stop, and the gradient's norm."""
+        local_loss = self._accumulate(step)
+        # Clocks and signals differ between ranks, so their wishes are summed with the loss.
+        wishes = send(np.array([save, self.session.stop_requested], dtype=np.float32), self.strategy.device)
+        sums = self.accelerator.reduce(torch.cat([local_loss, wishes]), "sum")
+        return Readout(torch.cat([sums, self.strategy.update(self.schedule.lr(step), sums[0])[None]]))
+
+    def _record(self, loss: float, grad_norm: float) -> None:
+        state, total, now = self.state, self.schedule.steps, time.monotonic()
+        lr = self.schedule.lr(state.done)
+        record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
+        state.position.steps.append(record)
+        self._durations.append(now - self._mark)
+        state.position.seconds, self._mark = state.position.seconds + self._durations[-1], now
+        speed = len(self._durations) / sum(self._durations)
+        self.session.report(Progress(unit="step", done=state.done, total=total, per_second=speed, loss=record.loss))
+        self.trackers.log(record)
+        self.saver.finish(wait=False)
+
+        # In fp16 an overflowing gradient is routine: the scaler skips that step and lowers its scale.
+        sound = math.isfinite(loss) and (math.isfinite(grad_norm) or self.strategy.dtype == torch.float16)
+        self._failures = 0 if sound else self._failures + 1
+        if self._failures >= NON_FINITE_PATIENCE or (self._failures and state.done == total):
+            raise self._diverged()
+        if self._failures:
+            self.session.warn(f"Step {state.done} gave a non-finite loss or gradient and was skipped.")
 
     def _accumulate(self, step: int) -> torch.Tensor:
         """Leave the global batch's mean gradient on every rank. Returns this rank's part of the mean loss: [1]."""
@@ -88,7 +120,8 @@ class Loop:
         global_targets = model.targets(self.train, batch)
         own = strategy.share_of(batch, self.train.lengths, model.padded, training=True)
 
-        strategy.module.train()
+        if not strategy.network.training or not strategy.module.training:  # setting it visits every module
+            strategy.module.train()
         torch.manual_seed(self.schedule.dropout_seed(step, self.accelerator.process_index))
         total = torch.zeros(1, device=strategy.device)
         for call, (rows, counts) in enumerate(own, start=1):
@@ -118,36 +151,6 @@ class Loop:
         epochs.append(EpochRecord(step=done, epoch=epoch, scores=scores))
         self.trackers.log(epochs[-1])
         self.trackers.keep()
-
-    def _save(self) -> None:
-        folder = self.session.folder / "saving"
-        self.state.write(folder)
-        self.accelerator.wait_for_everyone()
-        if self.accelerator.is_main_process:
-            self.checkpoints.save(self.state.done, folder)
-            shutil.rmtree(folder)
-        self.accelerator.wait_for_everyone()
-        self.trackers.keep()
-        self.session.note(f"Saved a checkpoint at step {self.state.done}.")
-
-    def resume(self) -> int | None:
-        """Continue from the newest whole checkpoint, if there is one, and return its step."""
-        folder, step = self.session.folder / "resuming", None
-        if fetches := self.accelerator.is_local_main_process:
-            step = self.checkpoints.fetch_newest(folder, self.session.warn)
-        step, *others = set(gather_object([step] * fetches))
-        if others:
-            raise Interrupted("The nodes found different checkpoints in the store. Run it again.")
-        if step:
-            self.state.read(folder)
-            records: list[StepRecord | EpochRecord] = [*self.state.position.steps, *self.state.position.epochs]
-            for record in sorted(records, key=lambda each: each.step):
-                self.trackers.log(record)
-            self.session.note(f"Resuming from the checkpoint of step {step}.")
-        self.accelerator.wait_for_everyone()
-        if fetches:
-            shutil.rmtree(folder, ignore_errors=True)
-        return int(step) if step else None
 
 
 def _finite(value: float) -> float | None:

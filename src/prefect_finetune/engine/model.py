@@ -1,6 +1,7 @@
 """What the loop needs from a network and its objective, whether it classifies or writes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -28,8 +29,16 @@ class Model(ABC, Generic[R]):
     scale: float = 1.0
     """Of the data's units to the network's."""
 
-    def settle(self, strategy: Strategy, rows: list[R], session: Session) -> None:
-        """Called once the network is on its devices, with the rows that it will see."""
+    def settle(self, strategy: Strategy, rows: Iterable[R], session: Session) -> None:
+        """Take the fast path if the network allows. Call it on the devices, with the rows to come."""
+        obstacle = self._start_packing(strategy, max((int(each.lengths.max(initial=1)) for each in rows), default=1))
+        self.padded = obstacle is not None
+        if obstacle:
+            session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
+
+    @abstractmethod
+    def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
+        """Returns what stands in the way, if anything does."""
 
     @abstractmethod
     def targets(self, rows: R, batch: Indices) -> int:

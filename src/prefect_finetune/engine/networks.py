@@ -44,3 +44,10 @@ def linear_layers(network: Any) -> dict[str, tuple[int, int]]:
         for name, layer in network.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D) and not is_within(name, head)
     }
+
+
+def cached_values(config: Any) -> int:
+    """Keys and values, for each token and layer."""
+    heads = getattr(config, "num_attention_heads", 0)
+    size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(heads, 1)
+    return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * size)

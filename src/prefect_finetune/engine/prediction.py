@@ -36,11 +36,11 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
     if job.dataset.info.is_chat:
         from prefect_finetune.engine.language.prediction import Answerer
 
-        predictor = Answerer(job, inputs, strategy)
+        predictor = Answerer(job, inputs, strategy, session)
     else:
         from prefect_finetune.engine.classifier.prediction import Labeller
 
-        predictor = Labeller(job, inputs, strategy)
+        predictor = Labeller(job, inputs, strategy, session)
 
     total, first = job.dataset.info.splits["test"].rows, accelerator.is_main_process
     shards, folder = Shards(store, job.key), session.folder / "shards"

@@ -49,7 +49,8 @@ class TrainingState:
 
     def write(self, folder: Path) -> None:
         """Every rank must call this, and the first one writes."""
-        folder.mkdir(exist_ok=True)
+        if self.strategy.accelerator.is_main_process:
+            folder.mkdir(exist_ok=True)
         self._write_files(folder, "model", self.tensors())
         self._write_files(folder, "optimizer", ((f"{n}:{part}", value) for n, part, value in self.strategy.moments()))
         if self.strategy.accelerator.is_main_process:

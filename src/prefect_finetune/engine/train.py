@@ -10,6 +10,7 @@ from prefect_finetune import __version__
 from prefect_finetune.engine.batches import Schedule
 from prefect_finetune.engine.inputs import Inputs, fetch_inputs
 from prefect_finetune.engine.loop import Loop
+from prefect_finetune.engine.saving import Saver
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import ranks
@@ -38,8 +39,8 @@ def _set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs
     trained = model.network.num_parameters(only_trainable=True)
     strategy.prepare(model.network, recipe)
     state, schedule = TrainingState(strategy), Schedule.of(recipe, len(train))
-    checkpoints, trackers = Checkpoints(store, job.key), Trackers(job, store, session)
-    loop = Loop(job, session, strategy, model, state, schedule, train, validation, checkpoints, trackers)
+    saver, trackers = Saver(state, Checkpoints(store, job.key), session), Trackers(job, store, session)
+    loop = Loop(job, session, strategy, model, state, schedule, train, validation, saver, trackers)
     return loop, inputs, trained
 
 
@@ -56,7 +57,7 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
 
 def _train(loop: Loop, inputs: Inputs, trained: int, store: Store) -> dict[str, Any]:
     job, session = loop.job, loop.session
-    accelerator, layout, resumed = loop.accelerator, loop.strategy.layout, loop.resume()
+    accelerator, layout, resumed = loop.accelerator, loop.strategy.layout, loop.saver.resume()
     loop.model.settle(loop.strategy, [loop.train, *loop.validation.values()], session)
     training = Training(
         steps=loop.schedule.steps,
@@ -91,7 +92,7 @@ def _train(loop: Loop, inputs: Inputs, trained: int, store: Store) -> dict[str, 
     training = training.model_copy(update=measured)
     artifact = _publish(job, loop, training, store)
     point(store, job.key, artifact, job.run_id)
-    loop.checkpoints.clear()
+    loop.saver.checkpoints.clear()
     return {"path": artifact.path, "id": artifact.id, "training": training.model_dump()}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from prefect_finetune.engine import lora
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.networks import layers_of, linear_layers
+from prefect_finetune.engine.networks import cached_values, layers_of, linear_layers
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.parameters import Recipe
@@ -28,9 +28,6 @@ def shape_of(files: ModelFiles[Any], chat: bool, recipe: Recipe | None) -> Shape
     adapted = lora.adapted_sizes(network, recipe.lora_targets if recipe else None)
     vocabulary, hidden = network.get_input_embeddings().weight.shape
     heads = getattr(config, "num_attention_heads", 0)
-    cache = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or hidden // max(heads, 1)
-    )
     # A mixture's experts are one tensor of [experts, inputs, outputs], and a token visits a few of them.
     experts = sum(sum(value.shape[1:]) for value in network.parameters() if value.ndim == 3)
     dropout = recipe and recipe.dropout
@@ -45,7 +42,7 @@ def shape_of(files: ModelFiles[Any], chat: bool, recipe: Recipe | None) -> Shape
         head_parameters=sum(_count(network.get_submodule(name)) for name in files.trained_head(network)),
         largest_tensor=max(value.numel() for value in network.parameters()),
         activations=sum(map(sum, linear)) + experts * getattr(config, "num_experts_per_tok", 0),
-        cache=2 * cache * len(layers) * chat,
+        cache=cached_values(config) * len(layers) * chat,
         dropout_heads=heads * len(layers) * bool(dropout),
         adapted_inputs=sum(inputs for inputs, _ in adapted),
         adapted_outputs=sum(outputs for _, outputs in adapted),

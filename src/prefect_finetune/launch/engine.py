@@ -1,4 +1,4 @@
-"""Running one engine job under torchrun, and relaying what it reports."""
+"""Running one engine job, under torchrun if it has several ranks, and relaying what it reports."""
 
 import json
 import os
@@ -50,7 +50,7 @@ _FOREIGN_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTE
 def command(job: Job, job_file: Path, meeting: Meeting | None = None) -> list[str]:
     # -P keeps the working folder off the module path, where a user's datasets/ or evaluate.py would be found.
     python, engine = [sys.executable, "-P"], ["-m", "prefect_finetune.engine", str(job_file)]
-    if job.kind in LONE_JOBS:
+    if job.kind in LONE_JOBS or job.hardware.world_size == 1:  # torchrun would only add an import of torch
         return python + engine
     options = [f"--nproc-per-node={job.hardware.ranks_per_node}", f"--log-dir={job_file.parent / 'torchrun'}"]
     if meeting:
@@ -157,7 +157,7 @@ class _Engine:
         if self.failures:
             self.listen(Note(message=self.failures[0].traceback or "", level="warning"))
             return EngineCrash(self.failures[0].message)
-        if "SIGTERM" in output or "got signal" in output:
+        if "SIGTERM" in output or "got signal" in output or self.process.returncode in (-2, -15):
             return Interrupted("The engine was stopped by a signal. Run it again to resume.")
         self.listen(Note(message=output, level="warning"))
         return EngineCrash(f"The engine ended with status {self.process.returncode}; its output is in the log.")

@@ -64,12 +64,19 @@ def _strategies(demand: Demand, machine: Machine, asked: Sharding) -> Iterator[t
             yield "single" if (strategy, machine.ranks) == ("ddp", 1) else strategy, offload
 
 
+def _enough_tokens(demand: Demand, machine: Machine) -> int | None:
+    """What keeps a CPU busy. More would only take memory, unless each pass has a cost for every trained weight."""
+    if machine.on_gpus or (demand.shape.vocabulary and not demand.recipe):  # an answer grows by a token at a time
+        return None
+    return 1024 if not demand.recipe else 512 if demand.recipe.lora_rank else 2048
+
+
 def _layouts(demand: Demand, machine: Machine, asked: Sharding, tokens: int) -> Iterator[Layout]:
     longest, precision = demand.workload.longest_row, _precision(demand, machine)
-    budgets = [tokens]
+    budgets = [min(tokens, _enough_tokens(demand, machine) or tokens)]
     while budgets[-1] > longest:
         budgets.append(max(budgets[-1] // 2, longest))
-    large = [budget for budget in budgets if budget >= min(tokens, _FEWEST_TOKENS)]
+    large = [budget for budget in budgets if budget >= min(budgets[0], _FEWEST_TOKENS)]
     wanted = asked.gradient_checkpointing if demand.recipe else False
     savings = [(False, large), (True, budgets)] if wanted is None else [(wanted, budgets)]
     for strategy, offload in _strategies(demand, machine, asked):

@@ -9,6 +9,8 @@ from prefect_finetune.spec.references import Shape, Workload
 
 ZERO_BUCKET = 50_000_000
 """The most values that DeepSpeed gathers, reduces or steps at once."""
+LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}
+"""The most that the loss turns into fp32 at once. On a CPU, what stays in its cache."""
 
 _MIB = 2**20
 _PROCESS = 520 * _MIB
@@ -113,8 +115,9 @@ def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -
     elif layout.gradient_checkpointing:
         per_token = 2 * per_token / shape.layers + 4 * shape.hidden * shape.layers
     # The fullest micro-batch has more answer tokens than the average one.
-    answers = tokens * min(1, 1.25 * demand.workload.answer_share)
-    return {"activations": tokens * per_token, "logits": answers * shape.vocabulary * (12 if recipe else 8 + width % 4)}
+    logits = tokens * min(1, 1.25 * demand.workload.answer_share) * shape.vocabulary
+    in_fp32 = 8 * min(logits, LOGITS_AT_ONCE["cuda" if machine.on_gpus else "cpu"])
+    return {"activations": tokens * per_token, "logits": logits * width * (2 if recipe else 1) + in_fp32}
 
 
 def estimate(demand: Demand, layout: Layout, machine: Machine) -> Memory:

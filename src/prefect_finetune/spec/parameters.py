@@ -281,7 +281,7 @@ class Delivery(Group):
         None, description="A .jsonl, .parquet or .csv file to write, here or at an s3:// URI. Unset: the store only."
     )
     shard_rows: int | None = Field(
-        None, ge=1, description="Save progress after this many rows. Unset: 4,096 texts or 64 answers a process."
+        None, ge=1, description="Rows between saves. Unset: 4,096 texts, or 64 answers (1,024 on a GPU), a process."
     )
 
 

@@ -26,8 +26,10 @@ def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Sess
     model = inputs.files.for_running(info, job.scoring, inputs.max_length, strategy)
     total = sum(info.splits[name].rows for name in info.held_out)
     advance, logits = session.counting(total), {}
-    for split in info.held_out:
-        logits[split] = require_finite(model.logits(strategy, inputs.rows(split, info), advance=advance), job.model)
+    splits = {split: inputs.rows(split, info) for split in info.held_out}
+    model.settle(strategy, splits.values(), session)
+    for split, rows in splits.items():
+        logits[split] = require_finite(model.logits(strategy, rows, advance=advance), job.model)
     advance(total)
     return _write(output, inputs.dataset, info, logits) if strategy.accelerator.is_main_process else {}
 

@@ -10,8 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.classifier import packing
 from prefect_finetune.engine.classifier.objective import row_losses
 from prefect_finetune.engine.classifier.rows import Rows
+from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.model import Model
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import sum_over_ranks
@@ -24,16 +26,27 @@ class Classifier(Model[Rows]):
     outputs: list[int]
     """For each of the data's labels, the network's output that stands for it."""
     shift: float = 0.0
+    packer: packing.Packer | None = None
+
+    def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
+        if isinstance(found := packing.start_packing(self.network, strategy, longest), str):
+            return found
+        self.packer = found
+        return None
 
     def _read(self, module: Any, rows: Rows, batch: Indices, device: torch.device) -> torch.Tensor:
-        logits: torch.Tensor = module(**rows.inputs(batch, device)).logits
-        return logits[:, self.outputs].float() * self.scale + self.shift
+        if self.packer:
+            inputs = self.packer.inputs(rows.joined(batch), rows.lengths[batch], device)
+        else:
+            inputs = rows.inputs(batch, device)
+        logits: torch.Tensor = module(**inputs).logits
+        return logits.index_select(1, send(np.array(self.outputs), device)).float() * self.scale + self.shift
 
     def targets(self, rows: Rows, batch: Indices) -> int:
         return len(batch)
 
     def loss(self, module: Any, rows: Rows, batch: Indices, device: torch.device) -> torch.Tensor:
-        labels = torch.from_numpy(rows.labels[batch]).to(device)
+        labels = send(rows.labels[batch], device)
         return row_losses(self.objective, self._read(module, rows, batch, device), labels).sum()
 
     @torch.no_grad()
@@ -47,11 +60,11 @@ class Classifier(Model[Rows]):
         self.network.eval()
         run, device = np.arange(len(rows)) if run is None else run, strategy.device
         table = torch.zeros(len(run), len(self.outputs), device=device)
-        for batch, counts in strategy.share_of(run, rows.lengths, padded=True):
+        for batch, counts in strategy.share_of(run, rows.lengths, self.padded):
             with strategy.autocast():
                 logits = self._read(self.network, rows, batch, device)
             if counts:
-                table[torch.from_numpy(batch - run[0]).to(device)] = logits
+                table[send(batch - run[0], device)] = logits
             if advance:
                 advance(len(batch) * strategy.accelerator.num_processes)  # the other ranks keep about this pace
         return sum_over_ranks(strategy.accelerator, table)

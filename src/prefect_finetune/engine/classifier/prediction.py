@@ -10,6 +10,7 @@ from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.classifier.files import ClassifierFiles
 from prefect_finetune.engine.classifier.objective import predictions, probabilities
 from prefect_finetune.engine.inputs import Inputs
+from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import chunks_of
 from prefect_finetune.errors import NonFiniteLoss
@@ -40,11 +41,12 @@ class Labeller:
     shard_rows = 4096
     outputs_per_row = 1
 
-    def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy) -> None:
+    def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy, session: Session) -> None:
         assert isinstance(inputs.files, ClassifierFiles)
         info = job.dataset.info
         self._source, self._strategy, self._rows = job.model, strategy, inputs.rows("test")
         self._model = inputs.files.for_running(inputs.files.own_objective(info), Scoring(), inputs.max_length, strategy)
+        self._model.settle(strategy, [self._rows], session)
         chunks = chunks_of(inputs.dataset / "test.parquet", info.text_columns)
         self._empty = np.fromiter((not any(row) for texts in chunks for row in zip(*texts, strict=True)), dtype=bool)
 

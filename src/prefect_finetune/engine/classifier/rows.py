@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.tokens import Tokens, append_arrays, chunks_of
 from prefect_finetune.spec.references import Objective
 
@@ -55,6 +56,10 @@ class Rows(Tokens):
         self._padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
         self._pad_left = tokenizer.padding_side == "left"
 
+    def joined(self, rows: Indices) -> dict[str, Indices]:
+        """The rows end to end."""
+        return {name: np.concatenate([self.row(row, name) for row in rows], dtype=np.int64) for name in self._arrays}
+
     def inputs(self, rows: Indices, device: torch.device) -> dict[str, torch.Tensor]:
         """The model's keyword arguments, each [rows, longest row]."""
         lengths = self.lengths[rows, None]
@@ -66,4 +71,4 @@ class Rows(Tokens):
         for name, tokens in self._arrays.items():
             arrays[name] = np.full(real.shape, self._padding.get(name, 0), dtype=np.int64)
             arrays[name][real] = tokens[sources]
-        return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        return {name: send(array, device) for name, array in arrays.items()}

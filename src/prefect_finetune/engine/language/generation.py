@@ -7,10 +7,18 @@ import torch
 from accelerate.utils import gather_object
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, TopPLogitsWarper
 
+from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.language import decoding
 from prefect_finetune.engine.language.model import LanguageModel
+from prefect_finetune.engine.language.packing import has_window
+from prefect_finetune.engine.networks import cached_values
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import NonFiniteLoss
 from prefect_finetune.spec.parameters import Generation
+
+_MOST_PASSES = 16
+"""A batch holds at most this many times `micro_batch_tokens`, so lowering that still saves memory."""
 
 
 @dataclass(frozen=True)
@@ -28,63 +36,90 @@ class Answer:
 
 
 class _Choose(LogitsProcessor):
-    """Leaves one token to each row. transformers would draw for the whole batch from one stream of numbers."""
+    """A token for each row. transformers would draw for the whole batch from one stream of numbers."""
 
     def __init__(self, prompts: list[Prompt], options: Generation, device: torch.device) -> None:
         self._options, self._step = options, 0
         self.finite = torch.tensor(True, device=device)
-        draws = [np.random.RandomState([options.seed, p.row, p.sample]).random(options.max_new_tokens) for p in prompts]
-        self._draws = torch.from_numpy(np.stack(draws)).to(device)
+        self._draws = np.stack(
+            [np.random.RandomState([options.seed, p.row, p.sample]).random(options.max_new_tokens) for p in prompts]
+        )
+
+    def tokens(self, scores: torch.Tensor, rows: Indices) -> torch.Tensor:
+        best, likeliest = scores.max(dim=1)
+        self.finite &= best.isfinite().all()
+        if not self._options.temperature:
+            return likeliest
+        scores = scores.float() / self._options.temperature
+        if self._options.top_p < 1:
+            scores = TopPLogitsWarper(self._options.top_p)(likeliest, scores)
+        cumulative, draws = scores.double().softmax(dim=1).cumsum(dim=1), self._draws[rows, self._step, None]
+        self._step += 1
+        return (cumulative <= send(draws, scores.device) * cumulative[:, -1:]).sum(dim=1)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.finite &= scores.amax(dim=1).isfinite().all()
-        if not self._options.temperature:
-            return scores
-        scores = scores / self._options.temperature
-        if self._options.top_p < 1:
-            scores = TopPLogitsWarper(self._options.top_p)(input_ids, scores)
-        cumulative = scores.double().softmax(dim=1).cumsum(dim=1)
-        chosen = (cumulative <= self._draws[:, self._step, None] * cumulative[:, -1:]).sum(dim=1, keepdim=True)
-        self._step += 1
-        return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0)
+        return torch.full_like(scores, -torch.inf).scatter(1, self.tokens(scores, np.arange(len(scores)))[:, None], 0)
+
+
+def _with_padding(
+    model: LanguageModel, strategy: Strategy, prompts: list[list[int]], count: int, choose: _Choose
+) -> list[list[int]]:
+    ends, width = model.generation_config.eos_token_id, max(map(len, prompts))
+    ids = [[ends[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    # Not the model's own settings, whose penalties and sampling nobody asked for.
+    model.network.generation_config = GenerationConfig(max_new_tokens=count, eos_token_id=ends, pad_token_id=ends[0])
+    written = model.network.generate(
+        input_ids=torch.tensor(ids, device=strategy.device),
+        attention_mask=torch.tensor(mask, device=strategy.device),
+        logits_processor=LogitsProcessorList([choose]),
+        synced_gpus=strategy.layout.splits_weights,
+    )
+    return list(written[:, width:].tolist())
 
 
 def _continue(model: LanguageModel, strategy: Strategy, prompts: list[Prompt], options: Generation) -> list[Answer]:
-    ends, width = model.generation_config.eos_token_id, max(len(prompt.tokens) for prompt in prompts)
-    ids = [[ends[0]] * (width - len(prompt.tokens)) + prompt.tokens for prompt in prompts]
-    mask = [[0] * (width - len(prompt.tokens)) + [1] * len(prompt.tokens) for prompt in prompts]
-    choose = _Choose(prompts, options, strategy.device)
-    # Not the model's own settings, whose penalties and sampling nobody asked for.
-    model.network.generation_config = GenerationConfig(
-        max_new_tokens=min(options.max_new_tokens, model.limit - width), eos_token_id=ends, pad_token_id=ends[0]
-    )
+    ends, rows, device = model.generation_config.eos_token_id, [prompt.tokens for prompt in prompts], strategy.device
+    choose, count = _Choose(prompts, options, device), min(options.max_new_tokens, model.limit - max(map(len, rows)))
     with strategy.autocast():
-        written = model.network.generate(
-            input_ids=torch.tensor(ids, device=strategy.device),
-            attention_mask=torch.tensor(mask, device=strategy.device),
-            logits_processor=LogitsProcessorList([choose]),
-            synced_gpus=strategy.layout.splits_weights,
-        )
+        if model.padded:
+            written = _with_padding(model, strategy, rows, count, choose)
+        else:
+            budget = strategy.layout.micro_batch_tokens
+            written = decoding.write(model.network, rows, count, ends, choose.tokens, budget, device)
     if not choose.finite:
         raise NonFiniteLoss("The model gives NaN or infinite outputs. Set precision=fp32, or train it again.")
     answers = []
-    for tokens in written[:, width:].tolist():
+    for tokens in written:
         length = next((index for index, token in enumerate(tokens) if token in ends), len(tokens))
         text = model.tokenizer.decode(tokens[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
         answers.append(Answer(text, length < len(tokens)))
     return answers
 
 
+def _cache_tokens(model: LanguageModel, strategy: Strategy) -> int:
+    """A GPU takes as long over one row's next token as over hundreds, so up to half of its free memory holds rows."""
+    tokens, config = strategy.layout.micro_batch_tokens, model.network.config.get_text_config()
+    if model.padded or strategy.device.type != "cuda":
+        return tokens
+    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    per_token = cached_values(config) * config.num_hidden_layers * strategy.dtype.itemsize
+    return int(max(tokens, min(tokens * _MOST_PASSES, free // 2 // per_token)))
+
+
 @torch.no_grad()
 def answer(model: LanguageModel, strategy: Strategy, prompts: list[Prompt], options: Generation) -> list[Answer]:
     """Every rank must call this, and gets all the answers in the order of the prompts."""
-    model.unpack()
-    model.network.eval()
     lengths = np.array([len(prompt.tokens) + options.max_new_tokens for prompt in prompts], dtype=np.int64)
+    # Ranks that share weights must take their steps together, which transformers sees to.
+    if strategy.layout.splits_weights or has_window(model.network, min(int(lengths.max(initial=0)), model.limit)):
+        model.unpack()
+    model.network.eval()
+    budget = _cache_tokens(model, strategy)
     # A prompt near the model's limit goes alone, or it would shorten its neighbours' answers.
-    lengths[lengths > model.limit] += strategy.layout.micro_batch_tokens
+    lengths[lengths > model.limit] += strategy.layout.micro_batch_tokens * _MOST_PASSES
     own = []
-    for batch, counts in strategy.share_of(np.arange(len(prompts)), lengths, padded=True):
+    for batch, counts in strategy.share_of(np.arange(len(prompts)), lengths, padded=True, budget=budget):
         answers = _continue(model, strategy, [prompts[index] for index in batch], options)
         own += list(zip(batch.tolist(), answers, strict=True)) * counts
     found = dict(gather_object(own))

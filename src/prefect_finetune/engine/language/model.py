@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fast.attention import PACKED, STOCK
+from prefect_finetune.engine.fast.loss import token_losses
+from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.language import packing
 from prefect_finetune.engine.language.rows import Conversations
 from prefect_finetune.engine.model import Model
-from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import sum_over_ranks
 from prefect_finetune.spec.references import Figures, ModelSource
@@ -34,16 +35,14 @@ class LanguageModel(Model[Conversations]):
     """Its end tokens include the one that closes an answer."""
     limit: int
 
-    def settle(self, strategy: Strategy, rows: list[Conversations], session: Session) -> None:
-        longest = max(int(split.lengths.max()) for split in rows)
-        obstacle = packing.start_packing(self.network, strategy, longest)
-        self.padded = obstacle is not None
-        if obstacle:
-            session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
+    def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
+        if self.network.config._attn_implementation == PACKED:  # a base model is scored in its adapter's network
+            return None
+        return packing.start_packing(self.network, strategy, longest)
 
     def unpack(self) -> None:
         if not self.padded:
-            self.network.set_attn_implementation(packing.STOCK)
+            self.network.set_attn_implementation(STOCK)
             self.padded = True
 
     def targets(self, rows: Conversations, batch: Indices) -> int:
@@ -52,10 +51,9 @@ class LanguageModel(Model[Conversations]):
     def _token_losses(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
         ids = [rows.row(index) for index in batch]
         answers = np.flatnonzero(np.concatenate([rows.row(index, "answers") for index in batch]))
-        truth = torch.from_numpy(np.concatenate(ids, dtype=np.int64)[answers]).to(device)
+        truth, wanted = send(np.stack([np.concatenate(ids)[answers], answers - 1]), device)
         forward = packing.padded_logits if self.padded else packing.packed_logits
-        logits = forward(module, ids, torch.from_numpy(answers - 1).to(device))
-        return functional.cross_entropy(logits.float(), truth, reduction="none")
+        return token_losses(forward(module, ids, wanted), truth)
 
     def loss(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
         return self._token_losses(module, rows, batch, device).sum()

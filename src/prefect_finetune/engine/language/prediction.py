@@ -8,20 +8,22 @@ from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.inputs import Inputs
 from prefect_finetune.engine.language.files import LanguageFiles
 from prefect_finetune.engine.language.generation import Prompt, answer
+from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.spec.jobs import PredictJob
 
-_SHARD_ANSWERS = 64
+_SHARD_ANSWERS = {"cpu": 64, "cuda": 1024}
 _COLUMNS = pa.schema({"sample": pa.int64(), "prediction": pa.large_string(), "finish_reason": pa.string()})
 
 
 class Answerer:
-    def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy) -> None:
+    def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy, session: Session) -> None:
         assert isinstance(inputs.files, LanguageFiles)
         self._options, self._strategy, self._rows = job.predicting, strategy, inputs.rows("test")
         self._model = inputs.files.for_running(inputs.max_length, strategy)
+        self._model.settle(strategy, [self._rows], session)
         self.outputs_per_row = job.predicting.samples
-        self.shard_rows = max(1, _SHARD_ANSWERS // self.outputs_per_row)
+        self.shard_rows = max(1, _SHARD_ANSWERS[strategy.device.type] // self.outputs_per_row)
 
     def __call__(self, rows: Indices) -> Any:
         prompts = [

@@ -36,9 +36,6 @@ class Fsdp(Strategy):
         # Putting the exchange off would leave whole gradients on every rank.
         return nullcontext()
 
-    def _clip(self, limit: float) -> float:
-        return float(self._whole(self.accelerator.clip_grad_norm_(self.parameters.values(), limit)))
-
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

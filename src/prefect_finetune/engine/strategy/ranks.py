@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import DistributedDataParallelKwargs, DistributedType, gather_object
 
+from prefect_finetune.engine.fast.allocator import keep_freed_memory
 from prefect_finetune.errors import EngineCrash, InputError
 from prefect_finetune.sizing.memory import Machine
 from prefect_finetune.spec.jobs import Hardware
@@ -42,6 +43,8 @@ def claim_machine(hardware: Hardware) -> Machine:
         _require_gpus(hardware.ranks_per_node)
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         gpu_mib = torch.cuda.get_device_properties().total_memory // 2**20
+    else:
+        keep_freed_memory()
     deepspeed = find_spec("deepspeed") is not None
     bf16 = has_bf16(hardware.device)
     return Machine(hardware.world_size, on_gpus, bf16, gpu_mib, hardware.ram_mib, deepspeed, hardware.nodes)

@@ -100,13 +100,13 @@ class Strategy:
         return torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
 
     def share_of(
-        self, rows: Indices, lengths: Indices, padded: bool, training: bool = False
+        self, rows: Indices, lengths: Indices, padded: bool, training: bool = False, budget: int | None = None
     ) -> list[tuple[Indices, bool]]:
         """This rank's micro-batches, and whether each counts.
 
         Where ranks exchange gradients or weights, they must make the same number of calls, so fillers are added.
         """
-        hands = deal(rows, lengths, self.accelerator.num_processes, self.layout.micro_batch_tokens, padded)
+        hands = deal(rows, lengths, self.accelerator.num_processes, budget or self.layout.micro_batch_tokens, padded)
         own = [(micro_batch, True) for micro_batch in hands[self.accelerator.process_index]]
         missing = max(map(len, hands)) - len(own) if training or self.layout.splits_weights else 0
         return own + [(rows[[lengths[rows].argmin()]], False) for _ in range(missing)]
@@ -119,20 +119,27 @@ class Strategy:
         # Every strategy averages over the ranks, and a sum is wanted.
         self.accelerator.backward(loss * self.accelerator.num_processes)
 
-    def _clip(self, limit: float) -> float:
-        return float(self.accelerator.clip_grad_norm_(self.parameters.values(), limit))
+    def update(self, lr: float, loss: torch.Tensor) -> torch.Tensor:
+        """Clip and step, unless the loss or the gradient is not finite. Returns the gradient's norm.
 
-    def update(self, lr: float, loss: float) -> tuple[float, bool]:
-        """Clip and step. Returns the gradient's norm, and whether the step was sound."""
-        grad_norm, scaled = self._clip(self._recipe.max_grad_norm or math.inf), self.dtype == torch.float16
+        The optimizer decides on the device, so the host need not wait for either number.
+        """
+        norm = self._clip(self._recipe.max_grad_norm or math.inf)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        # In fp16 an overflowing gradient is routine: the scaler skips that step and lowers its scale.
-        sound = math.isfinite(loss) and (scaled or math.isfinite(grad_norm))
-        if sound or scaled:
-            self._optimizer.step()
+        if self.dtype != torch.float16:  # whose scaler does the same
+            self._adamw.found_inf = 1 - (loss.isfinite() & norm.isfinite()).float()  # type: ignore[attr-defined]
+        self._optimizer.step()
         self._optimizer.zero_grad()
-        return grad_norm, sound
+        return norm
+
+    def _clip(self, limit: float) -> torch.Tensor:
+        if self.sharded or self.dtype == torch.float16:
+            return self._whole(self.accelerator.clip_grad_norm_(self.parameters.values(), limit))
+        norm = torch.nn.utils.get_total_norm([each.grad for each in self.parameters.values() if each.grad is not None])
+        # The optimizer divides by this as it reads the gradients, which saves a pass over them.
+        self._adamw.grad_scale = ((norm + 1e-6) / limit).clamp(min=1)  # type: ignore[attr-defined]
+        return norm
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The trained weights, whole and in fp32, one at a time."""

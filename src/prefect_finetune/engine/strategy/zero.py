@@ -59,7 +59,11 @@ class Zero(Strategy):
         deepspeed.ops.__compatible_ops__ = defaultdict(bool)
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         os.environ.setdefault("LOCAL_RANK", "0")
-        deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if not torch.distributed.is_initialized():  # a lone process has joined nobody
+            nobody = torch.distributed.HashStore()  # type: ignore[attr-defined]
+            torch.distributed.init_process_group(backend, store=nobody, rank=0, world_size=1)
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         for parameter in network.parameters():
             parameter.data = parameter.data.to(self.dtype)
         self._align(network)
@@ -89,13 +93,11 @@ class Zero(Strategy):
     def backward(self, loss: torch.Tensor) -> None:
         self.module.backward(loss * self.accelerator.num_processes)
 
-    def update(self, lr: float, loss: float) -> tuple[float, bool]:
+    def update(self, lr: float, loss: torch.Tensor) -> torch.Tensor:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self.module.step()  # it clips, and skips a step whose gradient is not finite
-        skipped = bool(self._optimizer.overflow)
-        grad_norm = math.inf if skipped else float(self.module.get_global_grad_norm())
-        return grad_norm, math.isfinite(loss) and (self.dtype == torch.float16 or not skipped)
+        return loss.new_tensor(math.inf if self._optimizer.overflow else float(self.module.get_global_grad_norm()))
 
     def weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, utils.safe_get_full_fp32_param(parameter)) for name, parameter in self.parameters.items())

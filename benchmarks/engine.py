@@ -1,0 +1,107 @@
+"""The engine beside Trainer, TRL and `pipeline`, on the same rows, global batch and precision.
+
+    python -m benchmarks.engine [bert] [lora] [classify] [generate] [--data FOLDER]
+
+It needs no Prefect. Without --data it needs no network either, and uses random weights and made-up rows.
+Each side runs in a process of its own, so that its peak memory is its own.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from benchmarks import material
+from benchmarks.ours import Setting
+
+_ROWS = {
+    "cpu": {"bert": 256, "lora": 48, "classify": 480, "generate": 48},
+    "cuda": {"bert": 3200, "lora": 256, "classify": 30_000, "generate": 256},
+}
+
+
+def sides(setting: Setting) -> dict[str, list[Any]]:
+    """Each one's function and its further arguments. Ours comes first."""
+    on_gpu, whole = setting.device == "cuda", setting.batch_size
+    if setting.work == "bert":
+        return {
+            "ours": ["ours.train"],
+            "ours, with a checkpoint": ["ours.train", True],
+            "Trainer": ["peers.trainer"],
+            "accelerate's example": ["peers.example"],
+        }
+    if setting.work == "lora":
+        parts = (whole,) if on_gpu else (1, whole)
+        return {"ours": ["ours.train"]} | {f"TRL, {n} x {whole // n}": ["peers.trl", n] for n in parts}
+    sizes = (64, 256) if on_gpu else (4, 16)
+    return {"ours": ["ours.predict"]} | {f"pipeline, {n} at once": ["peers.pipeline", n] for n in sizes}
+
+
+def _one_side(fields: dict[str, Any], function: str, *arguments: Any) -> None:
+    import torch
+
+    setting, (module, name) = Setting(**fields | {"folder": Path(fields["folder"])}), function.split(".")
+    found = getattr(import_module(f"benchmarks.{module}"), name)(setting, *arguments)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(json.dumps(found | {"bytes": torch.cuda.max_memory_allocated() if setting.device == "cuda" else peak}))
+
+
+def _machine(work: str, folder: str, real: bool) -> None:
+    import torch
+
+    from prefect_finetune.engine.strategy.ranks import has_bf16
+
+    material.write_model(work, Path(folder, "model"), real)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    name = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(json.dumps([device, "bf16" if has_bf16(device) else "fp32", f"{name}, torch {torch.__version__}"]))
+
+
+def _elsewhere(function: str, *arguments: Any) -> Any:
+    """This process stays small, since a child's peak memory starts from its parent's."""
+    code = f"import json, sys; from benchmarks.engine import {function} as run; run(*json.loads(sys.argv[1]))"
+    done = subprocess.run(
+        [sys.executable, "-c", code, json.dumps(arguments, default=str)], capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(work: str, data: Path | None, only: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        device, precision, machine = _elsewhere("_machine", work, name, bool(data))
+        setting = Setting(
+            work, Path(name), device, precision, 8 if work == "lora" else 16, 2 if device == "cuda" else 1
+        )
+        (setting.folder / "rows.json").write_text(json.dumps(material.rows(work, _ROWS[device][work], data)))
+        unit = "tokens/s" if work in ("bert", "lora") else "rows/s"
+        print(f"\n{work}: {material.HUB[work]}{'' if data else ' with random weights'}, {precision}, {machine}")
+        print(f"{'':<26}{'seconds':>9}{unit:>11}{'ours is':>9}{'peak MiB':>10}{'ours has':>10}")
+        first = None
+        for side, call in sides(setting).items():
+            if first and only not in side:
+                continue
+            found = _elsewhere("_one_side", asdict(setting), *call)
+            first, speed = first or found, found["units"] / found["seconds"]
+            print(
+                f"{side:<26}{found['seconds']:>9.2f}{speed:>11,.1f}{first['units'] / first['seconds'] / speed:>8.2f}x"
+                f"{found['bytes'] / 2**20:>10,.0f}{first['bytes'] / found['bytes']:>9.2f}x",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("works", nargs="*", default=list(_ROWS["cpu"]))
+    parser.add_argument("--data", type=Path, help="as FINETUNE_TEST_DATA")
+    parser.add_argument("--peer", default="", help="run only the peers with this in their name")
+    options = parser.parse_args()
+    for each in options.works:
+        compare(each, options.data, options.peer)

@@ -1,0 +1,117 @@
+"""This package's side of the engine's benchmark: real engine jobs, on a store in a folder."""
+
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from benchmarks.material import is_chat
+from prefect_finetune import keys
+from prefect_finetune.data.locations import Access
+from prefect_finetune.data.sources import pin_data, pin_unlabelled
+from prefect_finetune.data.tables import write_dataset
+from prefect_finetune.engine.session import Session
+from prefect_finetune.launch.hardware import ram_mib
+from prefect_finetune.spec.jobs import Event, Hardware, Job, Note, PredictJob, Progress, TrainJob
+from prefect_finetune.spec.parameters import Checkpointing, Predicting, Recipe, Sampling
+from prefect_finetune.spec.reading import DataSource
+from prefect_finetune.spec.references import DatasetRef, ModelSource
+from prefect_finetune.store import open_store
+from prefect_finetune.store.artifacts import files_in
+
+NEW_TOKENS = 96
+
+
+@dataclass(frozen=True)
+class Setting:
+    work: str
+    folder: Path
+    device: str
+    precision: str
+    batch_size: int
+    epochs: int
+    """Only the last is timed."""
+
+    @property
+    def max_length(self) -> int:
+        return 512 if is_chat(self.work) else 128
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return list(json.loads((self.folder / "rows.json").read_text()))
+
+
+def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    store, folder = open_store(str(setting.folder / "store")), Path(tempfile.mkdtemp(dir=setting.folder))
+    for name in ("in", "scratch", "out"):
+        (folder / name).mkdir()
+    for split, rows in splits.items():
+        (folder / "in" / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    columns = {} if is_chat(setting.work) else {"text_columns": ["sentence1", "sentence2"]}
+    source = DataSource.parse({"data": str(folder / "in"), **columns})
+    if "train" in splits:
+        data = pin_data(source, Access(), store)
+    else:
+        data = pin_unlabelled(source, Access(), store, is_chat(setting.work))
+    info = write_dataset(*data.read(folder / "scratch"), Sampling(), folder / "out")
+    artifact = store.publish("dataset", files_in(folder / "out"), {"info": info.model_dump()})
+    return {
+        "store": store.uri,
+        "key": keys.download_key(folder.name, "", Sampling()),
+        "dataset": DatasetRef(id=artifact.id, uri=artifact.uri, info=info),
+        "model": ModelSource(kind="folder", name="model", version="0", folder=str(setting.folder / "model")),
+        "hardware": Hardware.model_validate({"device": setting.device, "ram_mib": ram_mib()}),
+    }
+
+
+def _run(job: Job, module: str, listen: Callable[[Event], None] = lambda _: None) -> dict[str, Any]:
+    def hear(event: Event) -> None:
+        if isinstance(event, Note) and "padded batches" in event.message:
+            raise RuntimeError(event.message)
+        listen(event)
+
+    with tempfile.TemporaryDirectory() as folder:
+        return dict(import_module(f"prefect_finetune.engine.{module}").run(job, Session(Path(folder), hear)))
+
+
+def train(setting: Setting, checkpoints: bool = False) -> dict[str, float]:
+    """Also leaves the tokens, for the peers to train on."""
+    from prefect_finetune.engine.tokens import Tokens
+
+    rows, times = setting.rows, list[float]()
+    values = {"epochs": setting.epochs, "batch_size": setting.batch_size, "precision": setting.precision}
+    recipe = Recipe.parse(values | {"max_length": setting.max_length, "lora_rank": 16 * is_chat(setting.work)})
+    every = Checkpointing(checkpoint_steps=recipe.steps(len(rows)) - recipe.steps_per_epoch(len(rows)) // 2)
+    common = _common(setting, {"train": rows, "validation": rows[:4]})
+    job = TrainJob(
+        recipe=recipe, checkpointing=every if checkpoints else Checkpointing(checkpoint_seconds=1e9), **common
+    )
+    steps, began = recipe.steps_per_epoch(len(rows)), 0.0
+
+    def listen(event: Event) -> None:
+        nonlocal began
+        if isinstance(event, Progress):
+            times.append(time.perf_counter())
+        elif len(times) <= steps * (setting.epochs - 1):
+            began = time.perf_counter()  # the last note before the timed epoch
+
+    _run(job, "train", listen)
+    tokens = Tokens(next((setting.folder / "store" / "encodings").iterdir()), "train")
+    names = ["input_ids", "answers" if is_chat(setting.work) else "token_type_ids"]
+    encoded = [{name: tokens.row(row, name).tolist() for name in names} for row in range(len(tokens))]
+    (setting.folder / "tokens.json").write_text(json.dumps(encoded))
+    return {"seconds": times[-1] - began, "units": int(tokens.lengths.sum())}
+
+
+def predict(setting: Setting) -> dict[str, float]:
+    """The whole job: reading, tokenising, loading the model, and storing the outputs."""
+    options = Predicting.parse({"precision": setting.precision, "max_new_tokens": NEW_TOKENS})
+    rows = [{name: row[name] for name in row if name not in ("label", "completion")} for row in setting.rows]
+    for part in (rows[:2], rows):  # the first round loads the libraries
+        started = time.perf_counter()
+        _run(PredictJob(predicting=options, **_common(setting, {"test": part})), "prediction")
+    return {"seconds": time.perf_counter() - started, "units": len(rows)}

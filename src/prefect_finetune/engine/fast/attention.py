@@ -1,0 +1,132 @@
+"""Rows laid end to end with no padding, and attention that keeps them apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from transformers import AttentionInterface
+
+from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fast.dropout import drop
+from prefect_finetune.engine.fast.transfer import send
+
+PACKED = "packed_rows"
+STOCK = "sdpa"
+_SHORT_ROW = 64
+"""On a CPU, up to here a call for each row costs more than some padding."""
+
+
+class Pack:
+    """Where the rows of one micro-batch lie. Its tensors are made once, for all layers."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths: Indices = np.array(lengths, dtype=np.int64)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.longest, self.tokens, self.device = int(max(lengths)), int(sum(lengths)), device
+        self.owners = np.arange(len(lengths)).repeat(self.lengths)
+        self.positions = np.arange(self.tokens) - self.starts[self.owners]
+
+    @cached_property
+    def bounds(self) -> torch.Tensor:
+        return send(np.append(self.starts, self.tokens).astype(np.int32), self.device)
+
+    @cached_property
+    def grid(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """As [rows, longest]: each cell's token, and whether it is the row's own. Then each token's cell."""
+        columns = np.arange(self.longest)
+        tokens = self.starts[:, None] + np.minimum(columns, self.lengths[:, None] - 1)
+        arrays = tokens.ravel(), columns < self.lengths[:, None], self.owners * self.longest + self.positions
+        return send(arrays[0], self.device), send(arrays[1], self.device), send(arrays[2], self.device)
+
+    def attend(self, rule: "Rule", query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """Each is [tokens, heads, size], and so is the result."""
+        result: torch.Tensor = _choose_kernel(self, query, value)(rule, self, query, key, value)
+        return result
+
+
+@dataclass(frozen=True)
+class Rule:
+    causal: bool
+    reach: int | None
+    """How many places away a token may look."""
+    scale: float
+    dropout: float
+
+    def attend(self, query: Any, key: Any, value: Any, real: torch.Tensor | None = None) -> torch.Tensor:
+        """Each is [rows, heads, places, size], and `real` is [rows, places]."""
+        own_dropout = self.dropout and not query.is_cuda  # a CPU has no fused attention with dropout
+        allowed = None if real is None or self.causal else real[:, None, None]
+        if self.reach is not None or (self.causal and own_dropout):
+            places = torch.arange(query.shape[2], device=query.device)
+            distance = places[:, None] - places
+            near = (distance.abs() <= (len(places) if self.reach is None else self.reach)) & (
+                (distance >= 0) | (not self.causal)
+            )
+            allowed = near if allowed is None else (allowed & near) | (distance == 0)  # padding must see something
+        if (groups := query.shape[1] // key.shape[1]) > 1 and (own_dropout or query.is_cuda):
+            key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
+        if not own_dropout:
+            causal, shared = self.causal and allowed is None, query.shape[1] != key.shape[1]
+            return functional.scaled_dot_product_attention(
+                query, key, value, allowed, self.dropout, causal, scale=self.scale, enable_gqa=shared
+            )
+        scores = (query @ key.mT).float() * self.scale
+        weights = (scores if allowed is None else scores.masked_fill(~allowed, -torch.inf)).softmax(-1)
+        result: torch.Tensor = drop(weights.to(value.dtype), self.dropout) @ value
+        return result
+
+
+def row_by_row(rule: Rule, pack: Pack, *inputs: torch.Tensor) -> torch.Tensor:
+    rows = zip(*(each.split(pack.lengths.tolist()) for each in inputs), strict=True)
+    return torch.cat([rule.attend(*(each[None].transpose(1, 2) for each in row)).transpose(1, 2) for row in rows], 1)[0]
+
+
+def on_a_grid(rule: Rule, pack: Pack, *inputs: torch.Tensor) -> torch.Tensor:
+    """Padded for the attention alone."""
+    tokens, real, cells = pack.grid
+    query, key, value = (each.index_select(0, tokens).unflatten(0, real.shape).transpose(1, 2) for each in inputs)
+    return rule.attend(query, key, value, real).transpose(1, 2).flatten(0, 1).index_select(0, cells)
+
+
+def with_flash(rule: Rule, pack: Pack, *inputs: torch.Tensor) -> torch.Tensor:
+    # The operator behind torch's `varlen_attn`, which offers no dropout.
+    window = {"window_size_left": rule.reach, "window_size_right": 0 if rule.causal else rule.reach}
+    sizes = pack.bounds, pack.bounds, pack.longest, pack.longest
+    result: torch.Tensor = torch.ops.aten._flash_attention_forward(
+        *inputs, *sizes, rule.dropout, rule.causal, False, scale=rule.scale, **({} if rule.reach is None else window)
+    )[0]
+    return result
+
+
+@cache
+def _has_flash(device: torch.device) -> bool:
+    return bool(torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
+def _choose_kernel(pack: Pack, query: torch.Tensor, value: torch.Tensor) -> Any:
+    size = value.shape[-1]
+    fits = value.dtype != torch.float32 and size == query.shape[-1] and size % 8 == 0 and size <= 192
+    if value.is_cuda and fits and _has_flash(value.device):
+        return with_flash
+    even = len(pack.lengths) * pack.longest <= 2 * pack.tokens
+    return on_a_grid if even and len(pack.lengths) > 1 and (value.is_cuda or pack.longest <= _SHORT_ROW) else row_by_row
+
+
+def _attention(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, pack: Pack | None = None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """query, key, value: [1, heads, tokens, size]. One mask over all rows would cost the square of their sum."""
+    pack, window = pack or Pack([query.shape[2]], query.device), options.get("sliding_window")
+    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    reach = window - 1 if window and window < pack.longest else None
+    rule = Rule(causal, reach, options.get("scaling") or query.shape[-1] ** -0.5, options.get("dropout") or 0.0)
+    # Under autocast, rotary positions turn the query and the key into fp32.
+    inputs = [each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value)]
+    return pack.attend(rule, *inputs)[None], None
+
+
+AttentionInterface.register(PACKED, _attention)

@@ -1,0 +1,275 @@
+"""The fast path against the stock models and torch's own functions, on every device that is there."""
+
+import copy
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from peft import LoraConfig, get_peft_model
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from prefect_finetune.engine import loop
+from prefect_finetune.engine.classifier import packing as classifier
+from prefect_finetune.engine.fast import attention
+from prefect_finetune.engine.fast.dropout import drop
+from prefect_finetune.engine.fast.loss import token_losses
+from prefect_finetune.engine.language import decoding
+from prefect_finetune.engine.language import packing as language
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.errors import Interrupted
+from prefect_finetune.spec.jobs import Progress
+from prefect_finetune.spec.plans import Layout
+from tests.support.bench import history, needs_gpus, run_here, weights
+from tests.support.language import FACT_ROWS
+
+PAD = 1
+DEVICES = [
+    ("cpu", "fp32"),
+    ("cpu", "bf16"),
+    *(pytest.param("cuda", name, marks=needs_gpus(1)) for name in ("fp32", "bf16", "fp16")),
+]
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "pad_token_id": PAD}
+SIZES |= {"intermediate_size": 48, "initializer_range": 0.15, "bos_token_id": 2, "eos_token_id": 3}
+MODERN = {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3}
+FAMILIES = [
+    *((kind, {}) for kind in ("bert", "roberta", "xlm-roberta", "camembert", "electra", "gpt_neox")),
+    ("distilbert", {"hidden_dim": 48}),
+    ("modernbert", MODERN | {"classifier_pooling": "cls"}),
+    ("modernbert", MODERN | {"classifier_pooling": "mean"}),
+    ("llama", {"num_key_value_heads": 2}),
+]
+
+
+def strategy_on(device, precision):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    return Strategy(
+        Accelerator(cpu=device == "cpu"), Layout(strategy="single", precision=precision, micro_batch_tokens=1)
+    )
+
+
+def build(kind, family, changes, device):
+    torch.manual_seed(0)
+    stock = kind.from_config(AutoConfig.for_model(family, **SIZES | changes)).to(device).eval()
+    if family == "distilbert":  # away from the ReLU's corner, where rounding switches a whole gradient on or off
+        stock.pre_classifier.bias.data += 3
+    return stock, copy.deepcopy(stock)
+
+
+def rows_of(lengths):
+    """Some hold the padding token as text, and one ends in it."""
+    rows = [np.random.RandomState(length).randint(2, 50, size=length) for length in lengths]
+    rows[0][2] = rows[-1][-1] = PAD
+    return rows
+
+
+def assert_same(precision, fast, found, stock, expected):
+    """The stock side is in fp32, and the error is relative to the whole tensor."""
+    pulls = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)).to(expected.device)
+    for logits in (found, expected):
+        (logits * pulls).sum().backward()
+    gradients = [
+        torch.cat([each.grad.flatten() for each in network.parameters() if each.requires_grad])
+        for network in (fast, stock)
+    ]
+    for one, other in ((found, expected), gradients):
+        assert (one - other).norm() / other.norm() < {"fp32": 1e-5, "bf16": 0.05, "fp16": 0.01}[precision]
+
+
+@pytest.mark.parametrize(("device", "precision"), DEVICES)
+@pytest.mark.parametrize("lengths", [(12, 15, 9), (70, 1, 5, 23)], ids=["even", "uneven"])
+@pytest.mark.parametrize(("family", "changes"), FAMILIES)
+def test_a_classifiers_logits_and_gradients_are_the_stock_models(family, changes, lengths, device, precision):
+    strategy, rows = strategy_on(device, precision), rows_of(lengths)
+    stock, fast = build(AutoModelForSequenceClassification, family, changes, device)
+    arrays = {"input_ids": rows} | ({"token_type_ids": [row % 2 for row in rows]} if family == "bert" else {})
+    each_alone = [
+        {name: torch.tensor(each[n][None], device=device) for name, each in arrays.items()} for n in range(len(rows))
+    ]
+    expected = torch.cat([stock(**inputs).logits for inputs in each_alone])
+
+    packer = classifier.start_packing(fast, strategy, max(lengths))
+    joined = {name: np.concatenate(each) for name, each in arrays.items()}
+    with strategy.autocast():
+        found = fast(**packer.inputs(joined, np.array(lengths), strategy.device)).logits
+
+    assert_same(precision, fast, found, stock, expected)
+
+
+@pytest.mark.parametrize(("device", "precision"), DEVICES)
+@pytest.mark.parametrize("lengths", [(12, 15, 9), (70, 1, 5, 23)], ids=["even", "uneven"])
+@pytest.mark.parametrize(("family", "changes"), [("gpt_neox", {}), ("llama", {"num_key_value_heads": 2})])
+def test_a_language_models_logits_and_gradients_are_the_stock_models(family, changes, lengths, device, precision):
+    strategy, rows = strategy_on(device, precision), rows_of(lengths)
+    stock, fast = build(AutoModelForCausalLM, family, changes, device)
+    wanted = torch.arange(0, sum(lengths), 3, device=device)
+    expected = torch.cat([stock(input_ids=torch.tensor(row[None], device=device)).logits[0] for row in rows])[wanted]
+
+    assert language.start_packing(fast, strategy, max(lengths)) is None
+    with strategy.autocast():
+        found = language.packed_logits(fast, rows, wanted)
+
+    assert_same(precision, fast, found, stock, expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(1))])
+@pytest.mark.parametrize(("family", "changes"), [("gpt_neox", {}), ("llama", {"num_key_value_heads": 2}), ("gpt2", {})])
+def test_packed_writing_gives_what_transformers_writes_for_each_prompt_alone(family, changes, device):
+    strategy, (stock, fast) = strategy_on(device, "fp32"), build(AutoModelForCausalLM, family, changes, device)
+    prompts, ends = [row.tolist() for row in rows_of((9, 30, 1, 17, 4, 12, 25, 6))], list(range(0, 50, 7))
+    expected = []
+    for prompt in prompts:
+        ids = torch.tensor([prompt], device=device)
+        written = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, eos_token_id=ends)
+        expected.append(written[0, len(prompt) :].tolist())
+    assert len(set(map(len, expected))) > 2, "rows must leave at different times"
+
+    assert language.start_packing(fast, strategy, 42) is None
+    with torch.no_grad():
+        assert (
+            decoding.write(fast, prompts, 12, ends, lambda logits, _: logits.argmax(1), 40, strategy.device) == expected
+        )
+
+
+@pytest.mark.parametrize(("device", "precision"), DEVICES)
+def test_fused_adapters_are_pefts(device, precision):
+    strategy, rows = strategy_on(device, precision), rows_of((12, 15, 9))
+    stock, fast = build(AutoModelForCausalLM, "llama", {}, device)
+    for network in (stock, fast):
+        torch.manual_seed(0)
+        get_peft_model(network, LoraConfig(r=4, lora_alpha=2, target_modules="all-linear", init_lora_weights=False))
+    wanted = torch.arange(36, device=device)
+
+    assert language.start_packing(fast, strategy, 15) is None
+    assert type(fast.model.layers[0].mlp.up_proj) is not type(stock.model.layers[0].mlp.up_proj)
+    with strategy.autocast():
+        found = language.packed_logits(fast, rows, wanted)
+
+    assert_same(precision, fast, found, stock, language.padded_logits(stock, rows, wanted))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_model_that_differs_or_is_unknown_keeps_the_stock_path(precision):
+    strategy, ids = strategy_on("cpu", precision), torch.arange(2, 12)[None]
+    stock, odd = build(AutoModelForSequenceClassification, "bert", {}, "cpu")
+    for network in (stock, odd):  # a layer that mixes neighbouring tokens outside the attention
+        network.bert.embeddings.register_forward_hook(lambda _, __, states: states + states.roll(1, dims=1))
+    assert classifier.start_packing(odd, strategy, 20) == "packed rows changed its outputs in a trial"
+    assert torch.equal(odd(ids).logits, stock(ids).logits)
+    unknown, _ = build(AutoModelForSequenceClassification, "albert", {}, "cpu")
+    assert classifier.start_packing(unknown, strategy, 20) == "packing is not known to suit albert models"
+
+
+def test_a_row_without_tokens_keeps_its_place():
+    strategy, (stock, fast) = strategy_on("cpu", "fp32"), build(AutoModelForSequenceClassification, "llama", {}, "cpu")
+    packer = classifier.start_packing(fast, strategy, 5)
+    logits = fast(**packer.inputs({"input_ids": np.arange(2, 7)}, np.array([0, 2, 0, 3]), strategy.device)).logits
+    torch.testing.assert_close(logits[3], stock(torch.arange(4, 7)[None]).logits[0])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("device", "kernel"),
+    [
+        *(("cpu", name) for name in ("row_by_row", "on_a_grid")),
+        *(pytest.param("cuda", name, marks=needs_gpus(1)) for name in ("row_by_row", "on_a_grid", "with_flash")),
+    ],
+)
+def test_attention_drops_the_same_weights_forwards_and_backwards(device, kernel, causal):
+    """With one-hot values, the output is the attention's weights themselves."""
+    torch.manual_seed(0)
+    pack, dtype = attention.Pack([30, 11, 23], torch.device(device)), torch.float16 if device == "cuda" else None
+    query, key = torch.randn(2, 64, 8, 64, device=device, dtype=dtype)
+    value = torch.eye(64, device=device, dtype=dtype)[:, None].repeat(1, 8, 1).requires_grad_()
+    whole, dropped = (
+        getattr(attention, kernel)(attention.Rule(causal, 9, 0.05, rate), pack, query, key, value) for rate in (0, 0.25)
+    )
+    places = np.arange(64)[:, None] - np.arange(64)
+    allowed = (pack.owners[:, None] == pack.owners) & (abs(places) <= 9) & ((places >= 0) | (not causal))
+    assert np.array_equal((whole[:, 0] > 0).cpu(), allowed)
+    assert (dropped > 0).sum() / (whole > 0).sum() == pytest.approx(0.75, abs=0.03)
+    torch.testing.assert_close(dropped, whole / 0.75 * (dropped > 0), atol=2e-3, rtol=2e-3)
+    dropped.sum().backward()
+    torch.testing.assert_close(value.grad[:, :, 0], dropped.sum(dim=0).T, atol=1e-2, rtol=1e-2)
+
+
+def test_dropout_is_unbiased_and_follows_the_seed():
+    values = torch.ones(999, 1001, requires_grad=True)
+    first, second = (torch.manual_seed(0) and drop(values, 0.1) for _ in range(2))
+    first.sum().backward()
+    assert torch.equal(first, second)
+    assert torch.equal(values.grad, first)
+    assert first.mean().item() == pytest.approx(1, abs=1e-3)
+    for part in first.flatten()[:999_996].view(-1, 4).T:  # the four that share a draw
+        assert (part == 0).float().mean().item() == pytest.approx(0.1, abs=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_loss_in_parts_is_torchs(dtype):
+    torch.manual_seed(0)
+    logits, truth, pulls = (
+        (5 * torch.randn(37, 50_000)).to(dtype).requires_grad_(),
+        torch.arange(37) * 9,
+        torch.rand(37),
+    )
+    found, expected = token_losses(logits, truth), functional.cross_entropy(logits.float(), truth, reduction="none")
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(losses, logits, pulls)[0] for losses in (found, expected)))
+
+
+def test_reading_a_step_late_changes_nothing_and_stops_in_order(bench, data, tiny_model, monkeypatch):
+    job = bench.train_job(bench.dataset(data), tiny_model, max_steps=12)
+    expected = bench.run(job)
+    monkeypatch.setitem(loop.STEPS_AHEAD, "cpu", 1)
+    asked = iter([False] * 6 + [True] * 2)
+    monkeypatch.setattr(
+        "prefect_finetune.engine.session.Session.stop_requested", property(lambda _: next(asked, False))
+    )
+    with pytest.raises(Interrupted, match="Stopped after step 8 of 12"):
+        bench.run(job)
+    result = bench.result(job)
+    model = bench.store.load(result["path"])
+    assert (result["training"]["resumed_from_step"], history(model)) == (8, history(expected))
+    torch.testing.assert_close(weights(model), weights(expected), rtol=0, atol=0)
+    assert expected.details["training"]["padding_free"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpus(1))])
+def test_a_step_that_is_not_finite_changes_no_weight(bench, data, tiny_model, monkeypatch, device):
+    backward, calls = Strategy.backward, []
+
+    def spoilt(strategy, loss):
+        calls.append(None)
+        backward(strategy, loss * (torch.nan if len(calls) == 2 else 1))
+
+    monkeypatch.setattr(Strategy, "backward", spoilt)
+    model = bench.store.load(
+        run_here(bench.train_job(bench.dataset(data), tiny_model, device=device, max_steps=4), bench.events.append)[
+            "path"
+        ]
+    )
+    assert [step["grad_norm"] is None for step in history(model)["steps"]] == [False, True, False, False]
+    assert all(tensor.isfinite().all() for tensor in weights(model).values())
+    assert "Step 2 gave a non-finite loss or gradient and was skipped" in bench.notes
+
+
+@pytest.mark.parametrize("precision", [pytest.param(name, marks=needs_gpus(1)) for name in ("fp32", "bf16", "fp16")])
+@pytest.mark.parametrize("chat", [False, True])
+def test_no_step_makes_the_host_wait_for_the_gpu(bench, data, tiny_model, tiny_lm, chat, precision):
+    dataset, model = (bench.conversations(FACT_ROWS * 5), tiny_lm) if chat else (bench.dataset(data), tiny_model)
+    job = bench.train_job(
+        dataset, model, device="cuda", precision=precision, epochs=1, batch_size=2, lora_rank=4 * chat
+    )
+
+    def watch(event):
+        if isinstance(event, Progress):
+            torch.cuda.set_sync_debug_mode("error" if 8 <= event.done < 15 else "default")
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            assert run_here(job, watch)["training"]["steps"] > 15
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
