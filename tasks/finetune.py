@@ -1,4 +1,4 @@
-"""The fine-tune task: torchrun, the engine, checkpoints, and a model in the store."""
+"""The fine-tune task: the engine, checkpoints, and a model in the store."""
 
 import threading
 

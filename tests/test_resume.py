@@ -1,16 +1,19 @@
 """Interrupted training continues where it was, and ends as if nothing had happened."""
 
+import json
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
-from prefect_finetune.errors import FinetuneError, Interrupted
+from prefect_finetune.errors import FinetuneError, Interrupted, StoreError
 from prefect_finetune.launch import run_engine
 from prefect_finetune.spec.jobs import Progress
+from prefect_finetune.store.checkpoints import Checkpoints
 from tests.support.bench import Bench, history, signal_ranks_at, weights
 from tests.support.samples import make_data
 
@@ -43,7 +46,7 @@ def killed_store(tmp_path_factory, rows, tiny_model):
     bench = Bench(tmp_path_factory.mktemp("killed"))
     job = bench.train_job(bench.dataset(rows), tiny_model, ranks=2, **RECIPE)
     with pytest.raises(FinetuneError, match="SIGKILL"):
-        run_engine(job, signal_ranks_at(52, signal.SIGKILL))
+        run_engine(job, signal_ranks_at(52, signal.SIGKILL, saved=49))
     assert 40 < step_of(checkpoints(bench)[-2]) < step_of(checkpoints(bench)[-1]) < 80, "killed in the second epoch"
     assert bench.store.backend.folders("models") == []
     return bench.store.uri
@@ -105,3 +108,26 @@ def test_checkpoints_come_on_a_timer_by_default(bench, data, tiny_model):
         job.model_copy(update={"checkpointing": job.checkpointing.model_copy(update={"checkpoint_seconds": 1e-9})})
     )
     assert bench.notes.count("Saved a checkpoint") == 3
+
+
+def test_training_goes_on_while_a_checkpoint_is_uploaded(bench, data, tiny_model, monkeypatch):
+    later, save, stored = threading.Event(), Checkpoints.save, []
+
+    def slowly(checkpoints, step, folder):
+        assert later.wait(60), "training waited for the upload"
+        stored.append((step, len(json.loads((folder / "position.json").read_text())["steps"])))
+        save(checkpoints, step, folder)
+
+    monkeypatch.setattr(Checkpoints, "save", slowly)
+    job = bench.train_job(bench.dataset(data), tiny_model, max_steps=9, checkpoint_steps=4)
+    bench.run(job, lambda event: isinstance(event, Progress) and event.done == 7 and later.set())
+    assert (stored, checkpoints(bench)) == ([(4, 4), (8, 8)], [])
+
+
+def test_an_upload_that_fails_stops_the_run(bench, data, tiny_model, monkeypatch):
+    def refuse(*_):
+        raise StoreError("No.")
+
+    monkeypatch.setattr(Checkpoints, "save", refuse)
+    with pytest.raises(StoreError, match="No"):
+        bench.train(bench.dataset(data), tiny_model, max_steps=100_000, checkpoint_steps=2)

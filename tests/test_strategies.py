@@ -43,7 +43,7 @@ def textbook(tiny_lm):
 def kill(bench, model, **options):
     job = bench.train_job(bench.conversations(ROWS), model, checkpoint_steps=3, **options)
     with pytest.raises(FinetuneError, match="SIGKILL"):
-        run_engine(job, signal_ranks_at(8, signal.SIGKILL))
+        run_engine(job, signal_ranks_at(8, signal.SIGKILL, saved=6))
 
 
 def assert_is_the_textbook_model(model, textbook):

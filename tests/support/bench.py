@@ -171,11 +171,15 @@ def assert_same_steps(model, expected, tolerance=1e-4):
         assert found == pytest.approx([step[name] for step in expected], rel=tolerance, abs=tolerance), name
 
 
-def signal_ranks_at(done, number):
-    """A listener that signals the engine's ranks once they report this much progress."""
+def signal_ranks_at(done, number, saved=None):
+    """A listener that signals the engine's ranks once they report this much progress, and that checkpoint as stored."""
+    awaited = {done, saved and f"Saved a checkpoint at step {saved}."} - {None}
 
     def listen(event):
-        if isinstance(event, Progress) and event.done == done:
+        news = event.done if isinstance(event, Progress) else event.message
+        last = awaited == {news}
+        awaited.discard(news)
+        if last:
             for process in psutil.Process().children(recursive=True):
                 if "prefect_finetune.engine" in process.cmdline() and not process.children():
                     process.send_signal(number)

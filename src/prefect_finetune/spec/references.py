@@ -34,7 +34,7 @@ def direction(metric: str) -> int:
 class Record(BaseModel):
     """Stored with artifacts, so fields added by a later version are ignored rather than refused."""
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
 
 class Objective(Record):

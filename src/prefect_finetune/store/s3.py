@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
 from prefect_finetune.errors import StoreError, naming_full_disks
@@ -18,6 +19,9 @@ from prefect_finetune.store.lease import Lease
 
 # About five minutes: waiting costs less than losing the work since the last checkpoint.
 _TRIES_IN_AN_OUTAGE = 80
+
+# Larger parts and reads than boto3's, since each costs time in Python. At most 64 reads wait for the disk.
+_TRANSFER = TransferConfig(multipart_chunksize=2**25, io_chunksize=2**20, max_io_queue=64)
 
 _REMEDIES = {
     "NoSuchBucket": "Create the bucket or correct its name.",
@@ -86,12 +90,12 @@ class S3Backend(Backend):
 
     def upload(self, source: Path, path: str) -> None:
         with self._explained():
-            self._client.upload_file(Filename=str(source), **self._object(path))
+            self._client.upload_file(Filename=str(source), Config=_TRANSFER, **self._object(path))
 
     def download(self, path: str, destination: Path) -> None:
         with self._explained(), naming_full_disks(destination.parent):
             try:
-                self._client.download_file(Filename=str(destination), **self._object(path))
+                self._client.download_file(Filename=str(destination), Config=_TRANSFER, **self._object(path))
             except ClientError as error:
                 if error_code(error) in ("404", "NoSuchKey"):
                     raise FileNotFoundError(path) from error
