@@ -1,6 +1,6 @@
 """What a run costs besides its training, beside empty flows on the same server and workers.
 
-    python -m benchmarks.overhead
+    python -m benchmarks.overhead [cached]
 
 Each time runs from creating the flow run to its final state. A dispatched run goes to Prefect's Docker worker and a
 stand-in for the engine, whose containers are processes.
@@ -33,6 +33,7 @@ _IMPORTS = "import os, prefect_finetune.engine.{}, prefect_finetune.engine.class
 
 
 def _seconds(work: Callable[[], object]) -> float:
+    time.sleep(1.5)  # the process of the run before is still exiting
     started = time.perf_counter()
     work()
     return time.perf_counter() - started

@@ -14,7 +14,7 @@ from prefect_finetune.lineage.gate import choose_metric, holder_of
 from prefect_finetune.lineage.series import Series
 from prefect_finetune.spec.orders import Order, Results
 from prefect_finetune.spec.parameters import Outcome, Promotion
-from prefect_finetune.spec.references import Verdict
+from prefect_finetune.spec.verdicts import Verdict
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.tags import read_tag
 from prefect_finetune.tasks.cache import find

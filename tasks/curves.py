@@ -28,7 +28,7 @@ def loss_curve(history: History) -> str:
     for number, split in enumerate(history.epochs[0].scores if history.epochs else (), start=1):
         values = np.array([epoch.scores[split]["loss"] for epoch in history.epochs], dtype=float)
         axes.plot([epoch.step for epoch in history.epochs], values, "o-", color=f"C{number}", label=split)
-    axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
+    axes.set(xlabel="step", ylabel="loss", ylim=(0, 1.05 * axes.get_ylim()[1]))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

@@ -5,8 +5,9 @@ from collections import defaultdict
 from statistics import fmean, stdev
 from typing import Any
 
+from prefect_finetune.spec.figures import describe_figure
 from prefect_finetune.spec.plans import describe_dollars, describe_seconds
-from prefect_finetune.spec.references import describe_figure, direction
+from prefect_finetune.spec.references import direction
 
 DATA = ("task", "data", "subset")
 """Trials that differ in these are ranked apart, since they are scored on other rows."""

@@ -12,7 +12,7 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.lineage.gate import Gate
 from prefect_finetune.lineage.markdown import bullets, table
 from prefect_finetune.spec.parameters import Promotion
-from prefect_finetune.spec.references import Verdict
+from prefect_finetune.spec.verdicts import Verdict
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.exhibits import Exhibit
 from prefect_finetune.tasks.monitor import say

@@ -5,6 +5,7 @@ from typing import Any
 
 from prefect_finetune.lineage.markdown import bullets, literal, table
 from prefect_finetune.sizing.layout import describe_parts
+from prefect_finetune.spec.figures import score_table
 from prefect_finetune.spec.plans import (
     Attempt,
     Plan,
@@ -15,7 +16,8 @@ from prefect_finetune.spec.plans import (
     describe_seconds,
     describe_spend,
 )
-from prefect_finetune.spec.references import INSTRUCT, Training, Verdict, score_table
+from prefect_finetune.spec.references import INSTRUCT, Training
+from prefect_finetune.spec.verdicts import Verdict
 
 
 def score_rows(result: dict[str, Any]) -> list[dict[str, str]]:

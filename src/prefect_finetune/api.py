@@ -36,7 +36,8 @@ from prefect_finetune.spec.parameters import (
     Tracking,
 )
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, Verdict
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef
+from prefect_finetune.spec.verdicts import Verdict
 from prefect_finetune.store.presence import present
 
 __all__ = [

@@ -9,8 +9,8 @@ from prefect_finetune.cli.output import Output, describe_time
 from prefect_finetune.cli.tags import move_row
 from prefect_finetune.lineage.listing import list_page
 from prefect_finetune.spec.fields import is_tag
+from prefect_finetune.spec.figures import describe_figure, describe_interval, score_table
 from prefect_finetune.spec.plans import Spend, describe_bytes, describe_seconds, describe_spend
-from prefect_finetune.spec.references import describe_figure, describe_interval, score_table
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.tags import read_tag
 

@@ -7,7 +7,8 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from prefect_finetune.lineage.account import account, hub_commit
 from prefect_finetune.lineage.markdown import bullets, table
-from prefect_finetune.spec.references import INSTRUCT, score_table
+from prefect_finetune.spec.figures import score_table
+from prefect_finetune.spec.references import INSTRUCT
 from prefect_finetune.store import Artifact, Store
 
 CARD = "README.md"

@@ -8,8 +8,10 @@ import numpy as np
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.lineage.rows import rows_trained_on
 from prefect_finetune.scores.outcomes import Outcomes, dataset_of, read_outcomes, training_labels
+from prefect_finetune.spec.figures import describe_interval
 from prefect_finetune.spec.parameters import Promotion
-from prefect_finetune.spec.references import INSTRUCT, ChangedRow, DatasetInfo, Verdict, describe_interval, direction
+from prefect_finetune.spec.references import INSTRUCT, DatasetInfo, direction
+from prefect_finetune.spec.verdicts import ChangedRow, Verdict
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.tags import Tag, read_tag, replace_holder

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from pydantic import Field
+
 from prefect_finetune.data.models import stored_model
 from prefect_finetune.keys import candidates, evaluate_key
 from prefect_finetune.spec.parameters import Scoring
@@ -30,7 +32,7 @@ class Origin(Record):
 
 class Notes(Record):
     origin: Origin | None = None
-    evaluations: list[str] = []  # noqa: RUF012  # pydantic copies it
+    evaluations: list[str] = Field(default_factory=list)
 
 
 def read_each(read: Callable[[T], R], names: Iterable[T]) -> list[R]:

@@ -1,6 +1,5 @@
 """The small JSON values that tasks return and pass to each other."""
 
-from collections.abc import Sequence
 from itertools import count
 from typing import Any, Literal
 
@@ -251,43 +250,6 @@ class PredictionsRef(Reference):
     resumed_from_row: int | None = None
 
 
-class ChangedRow(Record):
-    idx: int
-    better: bool
-    text: str
-    label: str | None
-    before: str
-    after: str
-
-
-class Verdict(Record):
-    """What the gate decided. The rival is the tag's holder or, where there is none, the baseline."""
-
-    tag: str
-    outcome: Literal["promoted", "rejected", "unchanged"]
-    promoted: bool = False
-    reason: str
-    candidate: str
-    holder: str | None
-    dataset: str
-    split: str
-    metric: str
-    margin: float
-    confidence: float
-    rows: int | None = None
-    candidate_score: float | None = None
-    rival_score: float | None = None
-    difference: float | None = None
-    """The candidate's score minus the rival's."""
-    interval: list[float] | None = None
-    p_value: float | None = None
-    rows_better: int | None = None
-    rows_worse: int | None = None
-    changed_rows: list[ChangedRow] = []
-    """A few of each kind."""
-    warnings: list[str] = []
-
-
 class ModelSource(Record):
     """A model to start from or to score, pinned to its content."""
 
@@ -318,35 +280,3 @@ def free_names(names: list[str], taken: list[str]) -> list[str]:
 
 def is_weights(file_name: str) -> bool:
     return file_name.endswith((".safetensors", ".bin"))
-
-
-def describe_figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
-
-
-def describe_interval(ends: Sequence[float] | None, signed: bool = False) -> str:
-    return " to ".join(f"{end:+.3f}" if signed else f"{end:.3f}" for end in ends or ())
-
-
-def describe_figures(figures: Figures) -> str:
-    return ", ".join(f"{name} {describe_figure(value)}" for name, value in figures.items())
-
-
-def score_table(scores: dict[str, Any], chat: bool) -> list[dict[str, str]]:
-    """From `metrics`, `baseline` and `intervals`."""
-    rows, hidden = [], ("rows", "tokens", "answered_rows") if chat else ("rows", "loss")
-    for split, figures in scores.get("metrics", {}).items():
-        baseline, intervals = scores["baseline"].get(split, {}), scores["intervals"].get(split, {})
-        rows += [
-            {
-                "split": split,
-                "rows": describe_figure(figures["answered_rows" if name == "rouge_l" else "rows"]),
-                "metric": name,
-                "score": describe_figure(value),
-                "95% interval": describe_interval(intervals.get(name)),
-                "base model" if chat else "baseline": describe_figure(baseline[name]) if name in baseline else "",
-            }
-            for name, value in figures.items()
-            if name not in hidden
-        ]
-    return rows

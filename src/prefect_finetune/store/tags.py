@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from prefect_finetune.errors import DamagedArtifact, InputError
 from prefect_finetune.spec.fields import TAG_RULE, is_tag
@@ -34,7 +34,7 @@ class Move(_Pointer):
 
 
 class Tag(_Pointer):
-    history: list[Move] = []  # noqa: RUF012  # pydantic copies it
+    history: list[Move] = Field(default_factory=list)
 
     @property
     def trail(self) -> list[str | None]:
