@@ -119,7 +119,7 @@ def test_a_language_models_logits_and_gradients_are_the_stock_models(family, cha
 @pytest.mark.parametrize(("family", "changes"), [("gpt_neox", {}), ("llama", {"num_key_value_heads": 2}), ("gpt2", {})])
 def test_packed_writing_gives_what_transformers_writes_for_each_prompt_alone(family, changes, device):
     strategy, (stock, fast) = strategy_on(device, "fp32"), build(AutoModelForCausalLM, family, changes, device)
-    prompts, ends = [row.tolist() for row in rows_of((9, 30, 1, 17, 4, 12, 25, 6))], [7, 14, 17, 25, 27, 34, 38]
+    prompts, ends = [row.tolist() for row in rows_of((9, 30, 1, 17, 4, 12, 25, 6))], [7, 14, 17, 25, 27, 28, 34, 38, 43]
     expected = []
     for prompt in prompts:
         ids = torch.tensor([prompt], device=device)
