@@ -1,5 +1,6 @@
 """The engine and the store without Prefect."""
 
+import contextvars
 import json
 import tempfile
 import threading
@@ -37,13 +38,16 @@ def run_here(job, listen, *_, **__):
         def defer_signals(self):
             """The signals are pytest's."""
 
+    # A launcher hears every event in its own context, whichever of the engine's threads sent it.
+    context = contextvars.copy_context()
+
     assert job.hardware.world_size == 1
     with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as folder:
         AcceleratorState._reset_state(reset_partial_state=True)
         module = {"check": check, "train": train, "evaluate": evaluation, "predict": prediction, "merge": merge}[
             job.kind
         ]
-        return module.run(job, Guest(Path(folder), listen))
+        return module.run(job, Guest(Path(folder), lambda event: context.copy().run(listen, event)))
 
 
 class Bench:
