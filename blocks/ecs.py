@@ -114,7 +114,9 @@ class EcsTarget(ContainerTarget):
         aws, queue = self.aws, self.event_queue
         found = [finding("credentials", lambda: checks.identity(aws))]
         if found[0].status == "failed":
-            return found
+            if thorough:
+                return found
+            raise TargetError(found[0].message)  # a plan could not even list the machines
         api_url = self.api_url or get_current_settings().api.url
         unreferenced = sorted(api_secrets().keys() - self.secrets.keys())
         named = {

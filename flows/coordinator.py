@@ -34,9 +34,9 @@ from prefect_finetune.targets.ledger import Ledger
 from prefect_finetune.tasks.confirm import require_yes
 from prefect_finetune.tasks.monitor import say
 from prefect_finetune.tasks.plan import cache_hits, make_plan, publish_plan, require_feasible
+from prefect_finetune.tasks.plan_summary import describe_quote
 from prefect_finetune.tasks.prepare import stage
 from prefect_finetune.tasks.report import note_lineage
-from prefect_finetune.tasks.summary import describe_quote
 from prefect_finetune.tasks.supervise import end_orphan, supervise
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.flows.form import form_flow
-from prefect_finetune.spec.parameters import DownloadParameters, Sampling
+from prefect_finetune.spec.forms import DownloadParameters
+from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.tasks import download
 from prefect_finetune.tasks.report import Report

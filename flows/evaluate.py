@@ -4,8 +4,9 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.data.models import writes_text
 from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
+from prefect_finetune.spec.forms import EvaluateParameters
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import EvaluateParameters, Sampling, Scoring
+from prefect_finetune.spec.parameters import Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import INSTRUCT
 from prefect_finetune.tasks import download

@@ -6,19 +6,15 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
-from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import (
-    Answering,
+from prefect_finetune.spec.forms import (
     DemoParameters,
     FinetuneParameters,
     GlueParameters,
     InstructParameters,
-    ModelChoice,
-    Recipe,
-    Sampling,
-    Scoring,
     TextParameters,
 )
+from prefect_finetune.spec.orders import Order
+from prefect_finetune.spec.parameters import Answering, ModelChoice, Recipe, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import INSTRUCT, DatasetRef, ModelSource
 from prefect_finetune.tasks import download

@@ -19,7 +19,6 @@ from prefect_finetune.store import Artifact
 from prefect_finetune.store.tags import read_tag
 from prefect_finetune.tasks.cache import find
 from prefect_finetune.tasks.monitor import say
-from prefect_finetune.tasks.plan import cache_hits
 from prefect_finetune.tasks.promote import promote, verdict_exhibit
 from prefect_finetune.tasks.report import Report
 
@@ -28,8 +27,12 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
     request, report = with_the_holder(request, store), Report(store)
     order = request.order
     if series := order.recipe and Series(store.opened, request.parameters, order):
-        report.result["changes"] = _tell_changes(series, order, store)
+        report.result["changes"] = series.changes()
+        for part, change in report.result["changes"].items():
+            say(f"The {part} has changed since the run {series.since}: {change}.")
     results = fulfil(request, store)
+    if series and series.since and not (report.result["changes"] or request.attempts):
+        say(f"Neither the data nor the model has changed since the run {series.since}, so no machine starts.")
     report.add_results(order, results, request.parameters.part(Outcome).tag, request.output)
     if request.parameters.part(Promotion).promote:
         verdict = through_the_gate(request, results, store)
@@ -39,15 +42,6 @@ def carry_out(request: Request, store: FinetuneStore) -> dict[str, Any]:
         series.record(flow_run.name)
     report.result |= {"attempts": [each.model_dump() for each in request.attempts], "spend": request.spend.model_dump()}
     return report.finish()
-
-
-def _tell_changes(series: Series, order: Order, store: FinetuneStore) -> dict[str, str]:
-    changes = series.changes()
-    for part, change in changes.items():
-        say(f"The {part} has changed since the run {series.since}: {change}.")
-    if series.since and not changes and all(hit for name, hit in cache_hits(order, store).items() if name != "dataset"):
-        say(f"Neither the data nor the model has changed since the run {series.since}, so no machine starts.")
-    return changes
 
 
 def _holding(order: Order, holder: Artifact | None) -> Order:

@@ -9,8 +9,9 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.flows.coordinator import Request, pin, place
 from prefect_finetune.flows.form import order_flow
 from prefect_finetune.settings import current_settings
+from prefect_finetune.spec.forms import PredictParameters
 from prefect_finetune.spec.orders import Order
-from prefect_finetune.spec.parameters import Generation, Predicting, PredictParameters, Sampling
+from prefect_finetune.spec.parameters import Generation, Predicting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.tasks import download

@@ -22,6 +22,7 @@ from prefect_finetune.launch.cores import share_cores, topology
 from prefect_finetune.launch.engine import ignoring_sigterm
 from prefect_finetune.launch.hardware import visible_gpus
 from prefect_finetune.spec.plans import Spend, is_done
+from prefect_finetune.spec.values import show_values
 from prefect_finetune.tasks.dispatch import require_not_cancelled
 from prefect_finetune.tasks.monitor import say
 from prefect_finetune.tasks.plan import cache_hits
@@ -42,7 +43,7 @@ class Trial:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in self.values.items())
+        return show_values(self.values)
 
     @property
     def status(self) -> str:

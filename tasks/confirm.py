@@ -11,7 +11,7 @@ from pydantic import Field
 from prefect_finetune.errors import Cancelled
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.tasks.monitor import say
-from prefect_finetune.tasks.summary import plan_markdown
+from prefect_finetune.tasks.plan_summary import plan_markdown
 
 _PAUSE_SECONDS = 3600
 

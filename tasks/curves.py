@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefect_finetune.errors import printable
-from prefect_finetune.spec.references import Breakdown, History
+from prefect_finetune.spec.records import Breakdown, History
 
 
 def loss_curve(history: History) -> str:

@@ -30,7 +30,8 @@ from prefect_finetune.errors import (
     from_kind,
 )
 from prefect_finetune.spec.orders import Order, Results, Tether
-from prefect_finetune.spec.plans import Offer, describe_seconds
+from prefect_finetune.spec.plans import Offer
+from prefect_finetune.spec.units import describe_seconds
 from prefect_finetune.store.pulse import Pulse
 from prefect_finetune.tasks.child import POLL_SECONDS, Child
 from prefect_finetune.tasks.monitor import Monitor, say

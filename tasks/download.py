@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.data.account import remarks
 from prefect_finetune.data.audit import audit
-from prefect_finetune.data.gather import remarks
 from prefect_finetune.data.locations import Access
 from prefect_finetune.data.reader.table import listed, quoted
 from prefect_finetune.data.sources import demo_data, pin_data, pin_unlabelled

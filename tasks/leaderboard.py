@@ -1,20 +1,16 @@
 """Ranking a sweep's recipes by their mean over seeds."""
 
-import json
 from collections import defaultdict
 from statistics import fmean, stdev
 from typing import Any
 
 from prefect_finetune.spec.figures import describe_figure
-from prefect_finetune.spec.plans import describe_dollars, describe_seconds
 from prefect_finetune.spec.references import direction
+from prefect_finetune.spec.units import describe_dollars, describe_seconds
+from prefect_finetune.spec.values import show_values
 
 DATA = ("task", "data", "subset")
 """Trials that differ in these are ranked apart, since they are scored on other rows."""
-
-
-def _text(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={each if isinstance(each, str) else json.dumps(each)}" for name, each in values.items())
 
 
 def _entry(trials: list[dict[str, Any]]) -> dict[str, Any]:
@@ -39,8 +35,8 @@ def leaderboard(trials: list[dict[str, Any]]) -> list[dict[str, Any]]:
     groups: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         values = trial["values"]
-        data = _text({name: values[name] for name in DATA if name in values})
-        groups[data][_text({name: value for name, value in values.items() if name != "seed"})].append(trial)
+        data = show_values({name: values[name] for name in DATA if name in values})
+        groups[data][show_values({name: value for name, value in values.items() if name != "seed"})].append(trial)
     board = []
     for recipes in groups.values():
         entries = sorted(
@@ -58,7 +54,7 @@ def leaderboard_rows(result: dict[str, Any]) -> list[dict[str, str]]:
     return [
         {
             "rank": str(each["rank"] or ""),
-            "recipe": _text(each["values"]) or "as given",
+            "recipe": show_values(each["values"]) or "as given",
             "metric": each["metric"] or "",
             **{name: figure(each[name]) for name in ("mean", "std", "min", "max")},
             "seeds": f"{each['seeds']} of {each['seeds'] + each['missing']}",
@@ -71,7 +67,7 @@ def leaderboard_rows(result: dict[str, Any]) -> list[dict[str, str]]:
 def trial_rows(result: dict[str, Any]) -> list[dict[str, str]]:
     return [
         {
-            "trial": _text(each["values"]),
+            "trial": show_values(each["values"]),
             "status": each["status"],
             "score": describe_figure(each["score"]) if each["model"] else "",
             "run": each["run"] or "",
@@ -83,7 +79,7 @@ def trial_rows(result: dict[str, Any]) -> list[dict[str, str]]:
 
 def planned_rows(plan: dict[str, Any]) -> list[dict[str, str]]:
     """With the totals last."""
-    trials = [each | {"name": _text(each["values"])} for each in plan["trials"]]
+    trials = [each | {"name": show_values(each["values"])} for each in plan["trials"]]
     totals = {
         name: [each[name] for each in trials if not each["error"]]
         for name in ("estimated_seconds", "estimated_dollars")

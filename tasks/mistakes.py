@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prefect_finetune.lineage.markdown import bullets, table
 from prefect_finetune.spec.figures import describe_figure
-from prefect_finetune.spec.references import Breakdown, Comparison
+from prefect_finetune.spec.records import Breakdown, Comparison
 from prefect_finetune.tasks.curves import confusion_picture
 from prefect_finetune.tasks.exhibits import Exhibit
 

@@ -16,13 +16,14 @@ from prefect_finetune.spec.fields import seconds_in
 from prefect_finetune.spec.orders import Execution, Order
 from prefect_finetune.spec.parameters import Budget, Scoring, Sharding
 from prefect_finetune.spec.plans import Finding, Layout, Offer, Plan, Quote
-from prefect_finetune.spec.references import Audit, ModelSource
+from prefect_finetune.spec.records import Audit
+from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.targets.estimates import Timing, Work, estimate, read_timings
 from prefect_finetune.targets.offers import cheapest_first, machine_of, objection, remarks
 from prefect_finetune.tasks.cache import find
+from prefect_finetune.tasks.plan_summary import plan_markdown
 from prefect_finetune.tasks.prepare import check
-from prefect_finetune.tasks.summary import plan_markdown
 
 
 def cache_hits(order: Order, store: FinetuneStore) -> dict[str, bool]:
@@ -57,8 +58,6 @@ def make_plan(order: Order, budget: Budget, target: Target, store: FinetuneStore
     if not isinstance(target, RemoteTarget):
         local_hardware(compute, order.execution.emulate_gpus)
     plan = plan.model_copy(update={"findings": target.findings(store, thorough=False)})
-    if plan.findings and plan.findings[0].check == "credentials" and plan.findings[0].status == "failed":
-        raise TargetError(plan.findings[0].message)
 
     recipe, execution = None if plan.cached.get("model") else order.recipe, order.execution
     if recipe:

@@ -9,7 +9,8 @@ from prefect_finetune.data.models import model_files, on_this_machine, writes_te
 from prefect_finetune.keys import check_key, merge_key, stage_key
 from prefect_finetune.spec.jobs import CheckJob, Key, MergeJob
 from prefect_finetune.spec.orders import Execution, Order
-from prefect_finetune.spec.references import ModelSource, Workload
+from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point

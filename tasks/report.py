@@ -14,15 +14,13 @@ from prefect_finetune.lineage.markdown import bullets
 from prefect_finetune.lineage.notes import Origin, add_notes, remembered
 from prefect_finetune.spec.orders import Order, Results
 from prefect_finetune.spec.plans import Spend
+from prefect_finetune.spec.records import Breakdown, Comparison, History
 from prefect_finetune.spec.references import (
     ANSWERS_FILE,
     BREAKDOWN_FILE,
     TRAINING_FILE,
-    Breakdown,
-    Comparison,
     DatasetRef,
     EvaluationRef,
-    History,
     ModelRef,
 )
 from prefect_finetune.store import Artifact

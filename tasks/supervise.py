@@ -26,7 +26,7 @@ from prefect_finetune.targets.machines import Machines
 from prefect_finetune.tasks.child import Child
 from prefect_finetune.tasks.dispatch import Dispatch, node_token, require_not_cancelled
 from prefect_finetune.tasks.monitor import say
-from prefect_finetune.tasks.summary import attempt_rows
+from prefect_finetune.tasks.plan_summary import attempt_rows
 
 Work = Callable[[Order, FinetuneStore], Results]
 

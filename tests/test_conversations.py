@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from transformers import AutoTokenizer
 
-from prefect_finetune.data.gather import read_rows
 from prefect_finetune.data.locations import Access
+from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.sources import pin_data
 from prefect_finetune.engine.language.chat import Chat, plain_template
 from prefect_finetune.engine.language.rows import Conversations, tokenise_answers

@@ -8,7 +8,8 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.launch import local_gpus, local_hardware
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Quote
-from prefect_finetune.spec.references import ModelRef, Training, Workload
+from prefect_finetune.spec.references import ModelRef, Training
+from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import open_store
 from prefect_finetune.targets.estimates import Work, estimate, read_timings, record_timing
 from prefect_finetune.targets.offers import cheapest_first, objection, remarks

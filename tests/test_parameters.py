@@ -6,14 +6,8 @@ from prefect_finetune import keys
 from prefect_finetune.cli.options import parse_parameters
 from prefect_finetune.deployments.catalog import deployments, find_deployment
 from prefect_finetune.errors import InputError
-from prefect_finetune.spec.parameters import (
-    EvaluateParameters,
-    GlueParameters,
-    InstructParameters,
-    Recipe,
-    Sampling,
-    Scoring,
-)
+from prefect_finetune.spec.forms import EvaluateParameters, GlueParameters, InstructParameters
+from prefect_finetune.spec.parameters import Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
 
 MODEL = ModelSource(kind="hub", name="bert", version="c0ffee")

@@ -12,7 +12,8 @@ from prefect_finetune.sizing.memory import Demand
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Compute, Recipe, Sharding
 from prefect_finetune.spec.plans import Offer
-from prefect_finetune.spec.references import ModelSource, Workload
+from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.spec.workload import Workload
 from prefect_finetune.targets.offers import machine_of
 from tests.support.language import FACT_ROWS, make_tokenizer
 

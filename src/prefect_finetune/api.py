@@ -20,19 +20,17 @@ from prefect_finetune.flows.coordinator import Request, fulfil, pin, place
 from prefect_finetune.flows.finetune import finetune
 from prefect_finetune.flows.pipeline import through_the_gate, with_the_holder
 from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.forms import EvaluateParameters, InstructParameters, TextParameters
 from prefect_finetune.spec.orders import Order
 from prefect_finetune.spec.parameters import (
     Budget,
     Compute,
-    EvaluateParameters,
-    InstructParameters,
     ModelChoice,
     Promotion,
     Recipe,
     Sampling,
     Scoring,
     Sharding,
-    TextParameters,
     Tracking,
 )
 from prefect_finetune.spec.reading import DataSource

@@ -55,7 +55,11 @@ class DiskFull(FinetuneError):
 
 
 class NonFiniteLoss(FinetuneError):
-    """Training diverged."""
+    """Training diverged, or a model's outputs are not numbers."""
+
+    @classmethod
+    def in_outputs(cls, model: str = "The model") -> "NonFiniteLoss":
+        return cls(f"{model} gives NaN or infinite outputs. Set precision=fp32, or train it again.")
 
 
 class OutOfMemory(FinetuneError):

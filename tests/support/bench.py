@@ -19,7 +19,8 @@ from prefect_finetune.launch import run_engine
 from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Hardware, MergeJob, Note, PredictJob, Progress, TrainJob
 from prefect_finetune.spec.parameters import Checkpointing, ModelChoice, Predicting, Recipe, Sampling, Scoring, Sharding
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.references import DatasetRef, Workload
+from prefect_finetune.spec.references import DatasetRef
+from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import files_in
 from tests.support.samples import write_rows

@@ -4,8 +4,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefect_finetune.data.gather import read_rows, remarks
+from prefect_finetune.data.account import remarks
 from prefect_finetune.data.locations import Access
+from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.sources import pin_data
 from prefect_finetune.spec.reading import DataSource
 

@@ -12,7 +12,7 @@ from prefect_finetune.cli.targets import remove_target
 from prefect_finetune.deployments.stack import Stack
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.launch import STOP_SECONDS
-from prefect_finetune.spec.plans import describe_dollars, describe_seconds
+from prefect_finetune.spec.units import describe_dollars, describe_seconds
 from prefect_finetune.store import AwsAccess
 from prefect_finetune.targets.aws.api import Aws
 from prefect_finetune.targets.aws.catalog import Catalog

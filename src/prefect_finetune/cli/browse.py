@@ -1,6 +1,5 @@
 """`ls`, `show` and `compare`."""
 
-import json
 import math
 from typing import Any
 
@@ -10,7 +9,9 @@ from prefect_finetune.cli.tags import move_row
 from prefect_finetune.lineage.listing import list_page
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.figures import describe_figure, describe_interval, score_table
-from prefect_finetune.spec.plans import Spend, describe_bytes, describe_seconds, describe_spend
+from prefect_finetune.spec.plans import Spend, describe_spend
+from prefect_finetune.spec.units import describe_bytes, describe_seconds
+from prefect_finetune.spec.values import show_value, show_values
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.tags import read_tag
 
@@ -41,17 +42,11 @@ def list_artifacts(kinds: list[str], limit: int, page: int, output: Output) -> N
     output.result(found)
 
 
-def _text(value: Any) -> str:
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _facts(found: dict[str, Any]) -> dict[str, str]:
-    dataset = found["dataset"]
+    dataset, size, made = found["dataset"], describe_bytes(found["bytes"]), describe_time(found["created"])
     rows = ", ".join(f"{count:,} {split}" for split, count in dataset.get("rows", {}).items())
     lines = {
-        found[
-            "kind"
-        ].title(): f"{found['id']}, {describe_bytes(found['bytes'])}, made {describe_time(found['created'])}",
+        found["kind"].title(): f"{found['id']}, {size}, made {made}",
         "Tags": ", ".join(found["tags"]),
         "Run": " ".join(filter(None, [found["run"], found["run_id"] and f"({found['run_id']})"])),
         "Data": f"{dataset['id']}: " + (f"{rows}; from {dataset['source']}" if rows else "no longer in the store"),
@@ -60,7 +55,7 @@ def _facts(found: dict[str, Any]) -> dict[str, str]:
         training, spend, hardware = found["training"], found["spend"], found["hardware"]
         lines |= {
             "Base model": "{name} at {version}".format(**found["base_model"]),
-            "Recipe": " ".join(f"{name}={_text(each)}" for name, each in found["recipe"].items() if each is not None),
+            "Recipe": show_values({name: each for name, each in found["recipe"].items() if each is not None}),
             "Packages": ", ".join(f"{name} {version}" for name, version in found["packages"].items()),
             "Training": f"{training['steps']:,} steps in {describe_seconds(training['seconds'])} on {hardware}",
             "Cost": describe_spend(Spend.model_validate(spend)) if spend else "not recorded",
@@ -94,7 +89,8 @@ def compare(a: str, b: str, output: Output) -> None:
     found = comparison(store, resolve(store, a), resolve(store, b))
     output.facts({"A": found["a"], "B": found["b"]})
     output.line()
-    output.table([{"differs": name, "A": _text(x), "B": _text(y)} for name, (x, y) in found["differences"].items()])
+    differences = found["differences"].items()
+    output.table([{"differs": name, "A": show_value(x), "B": show_value(y)} for name, (x, y) in differences])
     output.line("" if found["differences"] else "They have the same data, recipe, hardware and packages.\n")
     output.table(
         [

@@ -5,7 +5,7 @@ from prefect_finetune.cli.output import Output
 from prefect_finetune.errors import InputError
 from prefect_finetune.lineage.garbage import Ages, collect, find_litter
 from prefect_finetune.spec.fields import seconds_in
-from prefect_finetune.spec.plans import describe_bytes
+from prefect_finetune.spec.units import describe_bytes
 
 
 def _seconds(option: str, text: str) -> float:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from prefect_finetune.cli.location import current_store
 from prefect_finetune.cli.output import Output
-from prefect_finetune.data.hub import push_folder
 from prefect_finetune.data.models import stored_model, writes_text
+from prefect_finetune.data.push import push_folder
 from prefect_finetune.errors import InputError, naming_full_disks
 from prefect_finetune.launch import run_engine
 from prefect_finetune.lineage.card import CARD, model_card

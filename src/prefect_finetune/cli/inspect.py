@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.cli.output import Output
-from prefect_finetune.data.gather import Gathered, read_rows, remarks
+from prefect_finetune.data.account import Gathered, remarks
 from prefect_finetune.data.locations import Access
+from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.reader.table import listed, quoted
 from prefect_finetune.data.sources import pin_data
 from prefect_finetune.errors import InputError

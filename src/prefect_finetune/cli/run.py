@@ -21,7 +21,8 @@ from prefect_finetune.tasks.confirm import asker
 from prefect_finetune.tasks.leaderboard import leaderboard_rows, planned_rows
 from prefect_finetune.tasks.monitor import console
 from prefect_finetune.tasks.plan import require_feasible
-from prefect_finetune.tasks.summary import facts, offer_rows, plan_facts, plan_notes, score_rows
+from prefect_finetune.tasks.plan_summary import offer_rows, plan_facts, plan_notes
+from prefect_finetune.tasks.summary import facts, score_rows
 
 
 class _Terminal(logging.Handler):

@@ -7,11 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from prefect_finetune.data.gather import read_rows
+from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.reader.table import listed, quoted
 from prefect_finetune.data.tables import fingerprints
 from prefect_finetune.spec.plans import Finding
-from prefect_finetune.spec.references import Audit, DatasetInfo, Workload
+from prefect_finetune.spec.records import Audit
+from prefect_finetune.spec.references import DatasetInfo
+from prefect_finetune.spec.workload import Workload
 
 _IMBALANCE = 10
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from prefect_finetune.data.gather import Gathered, account_of, checked_rows, stored_schema, write_rows
+from prefect_finetune.data.account import Gathered, account_of, checked_rows
 from prefect_finetune.data.messages import ANSWER, USUAL_ROLES, BadRow, Layout, Message, find_layout, require_layout
+from prefect_finetune.data.parquet import stored_schema, write_rows
 from prefect_finetune.data.reader import names
 from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Table, Tally, cell_too_long, quoted, refusal
 from prefect_finetune.errors import InputError

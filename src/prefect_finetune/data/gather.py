@@ -2,23 +2,22 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from prefect_finetune.data.account import Gathered, account_of, checked_rows
 from prefect_finetune.data.columns import Choice, choose_columns, follow_columns
 from prefect_finetune.data.labels import Label, Scheme, Seen, infer_scheme, official_scheme, spell_out, tidy
-from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, Tally, cell_too_long, quoted, refusal
+from prefect_finetune.data.parquet import read_rows, stored_schema, write_rows
+from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Table, Tally, cell_too_long, quoted, refusal
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import OWN_TASK, Objective
 
-BATCH_ROWS = 8192
 _METRICS = {
     "binary": ["accuracy", "macro_f1", "f1"],
     "multiclass": ["accuracy", "macro_f1"],
@@ -30,39 +29,6 @@ _RAW = pa.schema(
     {"first": pa.large_string(), "second": pa.large_string(), "label": pa.large_string()}
     | {"file": pa.int32(), "row": pa.int64(), "stray": pa.bool_(), "idx": pa.int64()}
 )
-
-
-def write_rows(path: Path, schema: Any, rows: Iterable[tuple[Any, ...]]) -> None:
-    rows = iter(rows)
-    with pq.ParquetWriter(path, schema) as writer:
-        while batch := list(islice(rows, BATCH_ROWS)):
-            columns = [
-                pa.array(values, kind) for values, kind in zip(zip(*batch, strict=True), schema.types, strict=True)
-            ]
-            writer.write_batch(pa.record_batch(columns, schema=schema))
-
-
-def read_rows(path: Path, columns: list[str] | None = None) -> Iterator[tuple[Any, ...]]:
-    with pq.ParquetFile(path, pre_buffer=False) as file:
-        for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
-            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
-
-
-def stored_schema(objective: Objective) -> Any:
-    label = pa.list_(pa.int64()) if objective.multi_label else pa.int64() if objective.labels else pa.float64()
-    label = pa.large_string() if objective.is_chat else label
-    return pa.schema(dict.fromkeys(objective.text_columns, pa.large_string()) | {"label": label, "idx": pa.int64()})
-
-
-@dataclass
-class Gathered:
-    objective: Objective
-    files: dict[str, Path]
-    """Each split's rows, in the stored form."""
-    account: dict[str, Any]
-    """What was decided and left out, as `inspect` shows it."""
-    extras: list[Path] = field(default_factory=list)
-    """Files to store beside the splits."""
 
 
 def _class_names(table: Table, choice: Choice) -> list[str] | None:
@@ -223,43 +189,3 @@ def gather(splits: dict[str, list[Table]], options: Reading, task: Objective | N
     }
     account = account_of(first, decided, work.sizes, work.skipped, work.noted, warnings + scheme.warnings)
     return Gathered(objective, files, account)
-
-
-def account_of(
-    first: Table, decided: dict[str, Any], sizes: Counter[str], skipped: Tally, noted: Tally, warnings: list[str]
-) -> dict[str, Any]:
-    return {
-        "rows": sizes.total(),
-        "skipped": sum(skipped.counts.values()),
-        **decided,
-        **first.facts,
-        "columns": first.columns,
-        "splits": dict(sizes),
-        "skipped_rows": [{"reason": why, "rows": n, "first": skipped.firsts[why]} for why, n in skipped.counts.items()],
-        "warnings": warnings + [f"{_rows(n)} {what}, from {noted.firsts[what]}." for what, n in noted.counts.items()],
-    }
-
-
-def checked_rows(table: Table, tolerant: bool, skipped: Tally, noted: Tally) -> Iterator[Row]:
-    """Stray cells may have shifted the others, so they are refused unless the user has named the columns."""
-    for row, cells in table.rows(skipped):
-        if len(cells) > len(table.columns):
-            if not tolerant:
-                problem = (
-                    f"it has {len(cells)} cells and the table has {len(table.columns)} columns. Put quotes around "
-                    "a text that holds the separator, or set text_columns and label_column to ignore what lies "
-                    "outside them."
-                )
-                raise refusal(table.name, problem, row)
-            noted.add("had stray cells outside the table's columns, which were ignored", table.name, row)
-        yield row, cells
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
-def remarks(account: dict[str, Any]) -> list[str]:
-    """All that a person should know of how their files were read."""
-    skips = account["skipped_rows"]
-    return [*(f"Skipped {_rows(s['rows'])} ({s['reason']}), from {s['first']}." for s in skips), *account["warnings"]]

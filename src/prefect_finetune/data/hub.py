@@ -1,36 +1,26 @@
-"""The Hugging Face Hub: turning a name into a commit, pushing one, and its failures into plain words."""
+"""The Hugging Face Hub: turning a name into a commit, and its failures into plain words."""
 
 import re
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, constants
+from huggingface_hub import HfApi, constants
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
-    LocalTokenNotFoundError,
     RevisionNotFoundError,
     RevisionResolutionError,
 )
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # whichever fork the Hub client uses
 
 from prefect_finetune.errors import FinetuneError, HubError, InputError, causes, naming_full_disks
-from prefect_finetune.store.artifacts import files_in
 
-_TIMEOUT_SECONDS = 20
-# An earlier model's files of these kinds could be loaded in place of the new ones.
-_STALE = [
-    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_*", "config.json", "generation_config.json"),
-    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-]
-_TOKEN_REMEDY = "set HF_TOKEN or save a huggingface-credentials block named default"
+TIMEOUT_SECONDS = 20
+TOKEN_REMEDY = "set HF_TOKEN or save a huggingface-credentials block named default"
 
 
 @dataclass(frozen=True)
@@ -53,7 +43,7 @@ class Repo:
         with self.explained():
             if constants.is_offline_mode():
                 return remembered()
-            commit = str(api.repo_info(self.name, repo_type=self.kind, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
+            commit = str(api.repo_info(self.name, repo_type=self.kind, revision=revision, timeout=TIMEOUT_SECONDS).sha)
             try:
                 stale = remembered() != commit
             except RevisionResolutionError:
@@ -82,13 +72,13 @@ class Repo:
         if isinstance(error, RevisionNotFoundError):
             return InputError(f'{revision}: "{self.name}" has no such branch, tag or commit. Check it on the Hub.')
         if isinstance(error, GatedRepoError):
-            return InputError(f"{subject} is gated. Accept its terms on the Hub, then {_TOKEN_REMEDY}.")
+            return InputError(f"{subject} is gated. Accept its terms on the Hub, then {TOKEN_REMEDY}.")
         if isinstance(error, HFValidationError):
             return InputError(f"{subject} is neither a folder here nor a valid Hub id. Check the path.")
         if status in (401, 403, 404):
             return InputError(
                 f"{subject} is neither a folder here nor a {self.kind} that the Hub will serve (HTTP {status}). "
-                f"Check the name; if it is private, {_TOKEN_REMEDY}."
+                f"Check the name; if it is private, {TOKEN_REMEDY}."
             )
         if constants.is_offline_mode() and isinstance(error, RevisionResolutionError | OSError):
             return HubError(f"{subject} is not on this machine and HF_HUB_OFFLINE is set. Unset it for one run.")
@@ -99,38 +89,3 @@ class Repo:
                 "give a folder instead, or set HF_HUB_OFFLINE=1 to use what this machine already has."
             )
         return None
-
-
-def push_folder(
-    name: str, write: Callable[[Path], None], message: str, public: bool, token: str | None
-) -> dict[str, Any]:
-    """Make one commit of what `write` puts in a folder. That is called once the repository is known to be right."""
-    api = HfApi(token=token)
-    try:
-        with naming_full_disks("the temporary folder"), tempfile.TemporaryDirectory() as folder:
-            name = api.create_repo(name, private=not public, exist_ok=True).repo_id
-            private = bool(api.repo_info(name, timeout=_TIMEOUT_SECONDS).private)
-            if not (private or public):
-                raise InputError(
-                    f'"{name}" is a public repository. Add --public to publish the model, or name another.'
-                )
-            write(Path(folder))
-            files = files_in(Path(folder))
-            stale = [old for old in api.list_repo_files(name) if any(fnmatch(old, pattern) for pattern in _STALE)]
-            # Not `upload_folder`, which may make several commits, and so leave half of each of two models.
-            changes: list[CommitOperation] = [CommitOperationDelete(old) for old in stale if old not in files]
-            changes += [CommitOperationAdd(path, file) for path, file in files.items()]
-            commit = api.create_commit(name, changes, commit_message=message)
-    except HFValidationError:
-        raise InputError(f'"{name}" is not a repository\'s name. Write it as OWNER/NAME.') from None
-    except (HfHubHTTPError, httpx.TransportError, LocalTokenNotFoundError) as error:
-        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-        if status in (401, 403, 404) or isinstance(error, LocalTokenNotFoundError):
-            raise InputError(
-                f'The Hub does not let you write to "{name}". With a write token, {_TOKEN_REMEDY}.'
-            ) from error
-        cause = f"HTTP {status}" if status else type(error).__name__
-        raise HubError(
-            f"The push to {constants.ENDPOINT} failed ({cause}). Check the network, and push again."
-        ) from error
-    return {"repo": name, "url": f"{constants.ENDPOINT}/{name}", "commit": commit.oid, "private": private}

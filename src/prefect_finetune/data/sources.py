@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.data import cards
+from prefect_finetune.data.account import Gathered
 from prefect_finetune.data.conversations import gather_conversations, holds_conversations
-from prefect_finetune.data.gather import Gathered, gather
+from prefect_finetune.data.gather import gather
 from prefect_finetune.data.glue import GLUE
 from prefect_finetune.data.locations import Access, Files, Located, locate
 from prefect_finetune.data.reader import open_table

@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from prefect_finetune.data.gather import Gathered, read_rows, stored_schema, write_rows
+from prefect_finetune.data.account import Gathered
+from prefect_finetune.data.parquet import read_rows, stored_schema, write_rows
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.references import DATASET_FILE, DatasetInfo, Split

@@ -9,10 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from prefect_finetune.data.account import Gathered, account_of, checked_rows
 from prefect_finetune.data.columns import choose_columns
 from prefect_finetune.data.conversations import CHAT, conversation
-from prefect_finetune.data.gather import BATCH_ROWS, Gathered, account_of, checked_rows, stored_schema, write_rows
 from prefect_finetune.data.messages import ANSWER, require_layout
+from prefect_finetune.data.parquet import BATCH_ROWS, stored_schema, write_rows
 from prefect_finetune.data.reader.records import Digits
 from prefect_finetune.data.reader.table import Table, Tally, as_cell, refusal
 from prefect_finetune.spec.reading import Reading

@@ -17,7 +17,8 @@ from prefect_finetune.sizing.layout import choose_layout
 from prefect_finetune.sizing.memory import Demand, Machine
 from prefect_finetune.spec.jobs import DataJob
 from prefect_finetune.spec.parameters import Recipe
-from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource, Workload, is_weights
+from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource, is_weights
+from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import look_up, point

@@ -22,7 +22,7 @@ from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import Interrupted, NonFiniteLoss
 from prefect_finetune.spec.figures import describe_figures
 from prefect_finetune.spec.jobs import Progress, TrainJob
-from prefect_finetune.spec.references import EpochRecord, StepRecord
+from prefect_finetune.spec.records import EpochRecord, StepRecord
 
 NON_FINITE_PATIENCE = 3
 STEPS_AHEAD = {"cpu": 0, "cuda": 1}

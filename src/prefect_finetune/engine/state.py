@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
 from prefect_finetune.engine.strategy.replicated import WEIGHT, Strategy
-from prefect_finetune.spec.references import EpochRecord, StepRecord
+from prefect_finetune.spec.records import EpochRecord, StepRecord
 
 _FILE_BYTES = 2**28
 """The first rank holds about this much of a checkpoint at a time."""

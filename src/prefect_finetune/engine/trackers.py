@@ -8,7 +8,7 @@ from typing import Any
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.jobs import TrainJob
-from prefect_finetune.spec.references import EpochRecord, StepRecord
+from prefect_finetune.spec.records import EpochRecord, StepRecord
 from prefect_finetune.store import Store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import file_name

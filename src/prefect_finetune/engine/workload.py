@@ -12,7 +12,8 @@ from prefect_finetune.engine.networks import cached_values, layers_of, linear_la
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.parameters import Recipe
-from prefect_finetune.spec.references import DatasetInfo, Shape, Workload
+from prefect_finetune.spec.references import DatasetInfo
+from prefect_finetune.spec.workload import Shape, Workload
 
 COUNTS_FILE = "counts.json"
 _ATTENTION_DROPOUT = ("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop")

@@ -14,7 +14,7 @@ from prefect_finetune.lineage.gate import require_same_rows
 from prefect_finetune.lineage.listing import outline, tags_by_artifact
 from prefect_finetune.lineage.notes import Origin, evaluations_of, read_notes, remembered
 from prefect_finetune.scores.outcomes import dataset_of, read_outcomes
-from prefect_finetune.spec.parameters import FORMS
+from prefect_finetune.spec.forms import FORMS
 from prefect_finetune.spec.references import INSTRUCT, Intervals, Training
 from prefect_finetune.store import Artifact, Store
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from prefect_finetune.data.gather import read_rows
+from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.tables import fingerprints
 from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.spec.references import DatasetInfo

@@ -8,7 +8,8 @@ from typing import Any
 from prefect_finetune.errors import InputError
 from prefect_finetune.sizing.memory import Demand, Machine, estimate
 from prefect_finetune.spec.parameters import Sharding
-from prefect_finetune.spec.plans import Layout, Memory, describe_mib
+from prefect_finetune.spec.plans import Layout, Memory
+from prefect_finetune.spec.units import describe_mib
 
 INSTALL_DEEPSPEED = "pip install 'prefect-finetune[deepspeed]'"
 

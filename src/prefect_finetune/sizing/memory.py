@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout, Memory
-from prefect_finetune.spec.references import Shape, Workload
+from prefect_finetune.spec.workload import Shape, Workload
 
 ZERO_BUCKET = 50_000_000
 """The most values that DeepSpeed gathers, reduces or steps at once."""

@@ -3,13 +3,12 @@
 import math
 import os
 from importlib.util import find_spec
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.fields import Duration, Group, Listed, Names, Tag, Text
-from prefect_finetune.spec.reading import DataSource, GlueSource, InstructSource, OwnSource, PredictSource
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -289,64 +288,3 @@ class Preset(Group):
     preset: Text | None = Field(
         None, description="A parameter file, by name or path. Its values replace this form's defaults."
     )
-
-
-# One form per deployment. pydantic lists the fields of the last base first.
-
-
-class FinetuneParameters(
-    Preset, Tracking, Promotion, Outcome, Checkpointing, Budget, Sharding, Sampling, Recipe, Compute, ModelChoice
-):
-    pass
-
-
-class GlueParameters(FinetuneParameters, GlueSource):
-    pass
-
-
-class TextParameters(FinetuneParameters, OwnSource):  # type: ignore[misc]
-    pass
-
-
-class DemoParameters(FinetuneParameters):
-    model: Model = "google/bert_uncased_L-2_H-128_A-2"
-    epochs: Epochs = 10
-    lr: LearningRate = 5e-4
-
-
-class InstructParameters(Answering, FinetuneParameters, InstructSource):
-    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    epochs: Epochs = 1
-    lr: float | None = Field(  # type: ignore[assignment]
-        None, gt=0, description="The peak learning rate. Unset: 2e-4 for LoRA, 2e-5 for all weights."
-    )
-    max_length: MaxLength = None
-    lora_rank: LoraRank = 16
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lr_suits_the_method(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("lr") is None:
-            return values | {"lr": 2e-5 if values.get("lora_rank") in (0, "0") else 2e-4}
-        return values
-
-
-FORMS: dict[str, type[FinetuneParameters]] = {
-    "glue": GlueParameters,
-    "text": TextParameters,
-    "instruct": InstructParameters,
-    "demo": DemoParameters,
-}
-"""Those of the `finetune` flow, by deployment."""
-
-
-class DownloadParameters(Preset, Outcome, Sampling, DataSource):
-    pass
-
-
-class EvaluateParameters(Preset, Promotion, Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice):
-    model: Model = Field(...)
-
-
-class PredictParameters(Preset, Outcome, Budget, Compute, Predicting, Delivery, PredictSource, ModelChoice):
-    model: Model = Field(...)

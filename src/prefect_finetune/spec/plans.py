@@ -1,12 +1,13 @@
 """Machines that could do a job, what each would cost, and what a run has tried."""
 
 import re
-from datetime import timedelta
 from typing import Literal
 
 from pydantic import Field
 
-from prefect_finetune.spec.references import Record, Workload
+from prefect_finetune.spec.references import Record
+from prefect_finetune.spec.units import describe_dollars, describe_seconds
+from prefect_finetune.spec.workload import Workload
 
 
 class Offer(Record):
@@ -152,20 +153,6 @@ def is_gpu(wanted: str, name: str) -> bool:
     return bool(words) and words <= within
 
 
-def describe_seconds(seconds: float | None) -> str:
-    return "unknown" if seconds is None else str(timedelta(seconds=round(seconds)))
-
-
-def describe_dollars(dollars: float | None) -> str:
-    return "unknown" if dollars is None else f"${dollars:,.3f}" if 0 < dollars < 0.1 else f"${dollars:,.2f}"
-
-
-def describe_mib(mib: int | None) -> str:
-    if mib is None:
-        return ""
-    return f"{mib} MiB" if mib < 1000 else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"
-
-
 def describe_spend(spend: Spend, attempts: int | None = None) -> str:
     dollars = spend.estimated_dollars
     return ("" if attempts is None else f"{attempts} attempt{'s' * (attempts != 1)}, ") + (
@@ -173,7 +160,3 @@ def describe_spend(spend: Spend, attempts: int | None = None) -> str:
         f"{describe_seconds(spend.gpu_seconds)} of GPU time, "
         + ("at an unknown price" if dollars is None else f"an estimated {describe_dollars(dollars)}")
     )
-
-
-def describe_bytes(count: int) -> str:
-    return describe_mib(count // 2**20) if count >= 2**20 else f"{count / 1024:.0f} KiB"

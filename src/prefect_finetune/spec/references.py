@@ -81,51 +81,6 @@ class DatasetInfo(Objective):
         return next(iter(self.validation or [name for name in self.held_out if self.splits[name].labelled]), None)
 
 
-class Audit(Record):
-    """Counts that the checks of a dataset rest on."""
-
-    classes: dict[str, list[int]]
-    """Rows per split and class."""
-    varies: bool = True
-    duplicates: int = 0
-    conflicts: int = 0
-    overlap: dict[str, int] = {}
-
-
-class ClassFigures(Record):
-    rows: int
-    precision: float | None
-    recall: float | None
-    f1: float | None
-
-
-class Mistake(Record):
-    idx: int
-    texts: list[str]
-    label: str
-    prediction: str
-    confidence: float | None
-
-
-class Breakdown(Record):
-    per_class: dict[str, ClassFigures] = {}
-    mistakes: list[Mistake] = []
-    confusion: list[list[int]] = []
-    """[true class][predicted class]."""
-    confused: list[int] = []
-    """The classes that `confusion` shows. One more row and column, if there, stand for all others."""
-
-
-class Comparison(Record):
-    """What a language model answered to one row, beside its base model."""
-
-    idx: int
-    prompt: str
-    reference: str
-    answer: str
-    base_answer: str | None = None
-
-
 class Training(Record):
     steps: int
     world_size: int
@@ -150,70 +105,6 @@ class Training(Record):
     def hardware(self) -> str:
         device = "emulated GPU (a rehearsal on CPU processes)" if self.emulated else self.device_name
         return f"{self.world_size} x {device}{f' on {self.nodes} nodes' * (self.nodes > 1)} in {self.precision}"
-
-
-class Shape(Record):
-    """A network's dimensions, as far as memory depends on them."""
-
-    layers: int
-    hidden: int
-    vocabulary: int
-    """Logits for each answer token; 0 in a classifier."""
-    layer_parameters: int
-    linear_parameters: int
-    head_parameters: int
-    largest_tensor: int
-    activations: int
-    """Values that enter and leave the linear layers, for each token."""
-    cache: int
-    """Keys and values for each token."""
-    dropout_heads: int
-    """Attention heads, over all layers, whose weights go through dropout."""
-    adapted_inputs: int
-    adapted_outputs: int
-
-
-class Workload(Record):
-    """The sizes that decide how much time and memory a model needs on a dataset."""
-
-    parameters: int
-    active_parameters: int
-    """Those that take part in every token's arithmetic: all but the embeddings."""
-    tokens_per_row: float
-    max_length: int
-    cut: dict[str, int]
-    """Rows per split that are longer than that."""
-    left_out: dict[str, int] = {}
-    """Rows per split with no room for any answer."""
-    longest_row: int = 0
-    row_deviation: float = 0
-    held_out_tokens: int = 0
-    """The most that the rows to score could fill, with padding. 0: not known."""
-    answer_share: float = 0
-    """Of all tokens."""
-    shape: Shape | None = None
-
-    def rows(self, info: DatasetInfo, split: str) -> int:
-        return info.splits[split].rows - self.left_out.get(split, 0)
-
-
-class StepRecord(Record):
-    step: int
-    lr: float
-    loss: float | None
-    grad_norm: float | None
-    """Before clipping. None, like the loss, where it was not finite."""
-
-
-class EpochRecord(Record):
-    step: int
-    epoch: float
-    scores: Scores
-
-
-class History(Record):
-    steps: list[StepRecord] = []
-    epochs: list[EpochRecord] = []
 
 
 class Reference(Record):

@@ -1,35 +1,20 @@
 """A sweep's form, and the trials that it stands for."""
 
 import itertools
-import json
 import math
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.spec.fields import Group, Listed, Text
-from prefect_finetune.spec.parameters import (
-    FORMS,
-    FinetuneParameters,
-    ModelChoice,
-    Outcome,
-    Preset,
-    Promotion,
-    Recipe,
-    Sampling,
-)
+from prefect_finetune.spec.forms import FORMS, FinetuneParameters
+from prefect_finetune.spec.parameters import ModelChoice, Outcome, Preset, Promotion, Recipe, Sampling
 from prefect_finetune.spec.reading import DataSource, GlueTask
+from prefect_finetune.spec.values import parse_value
 
 _IN_A_KEY = [name for group in (Recipe, ModelChoice, Sampling, DataSource) for name in group.model_fields]
 _MOST_TRIALS = 1000
-
-
-def _value(text: str) -> Any:
-    with suppress(ValueError):
-        return json.loads(text)
-    return text
 
 
 def _grid(value: Any) -> Any:
@@ -37,7 +22,7 @@ def _grid(value: Any) -> Any:
         axes = [axis.partition("=") for axis in value.split()]
         if not all(name and texts for name, _, texts in axes) or len({axis[0] for axis in axes}) < len(axes):
             raise ValueError("write each parameter once, as in 'lr=1e-5,3e-5 epochs=2,3', or give JSON")
-        return {name: [_value(text) for text in texts.split(",")] for name, _, texts in axes}
+        return {name: [parse_value(text) for text in texts.split(",")] for name, _, texts in axes}
     if isinstance(value, dict):
         return {name: each if isinstance(each, list) else [each] for name, each in value.items()}
     return value

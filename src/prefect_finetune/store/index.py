@@ -1,6 +1,5 @@
 """Ways to find an artifact: by the key of the work that made it, by id, by tag, or by a flow run's name."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from urllib.parse import quote
 from prefect_finetune.errors import DamagedArtifact, InputError
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Key
+from prefect_finetune.spec.values import show_value
 from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, Kind, Store
 from prefect_finetune.store.tags import read_tag
 
@@ -86,9 +86,8 @@ def _novelty(store: Store, key: Key) -> str:
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, str):
-        return value[:12] if re.fullmatch(r"[0-9a-f]{20,}", value) else value
-    return "unset" if value is None else json.dumps(value)
+    text = show_value(value)
+    return text[:12] if re.fullmatch(r"[0-9a-f]{20,}", text) else text
 
 
 def name_run(store: Store, run_name: str, path: str) -> None:

@@ -5,7 +5,8 @@ from statistics import median
 
 from prefect_finetune.spec.orders import Order
 from prefect_finetune.spec.plans import Offer, is_gpu
-from prefect_finetune.spec.references import ModelRef, Record, Workload
+from prefect_finetune.spec.references import ModelRef, Record
+from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Store
 
 _TIMINGS = "timings.json"

@@ -9,7 +9,8 @@ from prefect_finetune.errors import FinetuneError, LimitReached, MachineLost, No
 from prefect_finetune.spec.fields import seconds_in
 from prefect_finetune.spec.orders import Order
 from prefect_finetune.spec.parameters import Budget
-from prefect_finetune.spec.plans import Attempt, Offer, Quote, Spend, describe_dollars, describe_seconds
+from prefect_finetune.spec.plans import Attempt, Offer, Quote, Spend
+from prefect_finetune.spec.units import describe_dollars, describe_seconds
 
 LOSSES_WITHOUT_PROGRESS = 3
 _TRIES_OF_THE_LAST_OFFER = 5

@@ -5,7 +5,8 @@ import math
 from prefect_finetune.sizing.memory import Machine
 from prefect_finetune.spec.orders import Execution
 from prefect_finetune.spec.parameters import Budget, Compute
-from prefect_finetune.spec.plans import Offer, Quote, describe_dollars, is_gpu
+from prefect_finetune.spec.plans import Offer, Quote, is_gpu
+from prefect_finetune.spec.units import describe_dollars
 
 _WITHOUT_BF16 = ("K80", "M60", "P4", "P40", "P100", "V100", "V100S", "T4", "T4g", "RTX 2080", "GTX")
 

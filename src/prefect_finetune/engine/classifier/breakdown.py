@@ -10,7 +10,8 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.classifier.objective import predictions, probabilities, row_losses
 from prefect_finetune.engine.classifier.rows import Labels, has_label
-from prefect_finetune.spec.references import Breakdown, ClassFigures, Mistake, Objective
+from prefect_finetune.spec.records import Breakdown, ClassFigures, Mistake
+from prefect_finetune.spec.references import Objective
 
 _MISTAKES = 20
 _CLASSES_IN_A_PICTURE = 30

@@ -21,7 +21,7 @@ from prefect_finetune.spec.references import ModelSource, Objective
 
 def require_finite(logits: torch.Tensor, model: ModelSource) -> torch.Tensor:
     if not logits.isfinite().all():
-        raise NonFiniteLoss(f'"{model.name}" gives NaN or infinite outputs. Set precision=fp32, or train it again.')
+        raise NonFiniteLoss.in_outputs(f'"{model.name}"')
     return logits
 
 

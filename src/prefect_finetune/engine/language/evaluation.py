@@ -26,7 +26,8 @@ from prefect_finetune.errors import NonFiniteLoss
 from prefect_finetune.scores.rouge import rouge_l
 from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import Generation
-from prefect_finetune.spec.references import ANSWERS_FILE, Comparison, Figures, Scores
+from prefect_finetune.spec.records import Comparison
+from prefect_finetune.spec.references import ANSWERS_FILE, Figures, Scores
 from prefect_finetune.store import open_store
 
 _LOSSES = pa.schema({"row": pa.int64(), "tokens": pa.int64(), "loss": pa.float64()})
@@ -66,7 +67,7 @@ class _Exam:
                 if writer:
                     writer.write_table(pa.table([rows.sources[window], counts, sums.numpy() / counts], schema=_LOSSES))
         if not math.isfinite(summed):
-            raise NonFiniteLoss("The model gives NaN or infinite outputs. Set precision=fp32, or train it again.")
+            raise NonFiniteLoss.in_outputs()
         return loss_figures(len(rows), tokens, summed)
 
     def sit(self, model: LanguageModel, folder: Path) -> tuple[Scores, dict[str, list[str]]]:

@@ -88,7 +88,7 @@ def _continue(model: LanguageModel, strategy: Strategy, prompts: list[Prompt], o
             budget = strategy.layout.micro_batch_tokens
             written = decoding.write(model.network, rows, count, ends, choose.tokens, budget, device)
     if not choose.finite:
-        raise NonFiniteLoss("The model gives NaN or infinite outputs. Set precision=fp32, or train it again.")
+        raise NonFiniteLoss.in_outputs()
     answers = []
     for tokens in written:
         length = next((index for index, token in enumerate(tokens) if token in ends), len(tokens))

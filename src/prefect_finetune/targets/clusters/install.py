@@ -14,14 +14,11 @@ import prefect_finetune
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.targets.clusters.shell import path_word
 
-_PARTS = ("engine", "launch", "sizing", "spec", "store")
-
 
 @cache
 def _sources() -> dict[str, Path]:
     root = Path(prefect_finetune.__file__).parent
-    files = [*root.glob("*.py"), *(file for part in _PARTS for file in (root / part).rglob("*.py"))]
-    return {f"prefect_finetune/{file.relative_to(root).as_posix()}": file for file in sorted(files)}
+    return {f"prefect_finetune/{file.relative_to(root).as_posix()}": file for file in sorted(root.rglob("*.py"))}
 
 
 def requirements() -> list[str]:

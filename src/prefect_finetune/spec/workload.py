@@ -1,0 +1,48 @@
+"""The size of a job, as the engine measures it and as plans need it."""
+
+from prefect_finetune.spec.references import DatasetInfo, Record
+
+
+class Shape(Record):
+    """A network's dimensions, as far as memory depends on them."""
+
+    layers: int
+    hidden: int
+    vocabulary: int
+    """Logits for each answer token; 0 in a classifier."""
+    layer_parameters: int
+    linear_parameters: int
+    head_parameters: int
+    largest_tensor: int
+    activations: int
+    """Values that enter and leave the linear layers, for each token."""
+    cache: int
+    """Keys and values for each token."""
+    dropout_heads: int
+    """Attention heads, over all layers, whose weights go through dropout."""
+    adapted_inputs: int
+    adapted_outputs: int
+
+
+class Workload(Record):
+    """The sizes that decide how much time and memory a model needs on a dataset."""
+
+    parameters: int
+    active_parameters: int
+    """Those that take part in every token's arithmetic: all but the embeddings."""
+    tokens_per_row: float
+    max_length: int
+    cut: dict[str, int]
+    """Rows per split that are longer than that."""
+    left_out: dict[str, int] = {}
+    """Rows per split with no room for any answer."""
+    longest_row: int = 0
+    row_deviation: float = 0
+    held_out_tokens: int = 0
+    """The most that the rows to score could fill, with padding. 0: not known."""
+    answer_share: float = 0
+    """Of all tokens."""
+    shape: Shape | None = None
+
+    def rows(self, info: DatasetInfo, split: str) -> int:
+        return info.splits[split].rows - self.left_out.get(split, 0)
