@@ -1,7 +1,9 @@
 """Finding the target that a run means."""
 
+from prefect.client.schemas.objects import BlockDocument
+
 from prefect_finetune.blocks.docker import DockerTarget
-from prefect_finetune.blocks.documents import find, saved_names
+from prefect_finetune.blocks.documents import blocks_in, documents_of
 from prefect_finetune.blocks.ecs import EcsTarget
 from prefect_finetune.blocks.slurm import SlurmTarget
 from prefect_finetune.blocks.ssh import SshTarget
@@ -14,10 +16,17 @@ KINDS: dict[str, type[Target]] = {
 }
 
 
+def target_documents() -> list[BlockDocument]:
+    return documents_of(KINDS.values())
+
+
+def targets_in(documents: list[BlockDocument]) -> list[Target]:
+    return [target for kind in KINDS.values() for target in blocks_in(documents, kind)]
+
+
 def saved_targets(with_local: bool = False) -> list[Target]:
     """`with_local` adds the target `local`, which exists whether or not it is saved."""
-    found = (find(kind, name) for kind in KINDS.values() for name in saved_names(kind))
-    targets = [target for target in found if target]
+    targets = targets_in(target_documents())
     if with_local and not any(target.name == LOCAL for target in targets):
         targets.insert(0, LocalTarget())
     return targets

@@ -1,9 +1,12 @@
 """Loading and saving blocks from synchronous code, where a missing one is no error."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar, cast
 
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import BlockDocument
 from prefect.exceptions import ObjectNotFound
 from pydantic import ValidationError
 
@@ -15,12 +18,19 @@ DEFAULT_NAME = "default"
 BlockT = TypeVar("BlockT", bound=Block)
 
 
-def find(kind: type[BlockT], name: str) -> BlockT | None:
+@contextmanager
+def _explained(kind: type[Block], name: str | None) -> Iterator[None]:
     try:
-        return cast(BlockT, kind.load(name, _sync=True))  # type: ignore[call-arg]
+        yield
     except ValidationError as error:
         slug = kind.get_block_type_slug()
         raise InputError(f"The block {slug}/{name} is wrong: {explain(error, kind)} Edit it in the UI.") from None
+
+
+def find(kind: type[BlockT], name: str) -> BlockT | None:
+    try:
+        with _explained(kind, name):
+            return cast(BlockT, kind.load(name, _sync=True))  # type: ignore[call-arg]
     except ValueError as error:
         if isinstance(error.__cause__, ObjectNotFound):
             return None
@@ -32,13 +42,21 @@ def save(block: BlockT, name: str) -> BlockT:
     return block
 
 
-def saved_names(kind: type[Block]) -> list[str]:
+def documents_of(kinds: Iterable[type[Block]]) -> list[BlockDocument]:
+    """All the saved blocks of several kinds, in one request."""
+    wanted = {"slug": {"any_": [kind.get_block_type_slug() for kind in kinds]}}
     with get_client(sync_client=True) as client:
-        try:
-            documents = client.read_block_documents_by_type(kind.get_block_type_slug(), include_secrets=False)
-        except ObjectNotFound:
-            return []
-    return sorted(document.name for document in documents if document.name)
+        answer = client.request(
+            "POST", "/block_documents/filter", json={"block_types": wanted, "include_secrets": True}
+        )
+    return BlockDocument.model_validate_list(answer.json())
+
+
+def blocks_in(documents: list[BlockDocument], kind: type[BlockT]) -> Iterator[BlockT]:
+    for document in documents:
+        if document.block_type and document.block_type.slug == kind.get_block_type_slug():
+            with _explained(kind, document.name):
+                yield kind._from_block_document(document)
 
 
 def name_of(block: Block) -> str:

@@ -1,9 +1,8 @@
 """Prefect flows: one per deployment, and the job that runs on a target's machine."""
 
-import gc
 import os
 
-# A worker's process exists for one flow run. Collecting would only go over the imports' objects, again and again.
-if "PREFECT__FLOW_RUN_ID" in os.environ:
-    gc.freeze()
-    gc.set_threshold(100_000)
+from prefect_finetune.collector import collect_rarely
+
+if "PREFECT__FLOW_RUN_ID" in os.environ:  # a worker's process, which exists for one flow run
+    collect_rarely()

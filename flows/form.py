@@ -1,20 +1,22 @@
 """Turning a function of a parameter model into a flow with flat parameters, as `--param` and the UI need."""
 
-import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 from prefect import Flow
 from prefect.client.schemas.objects import State
+from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
-from pydantic import Field
+from prefect.utilities.callables import ParameterSchema, parameter_schema
 
 from prefect_finetune import errors
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.flows.coordinator import Request
 from prefect_finetune.flows.pipeline import carry_out
 from prefect_finetune.flows.presets import with_preset
+from prefect_finetune.flows.signature import signature_of
 from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.names import telling_name
 from prefect_finetune.store.presence import present
 from prefect_finetune.tasks.promote import announce_failure
 from prefect_finetune.tasks.states import completed, in_working_folder
@@ -31,22 +33,21 @@ class FormFlow(Flow[..., Any]):
     plan: Body[Any, dict[str, Any]] | None = None
     """For a flow that is not one request."""
 
+    @property
+    def parameters(self) -> ParameterSchema:
+        """Made when it is asked for: no run needs it, and making them all would add half a second to each."""
+        return parameter_schema(self.fn)
+
+    @parameters.setter
+    def parameters(self, _: ParameterSchema) -> None:
+        pass
+
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         return self.form.parse(with_preset(self.deployment, self.form, parameters)).model_dump()
 
 
-def _signature(form: type[Group]) -> inspect.Signature:
-    return inspect.Signature(
-        [
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=inspect.Parameter.empty if field.is_required() else field.default,
-                annotation=Annotated[field.annotation, *field.metadata, Field(description=field.description)],
-            )
-            for name, field in form.model_fields.items()
-        ]
-    )
+def _run_name() -> str:
+    return telling_name(str(flow_run.name), flow_run.parameters)
 
 
 def ending_in_a_state(
@@ -55,7 +56,8 @@ def ending_in_a_state(
     try:
         with in_working_folder(), present((store := store or FinetuneStore.current()).opened):
             result = body(store)
-            return completed(result, store, "Completed" if result.get("complete", True) else "Incomplete")
+            name = "Completed" if result.get("complete", True) else "Incomplete"
+            return completed(result, store, name, result.get("headline"))
     except errors.Cancelled as error:
         return Cancelled(message=str(error), data=error)
     except errors.FinetuneError as error:
@@ -68,8 +70,8 @@ def _flow(name: str, form: type[G], named_as: Callable[..., Any], body: Body[G, 
 
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(run, attribute, getattr(named_as, attribute))
-    run.__signature__ = _signature(form)  # type: ignore[attr-defined]
-    flow = FormFlow(run, name=name, persist_result=False, result_serializer="json")
+    flow = FormFlow(run, name=name, flow_run_name=_run_name, persist_result=False, result_serializer="json")
+    run.__signature__ = signature_of(form)  # type: ignore[attr-defined]
     flow.on_failure(announce_failure)
     flow.on_crashed(announce_failure)
     flow.form, flow.deployment = form, f"{name}/{named_as.__name__}"

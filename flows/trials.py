@@ -21,6 +21,7 @@ from prefect_finetune.flows.pipeline import carry_out
 from prefect_finetune.launch.cores import share_cores, topology
 from prefect_finetune.launch.engine import ignoring_sigterm
 from prefect_finetune.launch.hardware import visible_gpus
+from prefect_finetune.spec.names import trial_name
 from prefect_finetune.spec.plans import Spend, is_done
 from prefect_finetune.spec.values import show_values
 from prefect_finetune.tasks.dispatch import require_not_cancelled
@@ -65,7 +66,7 @@ def _run(trial: Trial, dollars: float | None, store: FinetuneStore, own: Slot) -
         trial.result = carry_out(replace(request, order=order), store)
         return trial.result
 
-    name = f"{flow_run.name}-{trial.number}" + f"-{len(trial.spends) + 1}" * bool(trial.spends)
+    name = trial_name(str(flow_run.name), trial.values, trial.number, len(trial.spends) + 1)
 
     @flow(name="trial", flow_run_name=name, persist_result=False, result_serializer="json")
     def run(values: dict[str, Any]) -> State[Any]:

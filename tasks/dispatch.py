@@ -187,7 +187,8 @@ class Dispatch:
             flow_run_id=ArtifactFilterFlowRunId(any_=[child.run.id]), type=ArtifactFilterType(any_=["progress"])
         )
         for artifact in self.client.read_artifacts(artifact_filter=progress, sort=ArtifactSort.CREATED_DESC, limit=1):
-            show(cast(float, artifact.data) / 100, artifact.description or "")
+            task = str(artifact.key).removeprefix("progress-")
+            show(cast(float, artifact.data) / 100, f"{task}: {artifact.description}")
 
     def _require_progress(self, child: Child) -> None:
         target, allowed = self.target, self.tether.seconds_allowed

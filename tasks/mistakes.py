@@ -24,7 +24,9 @@ def breakdown_exhibits(split: str, breakdown: Breakdown) -> Iterator[Exhibit]:
         yield Exhibit(key="per-class", description=f"By class, on {split}{more}", kind="markdown", data=shown)
     if breakdown.confusion:
         picture = confusion_picture(breakdown)
-        yield Exhibit(key="confusion-matrix", description=f"Rows of {split}", kind="image", data=picture)
+        yield Exhibit(
+            key="confusion-matrix", description=f"Labels and predictions, on {split}", kind="image", data=picture
+        )
     mistakes = [
         {"label": mistake.label, "prediction": mistake.prediction}
         | ({} if mistake.confidence is None else {"confidence": describe_figure(mistake.confidence)})
@@ -45,5 +47,5 @@ def answer_exhibits(split: str, answers: list[Comparison]) -> Iterator[Exhibit]:
     if shown := answers[:_ANSWERS_SHOWN]:
         starts = table([{"row": str(each.idx)} | cells(each, _CHARACTERS_SHOWN) for each in shown])
         whole = (f"#### Row {each.idx}\n\n{bullets(cells(each, 1000))}" for each in shown)
-        description = f"Answers to rows of {split}, before and after training"
+        description = f"Answers before and after training, on {split}"
         yield Exhibit(key="answers", description=description, kind="markdown", data="\n\n".join([starts, *whole]))

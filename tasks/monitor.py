@@ -37,7 +37,7 @@ def describe(progress: Progress) -> str:
         f"{progress.unit} {progress.done:,} of {progress.total:,}",
         *([] if progress.loss is None else [f"loss {progress.loss:.3f}"]),
         f"{speed:,.1f} {progress.unit}s/s" if speed >= 1 else f"{1 / speed:.1f} s/{progress.unit}",
-        f"{left} left",
+        *([f"{left} left"] if progress.done < progress.total else []),
     ]
     return ", ".join(parts)
 
@@ -83,13 +83,13 @@ class Monitor:
             self._logged_at, self._logged_tenth = now, tenth
             say(f"{self.title}: {text}", bar_shows_it=True)
         if fraction == 1 or now - self._published_at >= _ARTIFACT_SECONDS:
-            self._publish(100 * fraction, f"{self.title}: {text}")
+            self._publish(round(100 * fraction, 1), text)
             self._published_at = time.monotonic()
 
     def _publish(self, percent: float, description: str) -> None:
         try:
             if self._artifact is None:
-                self._artifact = cast(UUID, create_progress_artifact(percent, description=description))
+                self._artifact = cast(UUID, create_progress_artifact(percent, f"progress-{self.title}", description))
             else:
                 update_progress_artifact(self._artifact, percent, description)
         except httpx.HTTPError as error:  # paid work goes on while the API is away

@@ -130,7 +130,9 @@ def _quote(offer: Offer, layout: Layout, work: Work, target: str, timings: list[
 def publish_plan(plan: Plan, with_offers: bool) -> None:
     if plan.checks:
         rows = [found.model_dump() for found in plan.checks]
-        create_markdown_artifact(table(rows), key="checks", description="Checks of the data and the model")
+        concerns = ", ".join(dict.fromkeys(found.check for found in plan.checks if found.status != "ok"))
+        description = f"Look at: {concerns}" if concerns else "The data and the model are in order"
+        create_markdown_artifact(table(rows), key="checks", description=description)
     if with_offers:
         create_markdown_artifact(plan_markdown(plan), key="plan", description="Made before any machine started")
 

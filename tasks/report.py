@@ -10,8 +10,9 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.outputs import Destination
 from prefect_finetune.lineage.account import intervals_of
 from prefect_finetune.lineage.card import CARD, model_card
-from prefect_finetune.lineage.markdown import bullets
+from prefect_finetune.lineage.markdown import bullets, table
 from prefect_finetune.lineage.notes import Origin, add_notes, remembered
+from prefect_finetune.spec.names import short_name
 from prefect_finetune.spec.orders import Order, Results
 from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.records import Breakdown, Comparison, History
@@ -32,7 +33,7 @@ from prefect_finetune.tasks.exhibits import Exhibit, page, publish
 from prefect_finetune.tasks.mistakes import answer_exhibits, breakdown_exhibits
 from prefect_finetune.tasks.monitor import say
 from prefect_finetune.tasks.predict import deliver
-from prefect_finetune.tasks.summary import facts, score_rows
+from prefect_finetune.tasks.summary import facts, headline, main_rows, score_rows
 
 
 def note_lineage(order: Order, results: Results, spend: Spend, store: FinetuneStore) -> None:
@@ -52,6 +53,11 @@ def note_lineage(order: Order, results: Results, spend: Spend, store: FinetuneSt
         opened.backend.write(f"{path}/{CARD}", model_card(opened, opened.load(path)).encode())
 
 
+def _run_names() -> set[str]:
+    """`prefect deployment run` prints the short one."""
+    return {str(flow_run.name), short_name(str(flow_run.name))}
+
+
 @dataclass
 class Report:
     store: FinetuneStore
@@ -60,7 +66,8 @@ class Report:
 
     def name(self, path: str, tag: str | None) -> None:
         """Let the run's name, and its tag, stand for its main output."""
-        name_run(self.store.opened, str(flow_run.name), path)
+        for name in _run_names():
+            name_run(self.store.opened, name, path)
         if not path.startswith("models/"):
             add_notes(self.store.opened, path, Origin(run=flow_run.name, run_id=flow_run.id))
         if tag:
@@ -109,7 +116,7 @@ class Report:
             self.result["per_class"] = {split: breakdown["per_class"] for split, breakdown in splits.items()}
         self._add_drawn(artifact, draw)
         if rows := score_rows(self.result):
-            beside = "the base model's" if chat else "always giving the most common training label, or the mean"
+            beside = "the base model" if chat else "always giving the most common training label, or the mean"
             self.exhibits.insert(
                 0, Exhibit(key="metrics", description=f"Scores, beside {beside}", kind="table", data=rows)
             )
@@ -132,12 +139,14 @@ class Report:
 
     def finish(self) -> dict[str, Any]:
         name, store = str(flow_run.name), self.store.opened
-        self.result["report"] = f"{store.uri}/{report_path(name)}"
-        summary = Exhibit(
-            key="summary", description="What this run made", kind="markdown", data=bullets(facts(self.result))
-        )
-        exhibits = [summary, *self.exhibits]
-        store.backend.write(report_path(name), page(name, exhibits).encode(errors="replace"))
-        for exhibit in reversed(exhibits):  # the UI shows the newest first
+        self.result |= {"report": f"{store.uri}/{report_path(name)}", "headline": headline(self.result)}
+        text = bullets(facts(self.result))
+        summary = Exhibit(key="summary", description=self.result["headline"], kind="markdown", data=text)
+        html = page(name, [summary, *self.exhibits]).encode(errors="replace")
+        for each in _run_names():
+            store.backend.write(report_path(each), html)
+        for exhibit in reversed(self.exhibits):  # the UI shows the newest first
             publish(exhibit)
+        # The UI gives each artifact a page, so the one that is opened first has the scores too.
+        publish(summary.model_copy(update={"data": f"{table(main_rows(self.result))}\n\n{text}".strip()}))
         return self.result

@@ -20,12 +20,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def completed(value: Any, store: FinetuneStore, name: str = "Completed") -> State[Any]:
+def completed(value: Any, store: FinetuneStore, name: str = "Completed", message: str | None = None) -> State[Any]:
     """A final state whose result is in the store. Which store is known only once a run has started."""
     results = ResultStore(result_storage=store, serializer=PLAIN_JSON)
     record = results.create_result_record(value)
     results.persist_result_record(record)
-    return Completed(name=name, data=record)
+    return Completed(name=name, message=message, data=record)
 
 
 def in_working_folder() -> Any:

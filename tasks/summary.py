@@ -8,10 +8,31 @@ from prefect_finetune.spec.plans import Spend, describe_spend
 from prefect_finetune.spec.references import INSTRUCT, Training
 from prefect_finetune.spec.units import describe_mib, describe_seconds
 from prefect_finetune.spec.verdicts import Verdict
+from prefect_finetune.tasks.leaderboard import leaderboard_rows
 
 
 def score_rows(result: dict[str, Any]) -> list[dict[str, str]]:
     return score_table(result, chat=result["dataset"]["task"] == INSTRUCT) if "metrics" in result else []
+
+
+def main_rows(result: dict[str, Any]) -> list[dict[str, str]]:
+    return leaderboard_rows(result) if "trials" in result else score_rows(result)
+
+
+def headline(result: dict[str, Any]) -> str:
+    """What came of a run, in the few words that the UI shows without a click."""
+    if "trials" in result:
+        best = [row for row in leaderboard_rows(result) if row["rank"] == "1"]
+        found = "; ".join(f"{row['metric']} {row['mean']} with {row['recipe']}" for row in best[:3])
+        return f"Best of {len(result['trials']):,} trials: {found or 'none has a score'}"
+    if made := result.get("predictions"):
+        return f"{made['rows']:,} predictions"
+    if not (rows := score_rows(result)):
+        return "Rows: " + ", ".join(f"{count:,} {split}" for split, count in result["dataset"]["rows"].items())
+    split = rows[0]["split"]
+    scores = ", ".join(f"{row['metric']} {row['score']}" for row in rows if row["split"] == split)
+    verdict = result.get("promotion")
+    return f"{scores} on {split}" + (f"; {verdict['tag']}: {verdict['outcome']}" if verdict else "")
 
 
 def describe_verdict(verdict: Verdict) -> str:

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import uuid
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,13 +16,12 @@ from prefect_finetune.targets.container import COMMAND
 from tests.support.contract import TargetContract
 from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
-from tests.support.environment import EMULATE_GPUS, STORE
+from tests.support.environment import EMULATE_GPUS, ROOT, STORE
 from tests.support.processes import command, params, responds, wait_for
 from tests.support.samples import make_data
 from tests.support.site import Site
 
 pytestmark = pytest.mark.xdist_group("up")
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def wait_for_steps(site, run_id, attempt=0):
         jobs = [child for child in site.children(run_id) if "-node-" not in child.name]
         return site.logs(jobs[attempt].id if jobs[attempt:] else run_id)
 
-    wait_for(lambda: "\nfine-tune: step" in logs() or time.sleep(1), "a step")
+    wait_for(lambda: "\nfine-tune: step" in logs(), "a step")
 
 
 class TargetContract:

@@ -10,12 +10,16 @@ from pathlib import Path
 HOME = Path(tempfile.mkdtemp(prefix="finetune-tests-"))
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 
+ROOT = Path(__file__).parents[2]
 NOWHERE = "http://127.0.0.1:9"
 STORE = "PREFECT_INTEGRATIONS_FINETUNE_STORE"
 EMULATE_GPUS = "PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS"
 
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DOCKER_", "MLFLOW_", "WANDB_"))]:
     del os.environ[name]
+
+# Hundreds of processes would each compile this package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 os.environ.update(
     AWS_ACCESS_KEY_ID="testkey",

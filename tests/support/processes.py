@@ -24,15 +24,18 @@ def free_ports(count):
 def wait_for(condition, what, seconds=240):
     """Poll until `condition` gives something, and return that. The limit only ends a test that hangs."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
-    return value
+        # A condition that asks a server takes the processor from what it waits for, so it is asked less often.
+        time.sleep(min(1, max(0.1, 30 * (time.monotonic() - asked))))
 
 
 def responds(url):
     try:
-        return httpx.get(url, timeout=5, trust_env=False).status_code < 500
+        return httpx.get(url, timeout=5, trust_env=False, verify=False).status_code < 500
     except httpx.HTTPError:
         return False
 

@@ -2,23 +2,46 @@
 
 import shutil
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
 
 import boto3
 from botocore.exceptions import BotoCoreError, ClientError
+from filelock import FileLock
 
 from tests.support import missing
+from tests.support.environment import ROOT
 from tests.support.processes import free_ports, responds, running, wait_for
 
 
 @contextmanager
-def prefect_server(folder):
+def _prefect_server(home, **settings):
     (port,) = free_ports(1)
     start = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", port, "--no-ui"]
-    with running(start, folder / "server.log", PREFECT_HOME=folder, PREFECT_API_URL=None):
+    with running(start, home / "server.log", PREFECT_HOME=home, PREFECT_API_URL=None, **settings):
         url = f"http://127.0.0.1:{port}/api"
         wait_for(lambda: responds(f"{url}/health"), "the Prefect server")
         yield url
+
+
+def prepare_home(home):
+    """Give it the database that a server's first start leaves, which halves the time of its next."""
+    model = ROOT / ".pytest_cache" / f"prefect-{version('prefect')}"
+    model.parent.mkdir(exist_ok=True)
+    with FileLock(f"{model}.lock"):
+        if not model.exists():
+            first = Path(tempfile.mkdtemp(dir=model.parent))
+            with _prefect_server(first):
+                pass
+            first.rename(model)
+    shutil.copytree(model, home, dirs_exist_ok=True)
+    return home
+
+
+def prefect_server(folder, **settings):
+    return _prefect_server(prepare_home(folder), **settings)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from prefect.client.schemas.filters import FlowRunFilter, LogFilter
 from prefect_finetune.store import AwsAccess, open_store
 from tests.support.environment import STORE
 from tests.support.processes import cli, command, free_ports, params, running, wait_for
+from tests.support.servers import prepare_home
 
 
 class Site:
@@ -18,7 +19,7 @@ class Site:
         self.folder = folder
         (self.port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}/api"
-        self.settings = {"PREFECT_HOME": folder / "home", "PREFECT_API_URL": self.url} | settings
+        self.settings = {"PREFECT_HOME": prepare_home(folder / "home"), "PREFECT_API_URL": self.url} | settings
         endpoint = settings.get("AWS_ENDPOINT_URL_S3")
         self.store = open_store(str(settings[STORE]), AwsAccess(client={"endpoint_url": endpoint}))
 

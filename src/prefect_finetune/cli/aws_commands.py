@@ -37,7 +37,12 @@ def aws() -> None:
 @click.option("--dry-run", is_flag=True, help="Print the CloudFormation template and change nothing.")
 @json_option
 def up(dry_run: bool, as_json: bool, **values: Any) -> None:
-    """Create or change the stack, push the image, and make it the target of GPU runs. Safe to repeat."""
+    """Create or change the stack, push the image, and make it the target of GPU runs. Safe to repeat.
+
+    \b
+    prefect-finetune aws up --region us-east-1 --limit g5.12xlarge=2
+    prefect-finetune aws up --dry-run
+    """
     with reporting(as_json) as output:
         from prefect_finetune.cli import aws_up
 
@@ -49,7 +54,11 @@ def up(dry_run: bool, as_json: bool, **values: Any) -> None:
 @region_option
 @json_option
 def status(name: str, region: str | None, as_json: bool) -> None:
-    """Show the machines that are being paid for, and their jobs."""
+    """Show the machines that are being paid for, and their jobs.
+
+    \b
+    prefect-finetune aws status
+    """
     with reporting(as_json) as output:
         from prefect_finetune.cli.aws import status
 
@@ -62,7 +71,11 @@ def status(name: str, region: str | None, as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Checkpoint and stop running jobs instead of refusing.")
 @json_option
 def down(name: str, region: str | None, force: bool, as_json: bool) -> None:
-    """Delete the stack, its machines and its target. The bucket is kept."""
+    """Delete the stack, its machines and its target. The bucket is kept.
+
+    \b
+    prefect-finetune aws down
+    """
     with reporting(as_json) as output:
         from prefect_finetune.cli.aws import down
 

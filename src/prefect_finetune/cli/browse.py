@@ -9,6 +9,7 @@ from prefect_finetune.cli.tags import move_row
 from prefect_finetune.lineage.listing import list_page
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.figures import describe_figure, describe_interval, score_table
+from prefect_finetune.spec.names import short_name
 from prefect_finetune.spec.plans import Spend, describe_spend
 from prefect_finetune.spec.units import describe_bytes, describe_seconds
 from prefect_finetune.spec.values import show_value, show_values
@@ -28,7 +29,7 @@ def _line(entry: dict[str, Any]) -> dict[str, str]:
         "size": describe_bytes(entry["bytes"]) if "bytes" in entry else "",
         "what": about if len(about) <= _ABOUT_CHARACTERS else f"...{about[3 - _ABOUT_CHARACTERS :]}",
         "score": f"{score['metric']} {describe_figure(score['value'])}" if score else "",
-        "run": entry.get("run") or "",
+        "run": short_name(entry.get("run") or ""),
         "tags": ", ".join(entry["tags"]),
     }
 

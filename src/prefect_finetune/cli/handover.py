@@ -12,13 +12,20 @@ from prefect_finetune.errors import InputError, naming_full_disks
 from prefect_finetune.launch import run_engine
 from prefect_finetune.lineage.card import CARD, model_card
 from prefect_finetune.lineage.listing import outline
-from prefect_finetune.spec.jobs import MergeJob
+from prefect_finetune.spec.jobs import Event, MergeJob, Note
 from prefect_finetune.spec.references import ADAPTER_CONFIG
 from prefect_finetune.store import Artifact, S3Backend, Store
 from prefect_finetune.store.index import report_path, resolve
 
 
-def _write(store: Store, artifact: Artifact, partial: Path, folder: Path, merge: bool, trust: bool) -> str:
+def _relay(event: Event, output: Output) -> None:
+    if isinstance(event, Note) and (output.verbose or event.level == "warning"):
+        output.aside(event.message)
+
+
+def _write(
+    store: Store, artifact: Artifact, partial: Path, folder: Path, merge: bool, trust: bool, output: Output
+) -> str:
     """Write into `partial` what will be in `folder`, and say what it is."""
     model = stored_model(artifact, trust) if artifact.manifest.kind == "model" else None
     if merge and not model:
@@ -28,7 +35,7 @@ def _write(store: Store, artifact: Artifact, partial: Path, folder: Path, merge:
     if merge and model and model.adapter:
         job = MergeJob(store=store.uri, model=model, chat=writes_text(model, store, None), folder=str(partial))
         access = store.backend.access.to_environment() if isinstance(store.backend, S3Backend) else {}
-        run_engine(job, lambda _: None, access)
+        run_engine(job, lambda event: _relay(event, output), access)
         return "merged model"
     store.fetch(artifact, partial)
     if not (model and model.adapter and model.base):
@@ -50,7 +57,7 @@ def pull_artifact(reference: str, folder: Path, output: Output, merge: bool = Fa
             folder.mkdir(parents=True, exist_ok=True)
             # Files take their names only once all have passed their checksums.
             with tempfile.TemporaryDirectory(dir=folder, prefix=".pulling-") as partial:
-                form = _write(store, artifact, Path(partial), folder, merge, trust)
+                form = _write(store, artifact, Path(partial), folder, merge, trust, output)
                 for entry in list(Path(partial).iterdir()):
                     entry.rename(folder / entry.name)
     except OSError as error:
@@ -77,7 +84,7 @@ def push_model(reference: str, repo: str, output: Output, public: bool, merge: b
         raise InputError(f"{artifact.id} is an adapter whose base is not on the Hub. Add --merge.")
 
     def write(folder: Path) -> None:
-        _write(store, artifact, folder, folder, merge, trust)
+        _write(store, artifact, folder, folder, merge, trust, output)
 
     pushed = push_folder(repo, write, f"Model {artifact.id}", public, _hub_token())
     output.line(f"Pushed {artifact.id} to {pushed['url']} ({'private' if pushed['private'] else 'public'})")

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TextIO
 
+from prefect_finetune.cli.noise import hush
+from prefect_finetune.collector import collect_rarely
 from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, causes, naming_full_disks, printable
 
 
@@ -17,6 +19,7 @@ from prefect_finetune.errors import FinetuneError, Interrupted, TargetError, cau
 class Output:
     stream: TextIO
     as_json: bool
+    verbose: bool = False
     partial: dict[str, Any] = field(default_factory=dict)
     """What a command found before it failed, which the JSON object keeps beside the error."""
 
@@ -31,10 +34,12 @@ class Output:
         print(printable(text), file=sys.stderr if self.as_json else self.stream, flush=True)
 
     def table(self, rows: Sequence[dict[str, str]]) -> None:
-        lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        from rich.cells import cell_len, set_cell_size  # some letters are two columns wide
+
+        lines = [list(map(printable, cells)) for cells in [*rows[:1], *(row.values() for row in rows)]]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
         for cells in lines:
-            self.line("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+            self.line("  ".join(set_cell_size(cell, width) for cell, width in zip(cells, widths, strict=True)).rstrip())
 
     def result(self, value: dict[str, Any]) -> None:
         if self.as_json:
@@ -51,19 +56,26 @@ def _expected(error: BaseException) -> FinetuneError | None:
     if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "TerminationSignal":
         return Interrupted("Stopped. The same command continues from where it got to.")
     for cause in causes(error):
+        if type(cause).__name__ == "PrefectHTTPStatusError" and cause.response.status_code in (401, 403):  # type: ignore[attr-defined]
+            return TargetError(
+                "The Prefect API wants other credentials. Set PREFECT_API_AUTH_STRING to your server's "
+                "USER:PASSWORD, or run `prefect cloud login`."
+            )
         if type(cause).__module__.startswith("httpx") or type(cause).__name__ == "PrefectHTTPStatusError":
             return TargetError(f"The Prefect API failed: {cause}. Check PREFECT_API_URL and its server.")
     return None
 
 
 @contextmanager
-def reporting(as_json: bool) -> Iterator[Output]:
+def reporting(as_json: bool, verbose: bool = False) -> Iterator[Output]:
+    hush(verbose)
+    collect_rarely()
     # Libraries and child processes write to descriptor 1 directly, so it is the descriptor that moves.
     with os.fdopen(os.dup(1), "w", errors="backslashreplace") as stream:
         os.dup2(2, 1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        output = Output(stream, as_json)
+        output = Output(stream, as_json, verbose)
         try:
             with naming_full_disks("the Prefect home or the temporary folder"):
                 yield output

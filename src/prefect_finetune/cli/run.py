@@ -1,9 +1,7 @@
 """`run` and `plan`: a deployment's flow, in this process."""
 
 import logging
-import os
 import sys
-import warnings
 from typing import Any
 
 import click
@@ -18,11 +16,11 @@ from prefect_finetune.flows.plan import plan as plan_flow
 from prefect_finetune.flows.presets import SUFFIXES, bundled_presets, read_preset
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.tasks.confirm import asker
-from prefect_finetune.tasks.leaderboard import leaderboard_rows, planned_rows
+from prefect_finetune.tasks.leaderboard import planned_rows
 from prefect_finetune.tasks.monitor import console
 from prefect_finetune.tasks.plan import require_feasible
 from prefect_finetune.tasks.plan_summary import offer_rows, plan_facts, plan_notes
-from prefect_finetune.tasks.summary import facts, score_rows
+from prefect_finetune.tasks.summary import facts, main_rows
 
 
 class _Terminal(logging.Handler):
@@ -45,15 +43,6 @@ def _set_up_logging(verbose: bool) -> None:
     logging.getLogger().handlers = [_Terminal(verbose)]
     if verbose:
         logging.getLogger("prefect.task_runs").setLevel(logging.DEBUG)
-        return
-    warnings.simplefilter("ignore")
-    os.environ.setdefault("DATASETS_VERBOSITY", "critical")
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    if not console.is_terminal:
-        disable_progress_bars()
 
 
 def _print_plan(plan: Plan, output: Output) -> None:
@@ -83,8 +72,8 @@ def _prepare(name: str, values: dict[str, Any], verbose: bool) -> tuple[FormFlow
     return deployment.flow, parameters
 
 
-def run_flow(name: str, values: dict[str, Any], output: Output, verbose: bool) -> None:
-    flow, parameters = _prepare(name, values, verbose)
+def run_flow(name: str, values: dict[str, Any], output: Output) -> None:
+    flow, parameters = _prepare(name, values, output.verbose)
     if sys.stdin and sys.stdin.isatty():
         asker.set(_ask_here)
     elif parameters.get("confirm") and not get_current_settings().api.url:
@@ -92,7 +81,7 @@ def run_flow(name: str, values: dict[str, Any], output: Output, verbose: bool) -
     with prefect_api():
         result = flow(**parameters)
     output.line()
-    if rows := leaderboard_rows(result) if "trials" in result else score_rows(result):
+    if rows := main_rows(result):
         output.table(rows)
         output.line()
     output.facts(facts(result))
@@ -100,7 +89,7 @@ def run_flow(name: str, values: dict[str, Any], output: Output, verbose: bool) -
 
 
 def show_plan(name: str, values: dict[str, Any], output: Output) -> None:
-    flow, parameters = _prepare(name, values, verbose=False)
+    flow, parameters = _prepare(name, values, output.verbose)
     with prefect_api():
         output.partial = plan_flow(flow, parameters)
     if "trials" in output.partial:

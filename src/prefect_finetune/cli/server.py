@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 from filelock import FileLock
 from prefect.client.orchestration import get_client
+from prefect.context import SyncClientContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -26,8 +27,9 @@ def loopback_api(port: int) -> str:
 
 
 def answers(api_url: str) -> bool:
+    """For an API on loopback, so there are no certificates to load."""
     try:
-        return httpx.get(f"{api_url}/health", timeout=5, trust_env=False).json() is True
+        return httpx.get(f"{api_url}/health", timeout=5, trust_env=False, verify=False).json() is True
     except (httpx.HTTPError, ValueError):
         return False
 
@@ -63,7 +65,7 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
             port = _claim_port(port)
             stack.enter_context(temporary_settings({PREFECT_API_URL: loopback_api(port)}))
             arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port)]
-            environment = prefect_environment()
+            environment = {"PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false"} | prefect_environment()
             if temporary:
                 # As Prefect's own temporary server: no UI, no scheduler, no analytics.
                 arguments += ["--no-ui", "--analytics-off"]
@@ -85,9 +87,10 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
 @contextmanager
 def prefect_api() -> Iterator[None]:
     """The configured API or, without one, a temporary server whose runs the UI of `up` shows too."""
-    if get_current_settings().api.url:
-        require_configured_api()
+    with ExitStack() as stack:
+        if get_current_settings().api.url:
+            require_configured_api()
+        else:
+            stack.enter_context(own_server(0, temporary=True))
+        stack.enter_context(SyncClientContext.get_or_create())  # one client, since making each takes a while
         yield
-    else:
-        with own_server(0, temporary=True):
-            yield

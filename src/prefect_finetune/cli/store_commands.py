@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from prefect_finetune.cli.options import json_option
+from prefect_finetune.cli.options import json_option, verbose_option
 from prefect_finetune.cli.output import reporting
 
 commands = click.Group()
@@ -93,7 +93,8 @@ def tag(words: tuple[str, ...], undo: bool, delete: bool, as_json: bool) -> None
 @_merge_option
 @_trust_option
 @json_option
-def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: bool) -> None:
+@verbose_option
+def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: bool, verbose: bool) -> None:
     """Copy a model, a dataset or predictions out of the store, checking every file.
 
     Plain transformers loads a pulled model, and peft a pulled adapter.
@@ -101,7 +102,7 @@ def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: 
     \b
     prefect-finetune pull production -o model
     """
-    with reporting(as_json) as output:
+    with reporting(as_json, verbose) as output:
         from prefect_finetune.cli.handover import pull_artifact
 
         pull_artifact(ref, folder, output, merge, trust_remote_code)
@@ -114,13 +115,14 @@ def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: 
 @_merge_option
 @_trust_option
 @json_option
-def push(ref: str, repo: str, public: bool, merge: bool, trust_remote_code: bool, as_json: bool) -> None:
+@verbose_option
+def push(ref: str, repo: str, public: bool, merge: bool, trust_remote_code: bool, as_json: bool, verbose: bool) -> None:
     """Send a model and its card to a private repository on the Hugging Face Hub.
 
     \b
     prefect-finetune push production my-team/ticket-router
     """
-    with reporting(as_json) as output:
+    with reporting(as_json, verbose) as output:
         from prefect_finetune.cli.handover import push_model
 
         push_model(ref, repo, output, public, merge, trust_remote_code)

@@ -8,10 +8,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import httpx
+from prefect.client.schemas.objects import BlockDocument
+from prefect.context import SyncClientContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from prefect_finetune.blocks.choice import saved_targets
-from prefect_finetune.blocks.targets import LOCAL_POOL, RemoteTarget
+from prefect_finetune.blocks.choice import saved_targets, target_documents, targets_in
+from prefect_finetune.blocks.targets import LOCAL_POOL, RemoteTarget, Target
 from prefect_finetune.cli.output import Output
 from prefect_finetune.cli.server import answers, loopback_api, own_server, require_configured_api
 from prefect_finetune.deployments.catalog import deployments
@@ -30,6 +32,7 @@ from prefect_finetune.targets.container import is_loopback
 _DEFAULT_PORT = 4200
 _WATCH_SECONDS = 5
 _STOP_SECONDS = 30
+_TASK_LOG_LEVEL = "PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL"
 
 
 class Workers:
@@ -41,6 +44,8 @@ class Workers:
         self.running: dict[str, subprocess.Popen[bytes]] = {}
         self._installed: set[tuple[str, str]] = set()
         self._complaints: set[str] = set()
+        self._documents: list[BlockDocument] = []
+        self._targets: list[Target] = []
 
     def _keep_running(self, pool: str, extra: dict[str, str]) -> None:
         if worker := self.running.get(pool):
@@ -48,6 +53,7 @@ class Workers:
                 return
             self.output.line(f"The worker of {pool} ended with status {worker.returncode}; starting it again.")
         settings = current_settings()
+        extra = extra | ({_TASK_LOG_LEVEL: "DEBUG"} if self.output.verbose else {})
         environment = {"PREFECT_WORKER_QUERY_SECONDS": "1"} | prefect_environment() | extra
         # Flow runs start in a temporary folder, so they would miss relative paths and a prefect.toml here.
         environment[f"{PREFIX}BASE_FOLDER"] = str(settings.base_folder.resolve())
@@ -76,7 +82,9 @@ class Workers:
     def tend(self) -> None:
         self._keep_running(LOCAL_POOL, {})
         with self._complaining():
-            for target in saved_targets():
+            if (documents := target_documents()) != self._documents:  # each loading of a block is an event in the UI
+                self._targets, self._documents = targets_in(documents), documents
+            for target in self._targets:
                 if isinstance(target, RemoteTarget) and (not self.only or target.name in self.only):
                     with self._complaining():
                         self._tend_target(target)
@@ -106,6 +114,7 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
     logging.getLogger("prefect").setLevel(logging.WARNING)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         server = _connect(port, stack)
+        stack.enter_context(SyncClientContext.get_or_create())
         install_blocks()
         store = install_store()
         names = [target.name for target in saved_targets(with_local=True)]

@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 
+from prefect_finetune.collector import collect_rarely
+
 
 def _follow(parent: int) -> None:
     while os.getppid() == parent:
@@ -20,5 +22,6 @@ if __name__ == "__main__":
     # A shell starts background jobs with SIGINT ignored, and a Prefect worker turns SIGTERM into SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    collect_rarely()
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

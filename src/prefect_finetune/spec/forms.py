@@ -32,7 +32,7 @@ from prefect_finetune.spec.reading import DataSource, GlueSource, InstructSource
 
 
 class FinetuneParameters(
-    Preset, Tracking, Promotion, Outcome, Checkpointing, Budget, Sharding, Sampling, Recipe, Compute, ModelChoice
+    Preset, Tracking, Promotion, Outcome, Checkpointing, Budget, Sharding, Compute, Sampling, Recipe, ModelChoice
 ):
     pass
 

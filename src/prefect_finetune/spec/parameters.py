@@ -44,7 +44,7 @@ class Recipe(Group):
     """What decides the trained weights, besides the data and the base model. All of it is in the key."""
 
     epochs: Epochs = 3
-    max_steps: int | None = Field(None, ge=1, description="Train for this many steps instead of `epochs`.")
+    max_steps: int | None = Field(None, ge=1, description="Train for this many steps instead of epochs.")
     lr: LearningRate = 2e-5
     warmup_steps: int | None = Field(
         None, ge=0, description="Steps of linear warm-up before the linear decay. Unset: a tenth of all steps."
@@ -58,7 +58,7 @@ class Recipe(Group):
     weight_decay: float = Field(0.01, ge=0, description="AdamW's decay; biases and norms get none.")
     max_grad_norm: float = Field(1.0, ge=0, description="Gradients are clipped to this norm. 0: no clipping.")
     precision: Precision = Field(
-        "auto", description="auto: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
+        "auto", description="Of the arithmetic. auto: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
     )
     lora_rank: LoraRank = 0
     lora_alpha: float | None = Field(
@@ -68,7 +68,9 @@ class Recipe(Group):
     lora_targets: Names | None = Field(
         None, min_length=1, description="The layers to adapt, such as q_proj,v_proj. Unset: every linear layer."
     )
-    quantize: Literal["none", "nf4"] = Field("none", description="nf4 keeps the frozen weights in 4 bits (QLoRA).")
+    quantize: Literal["none", "nf4"] = Field(
+        "none", description="For LoRA: nf4 keeps the frozen weights in 4 bits (QLoRA)."
+    )
 
     @model_validator(mode="after")
     def _adapter_settings_need_an_adapter(self) -> Self:
@@ -109,7 +111,7 @@ class Answering(Group):
 class Inference(Group):
     max_length: MaxLength = None
     precision: Precision = Field(
-        "auto", description="auto: fp32, or 16 bits for over two billion parameters where the hardware has them."
+        "auto", description="Of the arithmetic. auto: fp32, or 16 bits for a model of over two billion parameters."
     )
 
 
@@ -231,10 +233,14 @@ class Promotion(Group):
     promote: Tag | None = Field(
         None, description="Move this tag to the model, if a paired test says that it beats the tag's holder."
     )
-    promote_metric: Text | None = Field(None, description="The metric that decides. Unset: the task's first.")
-    promote_margin: float = Field(0, ge=0, description="The gain must be more than this, in the metric's units.")
+    promote_metric: Text | None = Field(
+        None, description="The metric that decides a promotion. Unset: the task's first."
+    )
+    promote_margin: float = Field(
+        0, ge=0, description="To be promoted, a model must gain more than this, in the metric's units."
+    )
     promote_confidence: float = Field(
-        0.95, ge=0.5, le=0.999, description="At 0.95, a model that is no better wins at most 2.5% of the time."
+        0.95, ge=0.5, le=0.999, description="At 0.95, a model that is no better is promoted at most 2.5% of the time."
     )
 
     @model_validator(mode="after")

@@ -59,10 +59,10 @@ class Splitting(Subset):
 
 class Columns(Group):
     text_columns: Names | None = Field(
-        None, min_length=1, description="One column or a pair, by name or by position from 1."
+        None, min_length=1, description="The text: one column or a pair, by name or by position from 1. Unset: as fits."
     )
     label_column: Text | None = Field(
-        None, description="By name or by position from 1. Several 0/1 columns, with commas, make a multi-label task."
+        None, description="The labels, by name or by position from 1; or several 0/1 columns. Unset: as fits."
     )
     kind: Literal["classification", "multilabel", "regression", "instruct"] | None = Field(
         None, description="The kind of task. Unset: from the columns and the labels."
@@ -72,12 +72,16 @@ class Columns(Group):
 
 
 class Dialect(Group):
-    encoding: Annotated[Text, AfterValidator(_encoding)] | None = Field(None, description="Such as cp1250.")
-    separator: Separator | None = Field(None, description="comma, semicolon, tab, pipe, or another character.")
-    quote: Annotated[str, BeforeValidator(_quote)] | None = Field(
-        None, description="double, single, another character, or none if quotes are just text."
+    encoding: Annotated[Text, AfterValidator(_encoding)] | None = Field(
+        None, description="The file's encoding, such as cp1250. Unset: UTF-8, UTF-16 or Windows-1252, as fits."
     )
-    header: bool | None = Field(None, description="Whether the table's first row names its columns.")
+    separator: Separator | None = Field(
+        None, description="Between cells: comma, semicolon, tab, pipe, or another character. Unset: as fits."
+    )
+    quote: Annotated[str, BeforeValidator(_quote)] | None = Field(
+        None, description="Around cells: double, single, another character, or none if quotes are text. Unset: as fits."
+    )
+    header: bool | None = Field(None, description="Whether the table's first row names its columns. Unset: as fits.")
     skip_rows: int | None = Field(None, ge=0, description="Rows to ignore above the table.")
     sheet: Text | None = Field(None, description="The sheet of a workbook that has several.")
 

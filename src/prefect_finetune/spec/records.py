@@ -1,5 +1,7 @@
 """What is kept beside a dataset, a model or its scores, for checks and reports to show."""
 
+from pydantic import Field
+
 from prefect_finetune.spec.references import Record, Scores
 
 
@@ -11,7 +13,7 @@ class Audit(Record):
     varies: bool = True
     duplicates: int = 0
     conflicts: int = 0
-    overlap: dict[str, int] = {}
+    overlap: dict[str, int] = Field(default_factory=dict)
 
 
 class ClassFigures(Record):
@@ -30,11 +32,11 @@ class Mistake(Record):
 
 
 class Breakdown(Record):
-    per_class: dict[str, ClassFigures] = {}
-    mistakes: list[Mistake] = []
-    confusion: list[list[int]] = []
+    per_class: dict[str, ClassFigures] = Field(default_factory=dict)
+    mistakes: list[Mistake] = Field(default_factory=list)
+    confusion: list[list[int]] = Field(default_factory=list)
     """[true class][predicted class]."""
-    confused: list[int] = []
+    confused: list[int] = Field(default_factory=list)
     """The classes that `confusion` shows. One more row and column, if there, stand for all others."""
 
 
@@ -63,5 +65,5 @@ class EpochRecord(Record):
 
 
 class History(Record):
-    steps: list[StepRecord] = []
-    epochs: list[EpochRecord] = []
+    steps: list[StepRecord] = Field(default_factory=list)
+    epochs: list[EpochRecord] = Field(default_factory=list)

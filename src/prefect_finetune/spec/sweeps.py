@@ -87,7 +87,7 @@ class SweepParameters(Preset, Outcome, Sweep):
 _OWN = {*SweepParameters.model_fields, *Promotion.model_fields, "confirm"}
 SHARED: dict[str, Any] = {
     name: (field.rebuild_annotation() | None, Field(None, description=field.description))
-    for form in FORMS.values()
+    for form in (*FORMS.values(), FORMS["text"])  # the last one's descriptions stay
     for name, field in form.model_fields.items()
     if name not in _OWN
 }

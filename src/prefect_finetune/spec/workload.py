@@ -1,5 +1,7 @@
 """The size of a job, as the engine measures it and as plans need it."""
 
+from pydantic import Field
+
 from prefect_finetune.spec.references import DatasetInfo, Record
 
 
@@ -34,7 +36,7 @@ class Workload(Record):
     max_length: int
     cut: dict[str, int]
     """Rows per split that are longer than that."""
-    left_out: dict[str, int] = {}
+    left_out: dict[str, int] = Field(default_factory=dict)
     """Rows per split with no room for any answer."""
     longest_row: int = 0
     row_deviation: float = 0

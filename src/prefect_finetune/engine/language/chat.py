@@ -1,6 +1,5 @@
 """Conversations as text, and the places of their answers in it. No marker is ever searched for."""
 
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -32,6 +31,11 @@ def _with_content(messages: Messages, index: int, content: str) -> Messages:
     return [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
 
 
+def _shared_start(one: str, other: str) -> str:
+    pairs = enumerate(zip(one, other, strict=False))
+    return one[: next((index for index, (a, b) in pairs if a != b), len(other))]
+
+
 class Chat:
     def __init__(self, tokenizer: Any, model_name: str) -> None:
         self._tokenizer = tokenizer
@@ -57,8 +61,8 @@ class Chat:
     def _around(self, messages: Messages, index: int) -> tuple[str, str]:
         """The text before and after one message's content, from where two renderings differ."""
         one, other = (self._render(_with_content(messages, index, content)) for content in "xy")
-        before = commonprefix([one, other])
-        return before, commonprefix([text[len(before) :][::-1] for text in (one, other)])[::-1]
+        before = _shared_start(one, other)
+        return before, _shared_start(one[len(before) :][::-1], other[len(before) :][::-1])[::-1]
 
     def _require_roles(self, messages: Messages) -> None:
         """Many templates pass over a role that they do not know, without a word."""
