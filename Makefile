@@ -2,25 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-sharded test-servers test-clusters bench lint constraints
+MARKED := sharded or ecs or docker or slurm or ssh or browser or install
+MARKS ?= $(MARKED)
+
+.PHONY: demo test test-marked record bench lint constraints
 
 demo: .venv/.installed
 	$(BIN)/prefect-finetune run demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not ecs and not docker and not slurm and not ssh and not sharded"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not ($(MARKED))"
 
-# Every strategy on several processes, with kills and resumes.
-test-sharded: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m sharded
+# The suites that need servers or minutes. For some only: make test-marked MARKS="slurm or ssh"
+test-marked: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m "$(MARKS)"
 
-# The suites that go through a worker and a container's stand-in.
-test-servers: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m "ecs or docker"
-
-# Real Slurm and SSH servers. Slurm needs root, for its network namespace.
-test-clusters: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m "slurm or ssh"
+# Write docs/reference.md again, and add new public names to tests/public.txt.
+record: .venv/.installed-dev
+	FINETUNE_TEST_RECORD=1 $(BIN)/pytest -n 2 --dist loadgroup \
+		tests/test_compatibility.py tests/test_docs.py tests/test_aws_commands.py tests/test_lineage.py
 
 # FINETUNE_TEST_DATA gives the real models and rows; without it they are made up. The last needs SeaweedFS.
 bench: .venv/.installed-dev .venv/aws/bin/aws

@@ -3,7 +3,7 @@
 from prefect_finetune.lineage.markdown import bullets, literal, table
 from prefect_finetune.sizing.layout import describe_parts
 from prefect_finetune.spec.plans import Attempt, Plan, Quote
-from prefect_finetune.spec.units import describe_dollars, describe_mib, describe_seconds
+from prefect_finetune.spec.units import counted, describe_dollars, describe_mib, describe_seconds
 
 
 def describe_quote(quote: Quote) -> str:
@@ -29,7 +29,7 @@ def attempt_rows(attempts: list[Attempt]) -> list[dict[str, str]]:
 
 
 def plan_facts(plan: Plan) -> dict[str, str]:
-    lines = {"Target": f"{plan.target}, " + (f"{plan.gpus} GPU{'s' * (plan.gpus > 1)}" if plan.gpus else "no GPU")}
+    lines = {"Target": f"{plan.target}, " + (counted(plan.gpus, "GPU") if plan.gpus else "no GPU")}
     lines["Target"] += f" on each of {plan.nodes} nodes" * (plan.nodes > 1)
     lines["Cached"] = ", ".join(f"{name} {'yes' if hit else 'no'}" for name, hit in plan.cached.items())
     if not plan.has_work:
@@ -37,7 +37,7 @@ def plan_facts(plan: Plan) -> dict[str, str]:
     if plan.steps is None:
         return lines
     resumed = f", from the checkpoint of step {plan.resumes_from_step:,}" if plan.resumes_from_step else ""
-    lines["Work"] = f"{plan.steps:,} steps{resumed}, then scoring" if plan.steps else "scoring"
+    lines["Work"] = f"{counted(plan.steps, 'step')}{resumed}, then scoring" if plan.steps else "scoring"
     if "predictions" in plan.cached:
         lines["Work"] = "predicting" + (
             f", after {plan.resumes_from_row:,} finished rows" if plan.resumes_from_row else ""

@@ -58,4 +58,6 @@ def verdict_exhibit(verdict: Verdict) -> Exhibit:
         for row in verdict.changed_rows
     ]
     text = f"{bullets({title: fact for title, fact in facts.items() if fact})}\n\n{table(rows)}"
-    return Exhibit(key="promotion", description=f"The gate of {verdict.tag}", kind="markdown", data=text)
+    return Exhibit(
+        key="promotion", description=f"The gate of {verdict.tag}: {verdict.outcome}", kind="markdown", data=text
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from prefect_finetune.spec.figures import score_table
 from prefect_finetune.spec.plans import Spend, describe_spend
 from prefect_finetune.spec.references import INSTRUCT, Training
-from prefect_finetune.spec.units import describe_mib, describe_seconds
+from prefect_finetune.spec.units import counted, describe_mib, describe_seconds
 from prefect_finetune.spec.verdicts import Verdict
 from prefect_finetune.tasks.leaderboard import leaderboard_rows
 
@@ -67,7 +67,7 @@ def facts(result: dict[str, Any]) -> dict[str, str]:
         resumed = f", resumed from step {training.resumed_from_step:,}" if training.resumed_from_step else ""
         duration = describe_seconds(training.seconds)
         lines["Training"] = (
-            f"{training.steps:,} steps in {duration} on {training.hardware}{resumed}{cached(result['model'])}"
+            f"{counted(training.steps, 'step')} in {duration} on {training.hardware}{resumed}{cached(result['model'])}"
         )
         if training.peak_memory_mib:
             estimate = describe_mib(training.estimated_memory_mib)

@@ -14,6 +14,7 @@ from tests.support.aws import aws
 from tests.support.docker import Engine
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.processes import cli, params
+from tests.support.public import assert_public_json
 from tests.support.site import Site
 
 pytestmark = pytest.mark.xdist_group("aws commands")
@@ -79,7 +80,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         return cloudformation.get_template(StackName="finetune-aws")["TemplateBody"]
 
     with site.up(), SyncPrefectClient(site.url, auth_string=PASSWORD) as site.api:
-        made = site.cli("aws", "up", "--limit", "g5.12xlarge=2", "--json").json
+        made = assert_public_json("aws up", site.cli("aws", "up", "--limit", "g5.12xlarge=2", "--json").json)
 
         assert (made["store"], made["limits"]) == (f"s3://{BUCKET}", {"g5.12xlarge": 2})
         assert engine.pushed == [made["image"]]
@@ -114,7 +115,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         assert (again["limits"], len(engine.built)) == ({"g5.12xlarge": 2, "g5.xlarge": 1}, 1)
         assert template()["Parameters"]["ServiceImage"]["Default"] == made["image"]
 
-        status = site.cli("aws", "status", "--json").json
+        status = assert_public_json("aws status", site.cli("aws", "status", "--json").json)
         assert ({machine["id"] for machine in status["machines"]}, status["dollars_per_hour"]) == (set(machines), 12)
 
         account.fates = ["provisioning"]
@@ -122,7 +123,8 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         refused = site.cli("aws", "down")
         assert (refused.status, "Jobs are running" in refused.err) == (2, True)
 
-        assert site.cli("aws", "down", "--force", "--json").json["kept"] == f"s3://{BUCKET}"
+        gone = assert_public_json("aws down", site.cli("aws", "down", "--force", "--json").json)
+        assert gone["kept"] == f"s3://{BUCKET}"
         assert not any(task.alive for task in account.tasks)
         status = site.cli("aws", "status", "--json").json
         assert (status["status"], status["machines"]) == ("absent", [])

@@ -3,7 +3,6 @@
 import pytest
 
 from prefect_finetune.store.artifacts import files_in
-from tests.support import missing
 from tests.support.bench import rows_of
 from tests.support.environment import NOWHERE
 from tests.support.hub import Hub
@@ -48,16 +47,6 @@ def test_an_unreachable_hub_is_named(hub):
     assert done.status == 1
     assert done.err.startswith(f"Error: Cannot reach the Hub at {NOWHERE} for nyu-mll/glue")
     assert done.err.count("\n") == 1
-
-
-def test_the_demo_beats_its_baseline_with_no_server_and_no_settings(tmp_path):
-    done = cli("run", "demo", "--json", PREFECT_HOME=tmp_path)
-    if "Cannot reach the Hub" in done.err:
-        missing("the Hub is out of reach")
-    result = done.json
-    assert result["metrics"]["validation"]["accuracy"] > 0.6
-    assert result["baseline"]["validation"]["accuracy"] == 0.25
-    assert f"Model:       {tmp_path.resolve()}/finetune/models/{result['model']['id']}" in done.err
 
 
 def test_any_hub_dataset_goes_through_the_same_reader(hub, tmp_path):

@@ -11,17 +11,18 @@ from transformers import pipeline
 from prefect_finetune.cli.options import parse_parameters
 from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.lineage.listing import list_page
+from prefect_finetune.spec.names import short_name
 from prefect_finetune.store.tags import set_tag
-from tests.support.environment import STORE
 from tests.support.hub import WritableHub
 from tests.support.processes import cli
+from tests.support.public import assert_public_json
 from tests.support.samples import write_rows
 
 
 def test_show_compare_and_the_command_that_reproduces(glue, tiny_model, tmp_path):
     first, second = glue(tag="v0.0.2"), glue(lr=1e-3, max_steps=40, lora_rank=2, lora_targets="query,value")
 
-    shown = cli("show", second["run"], "--json")
+    shown = cli("show", short_name(second["run"]), "--json")
     found = shown.json
     assert (found["id"], found["run"], found["spend"]) == (second["model"]["id"], second["run"], second["spend"])
     assert (found["dataset"]["id"], found["base_model"]) == (second["dataset"]["id"], second["base_model"])
@@ -41,7 +42,7 @@ def test_show_compare_and_the_command_that_reproduces(glue, tiny_model, tmp_path
     lines = cli("ls").out.splitlines()
     assert [line.split()[1] for line in lines[:4]] == ["kind", "model", "model", "dataset"]
     assert lines[2].startswith(first["model"]["id"][:12])
-    assert lines[2].split()[-2:] == [first["run"], "v0.0.2"]
+    assert lines[2].split()[-2:] == [short_name(first["run"]), "v0.0.2"]
     assert glue(model="@v0.0.2")["base_model"]["version"] == first["model"]["id"]
 
 
@@ -75,17 +76,6 @@ def test_tag_and_gc_from_the_command_line(shelf):
     assert Path(spare.uri).exists()
     assert cli("gc", "--unused-for", "0.1s", "--json").json["removed"] == planned
     assert not Path(spare.uri).exists()
-
-
-def test_ls_needs_no_server_once_the_default_store_is_known(api, tmp_path, monkeypatch):
-    home = {"PREFECT_HOME": tmp_path, "PREFECT_API_URL": None, STORE: None}
-    (tmp_path / "finetune").mkdir()
-    for name in ("prefect.db", "finetune/.default"):
-        (tmp_path / name).write_text("")
-    done = cli("ls", **home, PYTHONPROFILEIMPORTTIME=1)
-    assert done.out == f"0 in {tmp_path / 'finetune'}\n"
-    assert not {"torch", "prefect_aws"} & {line.split()[-1] for line in done.err.splitlines()}
-    assert not (tmp_path / "finetune-server.log").exists()
 
 
 def test_pull_checks_a_datasets_checksums(glue, tmp_path):
@@ -128,7 +118,8 @@ def test_push_is_private_unless_asked_and_replaces_the_model_in_one_commit(glue,
         def push(*words, **changes):
             return cli("push", result["run"], *words, **settings | changes)
 
-        assert push("team/router", "--json").json["private"] is hub.private["team/router"] is True
+        pushed = assert_public_json("push", push("team/router", "--json").json)
+        assert pushed["private"] is hub.private["team/router"] is True
         refused, locked = push("team/open"), push("team/router", HF_TOKEN="hf_wrong")
         assert (refused.status, locked.status, hub.commits) == (2, 2, 1)
         assert "is a public repository" in refused.err

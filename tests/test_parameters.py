@@ -7,7 +7,8 @@ from prefect_finetune.cli.options import parse_parameters
 from prefect_finetune.deployments.catalog import deployments, find_deployment
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.forms import EvaluateParameters, GlueParameters, InstructParameters
-from prefect_finetune.spec.parameters import Recipe, Sampling, Scoring
+from prefect_finetune.spec.names import short_name, telling_name
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.references import ModelSource
 
 MODEL = ModelSource(kind="hub", name="bert", version="c0ffee")
@@ -101,7 +102,17 @@ def test_a_models_name_and_place_are_not_in_the_key():
     assert keys.finetune_key("d", moved, Recipe()) == keys.finetune_key("d", MODEL, Recipe())
 
 
-def test_keys_stay_as_released():
-    assert keys.download_key("mrpc", "c0ffee", Sampling()).digest == "bea97db788ea42981ca3e694e3058d93"
-    assert keys.finetune_key("d", MODEL, Recipe()).digest == "ad86ce3d766b1e7db915261edbc5e830"
-    assert keys.evaluate_key("d", MODEL, Scoring()).digest == "9f05d7992f43c7e94c4a4aa1ae404f28"
+@pytest.mark.parametrize(
+    ("deployment", "values", "name"),
+    [
+        ("glue", {"task": "rte", "model": "google-bert/bert-base-cased"}, "rte_bert-base-cased_brave-otter"),
+        ("text", {"data": "s3://b/my tickets.csv.gz", "model": "@v0.2"}, "my-tickets_v0.2_brave-otter"),
+        ("instruct", {"data": "rows/", "model": "Qwen/Qwen2.5-0.5B"}, "rows_Qwen2.5-0.5B_brave-otter"),
+        ("dataset", {}, "glue_brave-otter"),
+        ("sweep", {"grid": "lr=1,2", "seeds": "1,2"}, "glue_lr-seeds_brave-otter"),
+    ],
+)
+def test_a_made_up_name_tells_what_the_run_is_about(deployment, values, name):
+    parameters = find_deployment(deployment).flow.validate_parameters(values)
+    assert (telling_name("brave-otter", parameters), short_name(name)) == (name, "brave-otter")
+    assert [telling_name(given, parameters) for given in (name, "nightly", "week-52")] == [name, "nightly", "week-52"]

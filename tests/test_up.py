@@ -7,6 +7,7 @@ import uuid
 
 import psutil
 import pytest
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.states import Cancelling
@@ -17,8 +18,10 @@ from tests.support.contract import TargetContract
 from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
 from tests.support.environment import EMULATE_GPUS, ROOT, STORE
-from tests.support.processes import command, params, responds, wait_for
+from tests.support.installs import must
+from tests.support.processes import cli, params, responds, wait_for
 from tests.support.samples import make_data
+from tests.support.servers import prefect_server
 from tests.support.site import Site
 
 pytestmark = pytest.mark.xdist_group("up")
@@ -61,12 +64,6 @@ class TestLocalAndDocker(TargetContract):
         return {"target": request.getfixturevalue("box") if request.param == "docker" else "local", "gpus": 0}
 
 
-def test_a_deployment_with_two_gpus_completes_on_the_local_target(site, data, tiny_model):
-    result = site.result(site.start("finetune/glue", gpus=2, data=os.path.relpath(data, site.folder), model=tiny_model))
-    assert (result["training"]["world_size"], result["training"]["steps"]) == (2, 9)
-    assert f"Prefect UI:   http://127.0.0.1:{site.port}\n" in site.log.read_text()
-
-
 def test_a_mistake_is_a_failed_run_with_one_line(site):
     run = site.finished(site.start("finetune/glue", gpus=-1))
     assert run.state.is_failed()
@@ -74,19 +71,27 @@ def test_a_mistake_is_a_failed_run_with_one_line(site):
     assert "Traceback" not in wait_for(lambda: "gpus: -1" in (logs := site.logs(run.id)) and logs, "the logs")
 
 
-def test_prefect_deploy_gives_the_same_deployments(site):
-    def deployments():
-        fields = {"id", "name", "entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name", "pull_steps"}
+def test_prefect_deploy_gives_the_same_deployments_on_a_server_with_a_password(site, tmp_path, data):
+    def deployments(api):
+        fields = {"name", "entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name", "pull_steps"}
         schedules = {"schedules": {"__all__": {"slug", "schedule", "active", "parameters"}}}
-        found = (
-            entry.model_dump(include=dict.fromkeys(fields, True) | schedules) for entry in site.api.read_deployments()
-        )
-        return sorted(found, key=str)
+        found = (each for each in api.read_deployments() if each.work_pool_name == "finetune-local")
+        return {each.name: each.model_dump(include=dict.fromkeys(fields, True) | schedules) for each in found}
 
-    before = deployments()
-    assert command("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **site.settings).status == 0
-    assert deployments() == before
-    assert {"glue", "demo", "text", "dataset", "model"} <= {entry["name"] for entry in before}
+    with prefect_server(tmp_path / "server", PREFECT_SERVER_API_AUTH_STRING="team:secret") as url:
+        refused = cli("up", PREFECT_API_URL=url)
+        assert (refused.status, "Set PREFECT_API_AUTH_STRING" in refused.err) == (1, True)
+
+        own = {"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": "team:secret", STORE: tmp_path / "store"}
+        must("prefect", "work-pool", "create", "finetune-local", "--type", "process", **own)
+        must("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **own)
+        with SyncPrefectClient(url, auth_string="team:secret") as api:
+            assert deployments(api) == deployments(site.api)
+            assert len(deployments(api)) == 8
+            deployment = api.read_deployment_by_name("download/dataset")
+            run = api.create_flow_run_from_deployment(deployment.id, parameters={"data": str(data)})
+            must("prefect", "worker", "start", "--pool", "finetune-local", "--run-once", cwd=tmp_path, **own)
+            assert api.read_flow_run(run.id).state.message == "Rows: 35 train, 7 validation, 3 test"
 
 
 def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):

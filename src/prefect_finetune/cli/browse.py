@@ -11,7 +11,7 @@ from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.figures import describe_figure, describe_interval, score_table
 from prefect_finetune.spec.names import short_name
 from prefect_finetune.spec.plans import Spend, describe_spend
-from prefect_finetune.spec.units import describe_bytes, describe_seconds
+from prefect_finetune.spec.units import counted, describe_bytes, describe_seconds
 from prefect_finetune.spec.values import show_value, show_values
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.tags import read_tag
@@ -54,11 +54,12 @@ def _facts(found: dict[str, Any]) -> dict[str, str]:
     }
     if found["kind"] == "model":
         training, spend, hardware = found["training"], found["spend"], found["hardware"]
+        steps = counted(training["steps"], "step")
         lines |= {
             "Base model": "{name} at {version}".format(**found["base_model"]),
             "Recipe": show_values({name: each for name, each in found["recipe"].items() if each is not None}),
             "Packages": ", ".join(f"{name} {version}" for name, version in found["packages"].items()),
-            "Training": f"{training['steps']:,} steps in {describe_seconds(training['seconds'])} on {hardware}",
+            "Training": f"{steps} in {describe_seconds(training['seconds'])} on {hardware}",
             "Cost": describe_spend(Spend.model_validate(spend)) if spend else "not recorded",
             "Reproduce": found["command"],
         }

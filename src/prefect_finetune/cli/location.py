@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 
 def current_store() -> Store:
+    (store := _find()).require_known_format()
+    return store
+
+
+def _find() -> Store:
     prefect, own = get_current_settings(), current_settings()
     if own.store and ":/" not in own.store:
         return open_store(str(own.path(own.store)))

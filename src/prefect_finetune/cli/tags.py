@@ -7,6 +7,7 @@ from prefect_finetune.cli.output import Output, describe_time
 from prefect_finetune.errors import InputError
 from prefect_finetune.lineage.notes import all_tags
 from prefect_finetune.spec.parameters import Outcome
+from prefect_finetune.spec.units import counted
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.presence import present
 from prefect_finetune.store.tags import Move, set_tag, undo_move
@@ -42,5 +43,5 @@ def list_all(output: Output) -> None:
         for name, tag in tags.items()
     ]
     output.table([row | {"moves": str(row["moves"]), "moved": describe_time(row["moved"])} for row in rows])
-    output.line(f"{len(rows):,} tag{'s' * (len(rows) != 1)} in {store.uri}")
+    output.line(f"{counted(len(rows), 'tag')} in {store.uri}")
     output.result({"store": store.uri, "tags": rows})

@@ -8,6 +8,7 @@ from typing import Any
 
 from prefect_finetune.data.reader.table import Row, Table, Tally, refusal
 from prefect_finetune.spec.references import Objective
+from prefect_finetune.spec.units import counted
 
 
 @dataclass
@@ -32,7 +33,8 @@ def account_of(
         "columns": first.columns,
         "splits": dict(sizes),
         "skipped_rows": [{"reason": why, "rows": n, "first": skipped.firsts[why]} for why, n in skipped.counts.items()],
-        "warnings": warnings + [f"{_rows(n)} {what}, from {noted.firsts[what]}." for what, n in noted.counts.items()],
+        "warnings": warnings
+        + [f"{counted(n, 'row')} {what}, from {noted.firsts[what]}." for what, n in noted.counts.items()],
     }
 
 
@@ -51,11 +53,10 @@ def checked_rows(table: Table, tolerant: bool, skipped: Tally, noted: Tally) -> 
         yield row, cells
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
 def remarks(account: dict[str, Any]) -> list[str]:
     """All that a person should know of how their files were read."""
     skips = account["skipped_rows"]
-    return [*(f"Skipped {_rows(s['rows'])} ({s['reason']}), from {s['first']}." for s in skips), *account["warnings"]]
+    return [
+        *(f"Skipped {counted(s['rows'], 'row')} ({s['reason']}), from {s['first']}." for s in skips),
+        *account["warnings"],
+    ]

@@ -19,6 +19,7 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.sizing.layout import choose_precision
 from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.references import TRAINING_FILE, Training
+from prefect_finetune.spec.units import counted
 from prefect_finetune.store import Artifact, Store, open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.checkpoints import Checkpoints
@@ -74,7 +75,7 @@ def _train(loop: Loop, inputs: Inputs, trained: int, store: Store) -> dict[str, 
         estimated_memory_mib=layout.memory and layout.memory.total_mib,
         **layout.model_dump(include={"strategy", "precision", "offload", "gradient_checkpointing"}),
     )
-    session.note(f"Training for {training.steps:,} steps on {training.hardware}.")
+    session.note(f"Training for {counted(training.steps, 'step')} on {training.hardware}.")
     session.note(f"{trained:,} parameters are trained: {layout}.")
     if training.device == "cpu" and training.world_size > 1:
         session.note(f"Threads and processors of each rank: {ranks.describe_cores()}.")

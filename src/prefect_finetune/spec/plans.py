@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from prefect_finetune.spec.references import Record
-from prefect_finetune.spec.units import describe_dollars, describe_seconds
+from prefect_finetune.spec.units import counted, describe_dollars, describe_seconds
 from prefect_finetune.spec.workload import Workload
 
 
@@ -155,7 +155,7 @@ def is_gpu(wanted: str, name: str) -> bool:
 
 def describe_spend(spend: Spend, attempts: int | None = None) -> str:
     dollars = spend.estimated_dollars
-    return ("" if attempts is None else f"{attempts} attempt{'s' * (attempts != 1)}, ") + (
+    return ("" if attempts is None else f"{counted(attempts, 'attempt')}, ") + (
         f"{describe_seconds(spend.machine_seconds)} on machines, "
         f"{describe_seconds(spend.gpu_seconds)} of GPU time, "
         + ("at an unknown price" if dollars is None else f"an estimated {describe_dollars(dollars)}")

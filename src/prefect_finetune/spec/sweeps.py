@@ -33,7 +33,7 @@ class Sweep(Group):
         "glue", description="The kind of each trial. Parameters that are left unset take its defaults."
     )
     grid: Annotated[dict[str, list[Any]], BeforeValidator(_grid)] | None = Field(
-        None, description='Values to try in all combinations: lr=1e-5,3e-5 epochs=2,3, or {"lr": [1e-5, 3e-5]}.'
+        None, description='Values to try in all combinations: {"lr": [1e-5, 3e-5]}, or after --param, lr=1e-5,3e-5.'
     )
     seeds: Annotated[list[int], Listed] | None = Field(None, description="Each combination runs with each of these.")
     tasks: Annotated[list[GlueTask], Listed] | None = Field(None, description="GLUE tasks, each ranked by itself.")

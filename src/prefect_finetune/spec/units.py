@@ -1,4 +1,4 @@
-"""Times, prices and sizes in words."""
+"""Times, prices, sizes and counts in words."""
 
 from datetime import timedelta
 
@@ -19,3 +19,7 @@ def describe_mib(mib: int | None) -> str:
 
 def describe_bytes(count: int) -> str:
     return describe_mib(count // 2**20) if count >= 2**20 else f"{count / 1024:.0f} KiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -20,6 +20,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 ARTIFACT_PATH = re.compile(r"[a-z]+/[0-9a-f]+")
 _DAMAGE_NOTE = ".damaged"
+_FORMAT_RECORD = "finetune-store.json"
 GC = "gc"
 """The name of gc's lock, and of its notice of what it is removing."""
 
@@ -76,6 +77,10 @@ class Store:
         self.backend = backend
         self.uri = backend.uri
         self.in_use: set[str] = set()
+
+    def require_known_format(self) -> None:
+        """Each record has its own format too, but a later layout may keep its records elsewhere."""
+        self.read_record(_FORMAT_RECORD)
 
     def read_record(self, path: str) -> dict[str, Any] | None:
         """A small JSON record, or None if it is missing or torn."""
@@ -161,6 +166,8 @@ class Store:
                     self.in_use.discard(path)
             raise
         self.backend.delete(f"{path}/{_DAMAGE_NOTE}")
+        if kind == "dataset" and self.read_record(_FORMAT_RECORD) is None:  # a store's first artifact is one
+            self.write_record(_FORMAT_RECORD, {})
         return Artifact(path, f"{self.uri}/{path}", manifest)
 
     def load(self, path: str) -> Artifact:

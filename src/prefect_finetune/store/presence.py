@@ -22,6 +22,7 @@ def present(store: Store) -> Iterator[None]:
             with suppress(FinetuneError):
                 store.backend.write(f"{folder}/beat", b"")
 
+    store.require_known_format()
     store.backend.write(f"{folder}/start", b"")
     store.in_use.clear()  # stamps from before this start would not protect anything
     threading.Thread(target=beat, daemon=True).start()

@@ -1,0 +1,99 @@
+"""The Prefect UI in headless Chromium, with the store in a private bucket. Screenshots go to the test's folder."""
+
+import re
+import shutil
+import uuid
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import missing
+from tests.support.environment import STORE
+from tests.support.processes import wait_for
+from tests.support.samples import make_data
+from tests.support.site import Site
+
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
+_PATIENCE = 180_000
+_ONLY_LOOPBACK = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    *("--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"),
+]
+
+
+@pytest.fixture
+def site(tmp_path, s3_url):
+    site = Site(tmp_path, **{STORE: f"s3://tests/{uuid.uuid4().hex}", "AWS_ENDPOINT_URL_S3": s3_url})
+    with site.up():
+        yield site
+
+
+@pytest.fixture
+def page():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium is not installed")
+    expect.set_options(timeout=_PATIENCE)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=_ONLY_LOOPBACK)
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page.set_default_timeout(_PATIENCE)
+        yield page
+        browser.close()
+
+
+def start_from_the_form(page, values):
+    main = page.get_by_role("main")
+    expect(main.get_by_text("Rows per step, over all GPUs together.")).to_be_visible()
+    labels = re.findall(r"^(\w+)\s*\(Optional\)", main.inner_text(), re.MULTILINE)
+    assert labels[:6] == ["task", "data", "model", "gpus", "epochs", "lr"]
+    assert main.get_by_text('Property is type "None"').count() == 1, "only a switch that may be unset has tabs"
+
+    page.get_by_role("button", name="Select task").click()
+    expect(page.get_by_role("option")).to_have_count(9)
+    page.get_by_role("option", name="rte").click()
+    page.keyboard.press("Escape")
+    for name, value in values.items():
+        page.get_by_label(f"{name} (Optional)", exact=True).fill(str(value))
+    name = page.get_by_role("textbox", name="Run Name").input_value()
+    page.get_by_role("button", name="Submit").click()
+    return name
+
+
+def test_a_run_from_the_form_to_its_artifacts(site, page, s3_url, tmp_path, tiny_model):
+    ui, data = site.url.replace("/api", "/v2"), make_data(tmp_path / "rows", "rte", validation=20)
+    page.goto(f"{ui}/deployments/deployment/{site.api.read_deployment_by_name('finetune/glue').id}/run")
+    values = {"data": data, "model": shutil.copytree(tiny_model, tmp_path / "tiny"), "gpus": 0}
+    given = start_from_the_form(page, values | {"max_steps": 40, "lr": 0.003})
+    (run,) = wait_for(site.api.read_flow_runs, "the run")
+    page.goto("about:blank")  # the graph redraws without end, on the processors that training needs
+
+    result = site.result(run.id)
+    accuracy = f"{result['metrics']['validation']['accuracy']:.3f}"
+    assert (result["run"], result["training"]["steps"]) == (f"rte_tiny_{given}", 40)
+    assert httpx.get(result["report"].replace("s3:/", s3_url), trust_env=False).status_code == 403
+
+    with page.expect_response(re.compile("/graph-v2")) as graph:
+        page.goto(f"{ui}/runs/flow-run/{run.id}?tab=Artifacts")
+    nodes = dict(graph.value.json()["nodes"])
+    after = {node["label"]: {nodes[each["id"]]["label"] for each in node["parents"]} for node in nodes.values()}
+    assert (after["fine-tune"], after["evaluate"]) == ({"download"}, {"download", "fine-tune"})
+    main = page.get_by_role("main")
+    for shown in (main.locator("canvas"), main.get_by_text(result["run"]), main.get_by_text("Completed").first):
+        expect(shown).to_be_visible()
+    expect(main.get_by_text(f"accuracy {accuracy} on validation")).to_be_visible()
+    page.screenshot(path=tmp_path / "run.png")
+    keys = ("summary", "metrics", "per-class", "progress-fine-tune", "confusion-matrix", "loss-curve")
+    links = {key: main.get_by_role("link").filter(has_text=key).get_attribute("href") for key in keys}
+
+    def open_artifact(key):
+        page.goto(ui.removesuffix("/v2") + links[key])
+        return page.get_by_role("tabpanel")
+
+    for key in ("summary", "metrics"):
+        expect(open_artifact(key).get_by_role("cell", name=accuracy, exact=True)).to_be_visible()
+    expect(open_artifact("per-class").get_by_role("cell", name="not_entailment")).to_be_visible()
+    expect(open_artifact("progress-fine-tune").get_by_text("Progress: 100%")).to_be_visible()
+    for key in ("confusion-matrix", "loss-curve"):
+        picture = open_artifact(key).get_by_alt_text("artifact-image")
+        assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
+    page.screenshot(path=tmp_path / "curve.png")
