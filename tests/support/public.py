@@ -21,16 +21,16 @@ def assert_public(section, names):
 
 
 def key_paths(value, path=""):
-    if isinstance(value, list):
-        return {found for each in value for found in key_paths(each, f"{path}[]")}
-    if isinstance(value, dict) and value:
-        return {found for key, each in value.items() for found in key_paths(each, f"{path}.{key}")}
-    return {path}
+    """The path of everything inside the value."""
+    if isinstance(value, dict):
+        inside = [(f"{path}.{key}", each) for key, each in value.items()]
+    else:
+        inside = [(f"{path}[]", each) for each in value] if isinstance(value, list) else []
+    return {found for place, each in inside for found in (place, *key_paths(each, place))}
 
 
 def assert_public_json(command, value):
-    empty = {f".{key}" for key, each in value.items() if each == []}
-    assert_public(f"json {command}", key_paths(value) | empty)
+    assert_public(f"json {command}", key_paths(value))
     return value
 
 
