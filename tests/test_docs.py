@@ -1,0 +1,59 @@
+"""The manual against the code. test_install.py runs the README's commands."""
+
+import re
+import shlex
+
+import pytest
+
+from prefect_finetune.blocks.choice import KINDS
+from prefect_finetune.cli import main
+from prefect_finetune.cli.options import parse_parameters
+from prefect_finetune.deployments.catalog import find_deployment
+from prefect_finetune.flows.presets import bundled_presets, read_preset
+from tests.support.environment import ROOT
+from tests.support.public import RECORDING, commands_of
+from tests.support.reference import reference
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def test_the_reference_is_current():
+    if RECORDING:
+        (ROOT / "docs/reference.md").write_text(reference())
+    assert (ROOT / "docs/reference.md").read_text() == reference(), "run `make record`"
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_every_command_in_the_manual_is_valid():
+    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    lines = [line.strip() for block in blocks for line in re.split("\n|&&", block)]
+    lines += re.findall(r"`(prefect-finetune [^`]*-p [^`]*)`", "".join(page.read_text() for page in PAGES))
+    lines = [re.sub("^prefect deployment run", "prefect-finetune run", line).replace(" --watch", "") for line in lines]
+    ours = [shlex.split(line, comments=True) for line in lines if line.startswith("prefect-finetune ")]
+    assert len(ours) > 40
+    for words in ours:
+        path, command = next(each for each in commands_of(main) if f"{' '.join(words)} ".startswith(f"{each[0]} "))
+        given = command.make_context(path, words[len(path.split()) :]).params
+        values = parse_parameters(given.get("parameters", ()))
+        if command.name in ("run", "plan") and (name := given["name"]) != "NAME":
+            if name in bundled_presets():
+                name, values = read_preset(name).deployment, values | {"preset": name}
+            find_deployment(name).flow.validate_parameters(values)
+        elif command.name == "add":
+            KINDS[given["kind"]](**values)
+
+
+def test_every_field_of_a_target_is_in_the_manual():
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("targets", "clusters", "aws"))
+    assert [field for kind in KINDS.values() for field in kind.model_fields if f"`{field}`" not in text] == []
