@@ -1,6 +1,7 @@
 from tests.support.environment import STORE  # isort: skip
 
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -60,6 +61,13 @@ def bench(tmp_path):
 def s3_url(tmp_path_factory):
     with servers.s3_server(tmp_path_factory.mktemp("s3")) as url:
         yield url
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _early_s3(request):
+    """SeaweedFS holds writes back for its first 20 s, which other tests can use."""
+    if shutil.which("weed") and any("s3_url" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("s3_url")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support.bench import rows_of
 from tests.support.environment import EMULATE_GPUS, NOWHERE, STORE
-from tests.support.processes import cli, params
+from tests.support.processes import CONTROL_CODES, cli, params
 from tests.support.samples import make_data
 
 
@@ -21,13 +21,27 @@ def small(api, store, data, tiny_model):
     return params({"data": data, "model": tiny_model, "max_steps": 3})
 
 
-def test_simultaneous_runs_on_an_empty_store_train_once_and_agree(small, tmp_path):
-    def run(_):
-        return cli("run", "glue", *small, "-p", "gpus=2", "--json", **{EMULATE_GPUS: "true"}).json
-
+@pytest.fixture(scope="module")
+def simultaneous(prefect_url, tiny_model, tmp_path_factory):
+    """Four verbose runs of one recipe, started together on an empty store."""
+    folder = tmp_path_factory.mktemp("simultaneous")
+    values = params({"data": make_data(folder / "data"), "model": tiny_model, "max_steps": 3, "gpus": 2})
+    settings = {"PREFECT_API_URL": prefect_url, STORE: folder / "store", EMULATE_GPUS: "true"}
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(run, range(4)))
+        return list(pool.map(lambda _: cli("run", "glue", *values, "--json", "--verbose", **settings), range(4)))
 
+
+@pytest.mark.xdist_group("simultaneous")
+def test_verbose_brings_the_libraries_messages_back(simultaneous):
+    (done,) = (each for each in simultaneous if not each.json["model"]["cached"])
+    assert "LOAD REPORT" in done.err
+    assert "Beginning flow run" in done.err
+    assert not CONTROL_CODES.search(done.out + done.err)
+
+
+@pytest.mark.xdist_group("simultaneous")
+def test_simultaneous_runs_on_an_empty_store_train_once_and_agree(simultaneous):
+    results = [each.json for each in simultaneous]
     assert sorted(result["model"]["cached"] for result in results) == [False, True, True, True]
     assert len({json.dumps([r["dataset"]["id"], r["model"]["id"], r["metrics"]]) for r in results}) == 1
     assert {(r["training"]["world_size"], r["training"]["emulated"]) for r in results} == {(2, True)}

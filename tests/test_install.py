@@ -18,7 +18,7 @@ from tests.support import missing
 from tests.support.environment import EMULATE_GPUS, ROOT
 from tests.support.installs import clean_environment, clone, install, must
 from tests.support.language import FACT_ROWS
-from tests.support.processes import command, free_ports, running, wait_for
+from tests.support.processes import CONTROL_CODES, command, free_ports, running, wait_for
 from tests.support.samples import make_data, make_rows, write_rows
 
 pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
@@ -98,10 +98,11 @@ def test_the_readmes_commands(desk):
     score, baseline = re.search(r"accuracy +(\S+) +\S+ to \S+ +(\S+)", said["make demo"]).groups()
     assert (float(score) > 0.6, baseline) == (True, "0.250")
     assert f"Model:       {desk.resolve()}/home/finetune/models/" in said["make demo"]
-    assert not re.search(r"Traceback|LOAD REPORT|Warning\b(?!:)|[\x00-\x08\x0b-\x1f]", "".join(said.values()))
+    assert not re.search(r"Traceback|LOAD REPORT|Warning\b(?!:)", "".join(said.values()))
     assert f"Prefect UI:   http://127.0.0.1:{port}\n" in log.read_text()
     assert "Training for 9 steps on 2 x emulated GPU" in log.read_text()
-    assert not re.search(r"Traceback|LOAD REPORT|[\x00-\x08\x0b-\x1f]", log.read_text())
+    assert not re.search("Traceback|LOAD REPORT", log.read_text())
+    assert not CONTROL_CODES.search("".join([*said.values(), log.read_text()]))
     assert len(json.loads(Path(desk, "model/config.json").read_text())["id2label"]) == 2
     with (desk / "answers.csv").open(newline="") as answers:
         assert [row["prompt"] for row in csv.DictReader(answers)] == ["cat", "dog"]

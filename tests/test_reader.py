@@ -216,7 +216,7 @@ REFUSED = {
     "deep.jsonl": ('{"text": "a", "label": ' + "[" * 101 + "]" * 101 + "}", "deeper than the limit of 100"),
     "cell.csv": (lambda: written([*TABLE, ("x, " * 3_400_000, "bug")]), "limit of 10,000,000 characters"),
     "cell.jsonl": (lambda: json.dumps({"text": "x" * 10_000_001, "label": 1}), "limit of 10,000,000 characters"),
-    "bomb.csv.gz": (lambda: gzip.compress(bytes(2**24)) * 1000, "limit of 250 times its size"),
+    "bomb.csv.gz": (lambda: gzip.compress(bytes(2**24)) * 80, "limit of 250 times its size"),
     "bomb.xlsx": (lambda: zipped(**{"xl/workbook.xml": bytes(300 * 2**20)}), "limit of 250 times its size"),
     "classes.csv": (
         lambda: "text,label\n" + "".join(f"t,c{i // 3}\n" for i in range(30_003)),

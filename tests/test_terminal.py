@@ -16,12 +16,10 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.cli import main
 from prefect_finetune.store import open_store
 from tests.support.environment import STORE
-from tests.support.processes import cli, environment, params, wait_for
+from tests.support.processes import CONTROL_CODES, cli, environment, params, wait_for
 from tests.support.public import commands_of
 from tests.support.servers import prefect_server
 from tests.support.shelf import Shelf
-
-CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f]")
 
 
 def imports_of(done):
@@ -97,11 +95,3 @@ def test_ctrl_c_saves_and_ends_all_and_a_pipe_then_gets_plain_text(api, store, d
     again = cli("plan", *words[1:], "--json")
     assert again.json["resumes_from_step"] == int(step)
     assert not CONTROL_CODES.search(again.out + again.err)
-
-
-def test_verbose_brings_the_libraries_messages_back(api, store, data, tiny_model):
-    done = cli("run", "glue", *params({"data": data, "model": tiny_model, "gpus": 0, "max_steps": 2}), "--verbose")
-    assert done.status == 0
-    assert "LOAD REPORT" in done.err
-    assert "Beginning flow run" in done.err
-    assert not CONTROL_CODES.search(done.out + done.err)

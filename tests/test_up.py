@@ -40,7 +40,7 @@ def engine(tmp_path_factory):
 def site(tmp_path_factory, engine):
     folder = tmp_path_factory.mktemp("site")
     settings = {STORE: folder / "store", EMULATE_GPUS: "true", "DOCKER_HOST": engine.url.replace("http", "tcp")}
-    site = Site(folder, **settings)
+    site = Site(folder, **settings, PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS=5)
     with site.up():
         yield site
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 import httpx
 
 from prefect_finetune.launch.processes import stop_trees
+
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f]")
 
 
 def free_ports(count):
