@@ -14,9 +14,8 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not ($(MARKED))"
 
 # The suites that need servers or minutes. For some only: make test-marked MARKS="slurm or ssh"
-# They wait for a third of their time, so three at once fill two cores.
 test-marked: .venv/.installed-dev
-	$(BIN)/pytest -n 3 --dist loadgroup -m "$(MARKS)"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "$(MARKS)"
 
 # Write docs/reference.md again, and add new public names to tests/public.txt.
 record: .venv/.installed-dev

@@ -81,7 +81,8 @@ def test_the_readmes_commands(desk):
             for line in (each.partition("  #")[0].strip() for each in block.splitlines()):
                 typed = line.replace("4200", str(port))
                 if line.startswith("make "):  # this is `make test`, and the environment is made already
-                    typed = must(*line.split(), "--dry-run", cwd=ROOT).out.splitlines()[-1] * (line == "make demo")
+                    recipe = must(*line.split(), "--dry-run", "--no-print-directory", cwd=ROOT).out
+                    typed = recipe.splitlines()[-1] * (line == "make demo")
                 if line.startswith(("source ", "export ")):
                     earlier.append(typed)
                 elif line == "prefect-finetune up":

@@ -64,6 +64,7 @@ class TestLocalAndDocker(TargetContract):
         return {"target": request.getfixturevalue("box") if request.param == "docker" else "local", "gpus": 0}
 
 
+@pytest.mark.docker  # to share that suite's server and workers
 def test_a_mistake_is_a_failed_run_with_one_line(site):
     run = site.finished(site.start("finetune/glue", gpus=-1))
     assert run.state.is_failed()
@@ -71,6 +72,7 @@ def test_a_mistake_is_a_failed_run_with_one_line(site):
     assert "Traceback" not in wait_for(lambda: "gpus: -1" in (logs := site.logs(run.id)) and logs, "the logs")
 
 
+@pytest.mark.install
 def test_prefect_deploy_gives_the_same_deployments_on_a_server_with_a_password(site, tmp_path, data):
     def deployments(api):
         fields = {"name", "entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name", "pull_steps"}
