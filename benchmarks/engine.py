@@ -8,6 +8,8 @@ Each side runs in a process of its own, so that its peak memory is its own.
 
 import argparse
 import json
+import os
+import re
 import resource
 import subprocess
 import sys
@@ -15,10 +17,12 @@ import tempfile
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import material
 from benchmarks.ours import Setting
+from prefect_finetune.launch.engine import with_huge_pages
 
 _ROWS = {
     "cpu": {"bert": 256, "lora": 48, "classify": 480, "generate": 48},
@@ -63,45 +67,50 @@ def _machine(work: str, folder: str, real: bool) -> None:
     print(json.dumps([device, "bf16" if has_bf16(device) else "fp32", f"{name}, torch {torch.__version__}"]))
 
 
-def _elsewhere(function: str, *arguments: Any) -> Any:
+def _elsewhere(function: str, *arguments: Any, huge_pages: bool = False) -> Any:
     """This process stays small, since a child's peak memory starts from its parent's."""
     code = f"import json, sys; from benchmarks.engine import {function} as run; run(*json.loads(sys.argv[1]))"
-    done = subprocess.run(
-        [sys.executable, "-c", code, json.dumps(arguments, default=str)], capture_output=True, text=True
-    )
+    command = [sys.executable, "-c", code, json.dumps(arguments, default=str)]
+    variables = with_huge_pages(os.environ) if huge_pages else None
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(work: str, data: Path | None, only: str) -> None:
+def compare(work: str, data: Path | None, only: str, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         device, precision, machine = _elsewhere("_machine", work, name, bool(data))
-        setting = Setting(
-            work, Path(name), device, precision, 8 if work == "lora" else 16, 2 if device == "cuda" else 1
-        )
+        setting = Setting(work, Path(name), device, precision, 8 if work == "lora" else 16, epochs=2)
         (setting.folder / "rows.json").write_text(json.dumps(material.rows(work, _ROWS[device][work], data)))
-        unit = "tokens/s" if work in ("bert", "lora") else "rows/s"
         print(f"\n{work}: {material.HUB[work]}{'' if data else ' with random weights'}, {precision}, {machine}")
-        print(f"{'':<26}{'seconds':>9}{unit:>11}{'ours is':>9}{'peak MiB':>10}{'ours has':>10}")
-        first = None
-        for side, call in sides(setting).items():
-            if first and only not in side:
-                continue
-            found = _elsewhere("_one_side", asdict(setting), *call)
-            first, speed = first or found, found["units"] / found["seconds"]
-            print(
-                f"{side:<26}{found['seconds']:>9.2f}{speed:>11,.1f}{first['units'] / first['seconds'] / speed:>8.2f}x"
-                f"{found['bytes'] / 2**20:>10,.0f}{first['bytes'] / found['bytes']:>9.2f}x",
-                flush=True,
-            )
+        calls = {side: call for side, call in sides(setting).items() if side == "ours" or re.search(only, side)}
+        runs: dict[str, list[Any]] = {side: [] for side in calls}
+        for side in [*calls] * rounds:
+            huge_pages = device == "cpu" and side.startswith("ours")  # as the launcher starts the engine
+            runs[side].append(_elsewhere("_one_side", asdict(setting), *calls[side], huge_pages=huge_pages))
+    _show(runs, "tokens/s" if work in ("bert", "lora") else "rows/s")
+
+
+def _show(runs: dict[str, list[Any]], unit: str) -> None:
+    medians = {side: {name: median(run[name] for run in each) for name in each[0]} for side, each in runs.items()}
+    ours = medians["ours"]
+    print(f"{'':<26}{'seconds':>9}{unit:>11}{'ours is':>9}{'peak MiB':>10}{'ours has':>10}  each round")
+    for side, found in medians.items():
+        speed, rounds = found["units"] / found["seconds"], ", ".join(f"{run['seconds']:.1f}" for run in runs[side])
+        print(
+            f"{side:<26}{found['seconds']:>9.2f}{speed:>11,.1f}{ours['units'] / ours['seconds'] / speed:>8.2f}x"
+            f"{found['bytes'] / 2**20:>10,.0f}{ours['bytes'] / found['bytes']:>9.2f}x  {rounds}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("works", nargs="*", default=list(_ROWS["cpu"]))
     parser.add_argument("--data", type=Path, help="as FINETUNE_TEST_DATA")
-    parser.add_argument("--peer", default="", help="run only the peers with this in their name")
+    parser.add_argument("--peer", default="", help="run only the peers whose names match this pattern")
+    parser.add_argument("--rounds", type=int, default=3, help="the sides take turns, and the median counts")
     options = parser.parse_args()
     for each in options.works:
-        compare(each, options.data, options.peer)
+        compare(each, options.data, options.peer, options.rounds)

@@ -21,6 +21,7 @@ from prefect_finetune.engine.language import decoding
 from prefect_finetune.engine.language import packing as language
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import Interrupted
+from prefect_finetune.launch.engine import environment
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.spec.plans import Layout
 from tests.support.bench import history, needs_gpus, run_here, weights
@@ -196,11 +197,38 @@ def test_attention_drops_the_same_weights_forwards_and_backwards(device, kernel,
     torch.testing.assert_close(value.grad[:, :, 0], dropped.sum(dim=0).T, atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.parametrize("kernel", ["row_by_row", "on_a_grid"])
+@pytest.mark.parametrize(("causal", "reach"), [(False, None), (True, None), (False, 9), (True, 9)])
+def test_attention_by_products_is_the_fused_one_with_shared_keys(kernel, causal, reach, monkeypatch):
+    torch.manual_seed(0)
+    pack, rule = attention.Pack([30, 1, 23], torch.device("cpu")), attention.Rule(causal, reach, 0.3, 0)
+    inputs, pulls = [torch.randn(54, heads, 8, requires_grad=True) for heads in (6, 2, 2)], torch.randn(54, 6, 8)
+    results = []
+    for by_products in (False, True):
+        monkeypatch.setattr(attention, "_products_are_faster", lambda _, answer=by_products: answer)
+        output = getattr(attention, kernel)(rule, pack, *inputs)
+        results.append([output, *torch.autograd.grad(output, inputs, pulls)])
+    torch.testing.assert_close(*results)
+
+
+def test_a_lone_cpu_process_gets_huge_pages_and_the_users_own_tunables_come_last(bench, data, tiny_model, monkeypatch):
+    dataset = bench.dataset(data)
+
+    def tunables(**hardware):
+        return environment(bench.train_job(dataset, tiny_model, **hardware), {}).get("GLIBC_TUNABLES")
+
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    assert [tunables(), tunables(ranks=2), tunables(device="cuda")] == ["glibc.malloc.hugetlb=1", None, None]
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    assert tunables() == "glibc.malloc.hugetlb=1:glibc.malloc.hugetlb=0"
+
+
 def test_dropout_is_unbiased_and_follows_the_seed():
     values = torch.ones(999, 1001, requires_grad=True)
     first, second = (torch.manual_seed(0) and drop(values, 0.1) for _ in range(2))
     first.sum().backward()
     assert torch.equal(first, second)
+    assert not torch.equal(first, drop(values, 0.1))
     assert torch.equal(values.grad, first)
     assert first.mean().item() == pytest.approx(1, abs=1e-3)
     for part in first.flatten()[:999_996].view(-1, 4).T:  # the four that share a draw

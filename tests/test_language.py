@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +206,21 @@ def test_rouge_l(answer, reference, expected):
 def test_packed_micro_batches_are_filled_by_real_tokens():
     (hand,) = deal(np.arange(5), np.array([60, 10, 20, 10, 30]), 1, 90, padded=False)
     assert [batch.tolist() for batch in hand] == [[0, 4], [2, 1, 3]]
+
+
+def test_a_model_that_bf16_does_not_suit_is_named(taught, bench, tmp_path):
+    """The same amount on every logit changes nothing in fp32, and leaves bf16 no digits to tell them apart."""
+    sound = Path(taught[1].uri)
+    shifted = shutil.copytree(sound, tmp_path / "shifted", ignore=shutil.ignore_patterns("manifest.json"))
+    network = AutoModelForCausalLM.from_pretrained(sound)
+    network.config.tie_word_embeddings = False
+    network.lm_head.weight = torch.nn.Parameter(
+        network.lm_head.weight + 3000 * torch.eye(network.config.hidden_size)[0]
+    )
+    network.save_pretrained(shifted)
+    dataset = bench.conversations(FACT_ROWS)
+
+    bench.train(dataset, sound, max_steps=1, precision="bf16")
+    assert "changes this model's loss" not in bench.notes
+    bench.train(dataset, shifted, max_steps=1, precision="bf16")
+    assert re.search(r"precision: bf16 changes this model's loss on the first rows from 0\.\d\d to [1-9]", bench.notes)

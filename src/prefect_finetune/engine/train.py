@@ -10,6 +10,7 @@ from prefect_finetune import __version__
 from prefect_finetune.engine.batches import Schedule
 from prefect_finetune.engine.inputs import Inputs, fetch_inputs
 from prefect_finetune.engine.loop import Loop
+from prefect_finetune.engine.rounding import warn_of_rounding
 from prefect_finetune.engine.saving import Saver
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
@@ -38,6 +39,8 @@ def _set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs
     loading = strategy.loading(frozen=bool(recipe.lora_rank), quantized=recipe.quantize != "none")
     model = inputs.files.for_training(info, recipe, train, loading, session)
     trained = model.network.num_parameters(only_trainable=True)
+    if strategy.layout.precision != "fp32" and not (strategy.sharded or recipe.lora_rank):
+        warn_of_rounding(model, train, strategy, session)
     strategy.prepare(model.network, recipe)
     state, schedule = TrainingState(strategy), Schedule.of(recipe, len(train))
     saver, trackers = Saver(state, Checkpoints(store, job.key), session), Trackers(job, store, session)

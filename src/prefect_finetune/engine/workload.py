@@ -44,6 +44,7 @@ def shape_of(files: ModelFiles[Any], chat: bool, recipe: Recipe | None) -> Shape
         largest_tensor=max(value.numel() for value in network.parameters()),
         activations=sum(map(sum, linear)) + experts * getattr(config, "num_experts_per_tok", 0),
         cache=cached_values(config) * len(layers) * chat,
+        heads=heads * len(layers),
         dropout_heads=heads * len(layers) * bool(dropout),
         adapted_inputs=sum(inputs for inputs, _ in adapted),
         adapted_outputs=sum(outputs for _, outputs in adapted),

@@ -41,6 +41,7 @@ STOP_SECONDS = 120
 LONE_JOBS = ("check", "merge")
 """They run as one process, wherever they are asked for."""
 _SECONDS_AFTER_FAILURE = 5
+_TUNABLES = "GLIBC_TUNABLES"
 
 # Set by a surrounding launcher, these would make the engine take itself for one of that launcher's ranks.
 _FOREIGN = ("ACCELERATE_", "TORCHELASTIC_", "PET_", "OMPI_COMM_WORLD_", "PMI_", "MV2_COMM_WORLD_")
@@ -61,6 +62,11 @@ def command(job: Job, job_file: Path, meeting: Meeting | None = None) -> list[st
     return [*python, "-m", "torch.distributed.run", f"--shutdown-timeout={STOP_SECONDS}", *options, *engine]
 
 
+def with_huge_pages(variables: Mapping[str, str]) -> dict[str, str]:
+    """New memory then comes 2 MiB at a time. glibc reads this as a process starts, and a user's own value wins."""
+    return {**variables, _TUNABLES: ":".join(filter(None, ["glibc.malloc.hugetlb=1", variables.get(_TUNABLES)]))}
+
+
 def environment(job: Job, extra: Mapping[str, str], meeting: Meeting | None = None) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN) and k not in _FOREIGN_NAMES}
     cores, threads = share_cores(topology(), job.hardware.ranks_per_node)
@@ -74,7 +80,9 @@ def environment(job: Job, extra: Mapping[str, str], meeting: Meeting | None = No
     if job.hardware.device == "cpu":
         fixed |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
         fixed |= {CORES_VARIABLE: json.dumps(cores)} if len(cores) > 1 else {}
-    return defaults | inherited | dict(extra) | fixed
+    variables = defaults | inherited | dict(extra) | fixed
+    # Ranks that hold a part of the weights touch a little of much memory, and would pay for whole pages.
+    return with_huge_pages(variables) if job.hardware.device == "cpu" and job.hardware.world_size == 1 else variables
 
 
 @contextmanager

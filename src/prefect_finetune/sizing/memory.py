@@ -11,6 +11,8 @@ ZERO_BUCKET = 50_000_000
 """The most values that DeepSpeed gathers, reduces or steps at once."""
 LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}
 """The most that the loss turns into fp32 at once. On a CPU, what stays in its cache."""
+KEPT_ATTENTION_TOKENS = 512
+"""Up to this length, a CPU that trains in bf16 keeps a row's attention weights, which saves time."""
 
 _MIB = 2**20
 _PROCESS = 520 * _MIB
@@ -102,11 +104,17 @@ def _states(demand: Demand, layout: Layout, ranks: int, width: int) -> tuple[dic
     return parts | {"gradients": gradients * trained / ranks, "optimizer": 12 * trained / ranks}, 0
 
 
+def _kept_attention(shape: Shape, length: int, width: int) -> int:
+    """Bytes per token on a CPU. With dropout, it keeps the weights, their mask and their product."""
+    if shape.dropout_heads:
+        return 12 * shape.dropout_heads * length
+    return width * shape.heads * min(length, KEPT_ATTENTION_TOKENS) * (width < 4)
+
+
 def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -> dict[str, float]:
     shape, recipe = demand.shape, demand.recipe
     tokens = demand.tokens(layout.micro_batch_tokens, machine.ranks)
-    # A CPU has no fused attention with dropout, so it keeps the weights, their mask and their product.
-    attention = 0 if machine.on_gpus or not recipe else 12 * shape.dropout_heads * demand.workload.longest_row
+    attention = 0 if machine.on_gpus or not recipe else _kept_attention(shape, demand.workload.longest_row, width)
     per_token = _KEPT * shape.activations * width + attention
     if recipe and recipe.lora_dropout:
         per_token += shape.adapted_inputs * 2 * width

@@ -20,8 +20,10 @@ class Shape(Record):
     """Values that enter and leave the linear layers, for each token."""
     cache: int
     """Keys and values for each token."""
+    heads: int = 0
+    """Of attention, over all layers."""
     dropout_heads: int
-    """Attention heads, over all layers, whose weights go through dropout."""
+    """Those whose weights go through dropout."""
     adapted_inputs: int
     adapted_outputs: int
 

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.dropout import drop
 from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.sizing.memory import KEPT_ATTENTION_TOKENS
 
 PACKED = "packed_rows"
 STOCK = "sdpa"
@@ -58,26 +59,39 @@ class Rule:
 
     def attend(self, query: Any, key: Any, value: Any, real: torch.Tensor | None = None) -> torch.Tensor:
         """Each is [rows, heads, places, size], and `real` is [rows, places]."""
-        own_dropout = self.dropout and not query.is_cuda  # a CPU has no fused attention with dropout
+        by_products = not query.is_cuda and (bool(self.dropout) or _products_are_faster(query))
         allowed = None if real is None or self.causal else real[:, None, None]
-        if self.reach is not None or (self.causal and own_dropout):
+        if self.reach is not None or (self.causal and by_products):
             places = torch.arange(query.shape[2], device=query.device)
             distance = places[:, None] - places
             near = (distance.abs() <= (len(places) if self.reach is None else self.reach)) & (
                 (distance >= 0) | (not self.causal)
             )
             allowed = near if allowed is None else (allowed & near) | (distance == 0)  # padding must see something
-        if (groups := query.shape[1] // key.shape[1]) > 1 and (own_dropout or query.is_cuda):
+        if by_products:
+            return self._by_products(query, key, value, allowed)
+        if (groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
             key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
-        if not own_dropout:
-            causal, shared = self.causal and allowed is None, query.shape[1] != key.shape[1]
-            return functional.scaled_dot_product_attention(
-                query, key, value, allowed, self.dropout, causal, scale=self.scale, enable_gqa=shared
-            )
-        scores = (query @ key.mT).float() * self.scale
-        weights = (scores if allowed is None else scores.masked_fill(~allowed, -torch.inf)).softmax(-1)
-        result: torch.Tensor = drop(weights.to(value.dtype), self.dropout) @ value
+        causal, shared = self.causal and allowed is None, query.shape[1] != key.shape[1]
+        return functional.scaled_dot_product_attention(
+            query, key, value, allowed, self.dropout, causal, scale=self.scale, enable_gqa=shared
+        )
+
+    def _by_products(self, query: Any, key: Any, value: Any, allowed: torch.Tensor | None) -> torch.Tensor:
+        """The queries of all heads that share a key go through one product. The weights are kept for the way back."""
+        rows, heads, places, size = query.shape
+        scores = (query.reshape(rows, key.shape[1], -1, size) * self.scale) @ key.mT
+        if allowed is not None:
+            barrier = torch.where(allowed, 0, -torch.inf).to(scores.dtype)
+            scores = scores.view(rows, heads, places, places) + barrier
+        weights = drop(scores.softmax(-1), self.dropout).view(rows, key.shape[1], -1, places)
+        result: torch.Tensor = (weights @ value).view(rows, heads, places, -1)
         return result
+
+
+def _products_are_faster(query: torch.Tensor) -> bool:
+    """On a CPU, torch's fused attention has no dropout, and its way back is slow in bf16."""
+    return query.requires_grad and query.dtype == torch.bfloat16 and query.shape[2] <= KEPT_ATTENTION_TOKENS
 
 
 def row_by_row(rule: Rule, pack: Pack, *inputs: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 _LEVELS = 2**16
@@ -11,8 +12,9 @@ def drop(values: torch.Tensor, rate: float) -> torch.Tensor:
     """The rate is rounded to a multiple of 1/65,536, and the scale is that of the rounded rate."""
     if not (dropped := min(round(rate * _LEVELS), _LEVELS - 1)):
         return values
-    draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    kept = draws.view(torch.int16)[: values.numel()].view(values.shape) >= dropped - _LEVELS // 2
+    # numpy's generator is the faster one. Seeded from torch's, it repeats a mask whenever torch would.
+    draws = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-values.numel() // 4))
+    kept = torch.from_numpy(draws.view(np.uint16)[: values.numel()] >= dropped).view(values.shape)
     scale = _LEVELS / (_LEVELS - dropped)
     result: torch.Tensor = _Masked.apply(values, kept, scale)  # type: ignore[no-untyped-call]
     return result

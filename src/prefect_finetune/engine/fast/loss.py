@@ -26,7 +26,7 @@ class _CrossEntropy(torch.autograd.Function):
         gradient = torch.empty_like(logits)
         for part, own, weight, result in _parts(logits, truth, weights[:, None], gradient):
             chances = part.softmax(1, dtype=torch.float32)
-            torch.mul(chances.scatter_(1, own, chances.gather(1, own) - 1), weight, out=result)
+            result.copy_(chances.scatter_(1, own, chances.gather(1, own) - 1).mul_(weight))
         return gradient, None
 
 
