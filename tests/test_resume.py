@@ -113,10 +113,10 @@ def test_checkpoints_come_on_a_timer_by_default(bench, data, tiny_model):
 def test_training_goes_on_while_a_checkpoint_is_uploaded(bench, data, tiny_model, monkeypatch):
     later, save, stored = threading.Event(), Checkpoints.save, []
 
-    def slowly(checkpoints, step, folder):
+    def slowly(checkpoints, step, folder, **options):
         assert later.wait(60), "training waited for the upload"
         stored.append((step, len(json.loads((folder / "position.json").read_text())["steps"])))
-        save(checkpoints, step, folder)
+        save(checkpoints, step, folder, **options)
 
     monkeypatch.setattr(Checkpoints, "save", slowly)
     job = bench.train_job(bench.dataset(data), tiny_model, max_steps=9, checkpoint_steps=4)
@@ -125,7 +125,7 @@ def test_training_goes_on_while_a_checkpoint_is_uploaded(bench, data, tiny_model
 
 
 def test_an_upload_that_fails_stops_the_run(bench, data, tiny_model, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise StoreError("No.")
 
     monkeypatch.setattr(Checkpoints, "save", refuse)

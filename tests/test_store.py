@@ -46,6 +46,29 @@ def contents(folder):
     return {name: file.read_bytes() for name, file in files_in(folder).items()}
 
 
+def test_files_that_are_moved_in_come_out(opened, files, tmp_path):
+    expected = contents(files)
+    artifact = opened.publish("model", files_in(files), {}, move=True)
+    assert contents(opened.fetch(artifact, tmp_path / "out")) == expected
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_whoever_could_read_a_copy_can_read_a_moved_file(tmp_path, shared):
+    backend, source = open_store(str(root := tmp_path / "store")).backend, tmp_path / "weights"
+    root.mkdir(exist_ok=True)
+    if shared:
+        if not (groups := {*os.getgroups(), *[4321] * (os.getuid() == 0)} - {os.getgid()}):
+            pytest.skip("this user has one group")
+        os.chown(root, -1, groups.pop())
+        root.chmod(0o2775)
+    source.touch(0o600)
+    backend.upload(source, "copied")
+    backend.move_in(source, "moved")
+    copied, moved = ((root / name).stat() for name in ("copied", "moved"))
+    assert (moved.st_mode, moved.st_gid) == (copied.st_mode, copied.st_gid)
+    assert source.exists() == (shared or bool(os.listxattr(root / "copied")))
+
+
 def test_what_goes_in_comes_out(opened, model, files, tmp_path):
     found = look_up(opened, [KEY]).artifact
     assert found == model

@@ -28,7 +28,7 @@ class Saver:
             self._upload = self._thread.submit(self._publish, self.state.done, folder)
 
     def _publish(self, step: int, folder: Path) -> None:
-        self.checkpoints.save(step, folder)
+        self.checkpoints.save(step, folder, move=True)
         shutil.rmtree(folder)
         self.session.note(f"Saved a checkpoint at step {step}.")
 

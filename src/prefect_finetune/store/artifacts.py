@@ -139,8 +139,10 @@ class Store:
             return None
         return manifest if manifest.id == content_id(manifest.kind, manifest.files) else None
 
-    def publish(self, kind: Kind, files: dict[str, Path], details: dict[str, Any], path: str | None = None) -> Artifact:
-        """Store files, by default under an id made from their content.
+    def publish(
+        self, kind: Kind, files: dict[str, Path], details: dict[str, Any], path: str | None = None, move: bool = False
+    ) -> Artifact:
+        """Store files, by default under an id made from their content. With `move`, they may be gone afterwards.
 
         Publishing the same content again repairs the files and keeps the first manifest.
         """
@@ -152,7 +154,7 @@ class Store:
         self._use(path)
         try:
             for name, file in files.items():
-                self.backend.upload(file, f"{path}/{name}")
+                (self.backend.move_in if move else self.backend.upload)(file, f"{path}/{name}")
             manifest = self._manifest(path)
             if manifest is None or manifest.files != entries:
                 created = datetime.now(UTC)

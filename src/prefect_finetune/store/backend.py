@@ -44,6 +44,10 @@ class Backend(Protocol):
 
     def upload(self, source: Path, path: str) -> None: ...
 
+    def move_in(self, source: Path, path: str) -> None:
+        """Upload a file that its owner has no more use for. It may be gone afterwards."""
+        self.upload(source, path)
+
     def download(self, path: str, destination: Path) -> None:
         """Raises `FileNotFoundError` if there is no such file."""
 

@@ -22,10 +22,10 @@ class Checkpoints:
         """Oldest first. From the files, because some S3 servers go on listing a folder that has been emptied."""
         return sorted({path.partition("/")[0] for path in self.store.backend.sizes(self.root)})
 
-    def save(self, step: int, folder: Path) -> None:
+    def save(self, step: int, folder: Path, move: bool = False) -> None:
         """Publish a checkpoint. The last one known to be whole stays; older ones go."""
         name = f"{step:09d}-{self._writer}"
-        self.store.publish("checkpoint", files_in(folder), {"step": step}, f"{self.root}/{name}")
+        self.store.publish("checkpoint", files_in(folder), {"step": step}, f"{self.root}/{name}", move)
         for other in self._names():
             if other < name and other != self._fallback:
                 self.store.backend.delete(f"{self.root}/{other}")

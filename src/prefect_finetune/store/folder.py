@@ -18,6 +18,13 @@ from prefect_finetune.store.backend import Backend, Entry, inside
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
 
 
+def _has_attributes(file: Path) -> bool:
+    """Or may have."""
+    with suppress(OSError, AttributeError):
+        return bool(os.listxattr(file))
+    return True
+
+
 class FolderBackend(Backend):
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -65,6 +72,17 @@ class FolderBackend(Backend):
     def upload(self, source: Path, path: str) -> None:
         with self._replacing(path) as partial:
             shutil.copyfile(source, partial)
+
+    def move_in(self, source: Path, path: str) -> None:
+        with self._replacing(path) as partial:
+            partial.touch()
+            # A moved file keeps its group and gets no access list, and a team's store may depend on either.
+            made = partial.stat()
+            if made.st_gid == source.stat().st_gid and not _has_attributes(partial):
+                source.chmod(made.st_mode)
+                shutil.move(source, partial, shutil.copyfile)
+            else:
+                shutil.copyfile(source, partial)
 
     def download(self, path: str, destination: Path) -> None:
         if not (self.root / inside(path)).is_file():
