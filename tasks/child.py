@@ -80,8 +80,8 @@ class Child:
         if self.began or (self._claimed and not self.machines.visible):
             self._placed = self._placed or time.time()
 
-    def look(self) -> None:
-        if self.stopped or time.time() - self._looked < _LOOK_SECONDS:
+    def look(self, at_once: bool = False) -> None:
+        if self.stopped or (not at_once and time.time() - self._looked < _LOOK_SECONDS):
             return
         self._looked = time.time()
         try:
@@ -107,8 +107,12 @@ class Child:
         return True
 
     def wait_for_exit(self) -> None:
-        if self.machines.visible and self.run.infrastructure_pid:
-            self._wait(lambda: self.stopped, _EXIT_SECONDS)
+        if not (self.machines.visible and self.run.infrastructure_pid):
+            return
+        began = time.monotonic()
+        while not self.stopped and (waited := time.monotonic() - began) < _EXIT_SECONDS:
+            time.sleep(min(0.2 + waited / 4, _LOOK_SECONDS))  # most exit within a second or two
+            self.look(at_once=True)
 
     def end(self, error: FinetuneError | None, silent: Callable[[], bool]) -> None:
         """Leave no container running and the flow run in a final state. A training job checkpoints first."""
