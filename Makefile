@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 SKYPILOT := 0.14.1
-MARKED := sharded or ecs or docker or slurm or ssh or sky or kubernetes or browser or install
+MARKED := sharded or ecs or docker or slurm or ssh or sky or kubernetes or llama or browser or install
 MARKS ?= $(MARKED)
 
 .PHONY: demo quick test test-marked test-slow record bench lint constraints

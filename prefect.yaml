@@ -60,3 +60,6 @@ deployments:
   - <<: *coordinator
     name: grid
     entrypoint: prefect_finetune.flows.sweep.grid
+  - <<: *coordinator
+    name: model
+    entrypoint: prefect_finetune.flows.export.model

@@ -9,6 +9,7 @@ from prefect.utilities.importtools import import_object
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.form import FormFlow
+from prefect_finetune.flows.presets import SUFFIXES, bundled_presets, read_preset
 
 PREFECT_FILE = Path(__file__).with_name("prefect.yaml")
 
@@ -35,7 +36,15 @@ def find_deployment(name: str) -> Deployment:
     """Find a deployment by `flow/name`, or by either half if that is unambiguous."""
     known = deployments()
     matches = [entry for entry in known if name in (entry.full_name, entry.name, entry.flow.name)]
-    if len(matches) == 1:
+    if len(matches) == 1 or name == "model":  # which has meant evaluate/model since before there was an export
         return matches[0]
     names = [entry.full_name for entry in matches or known]
     raise InputError(f'"{name}" does not name one deployment. Choose from: {", ".join(names)}.')
+
+
+def with_parameters(name: str, values: dict[str, Any]) -> tuple[FormFlow, dict[str, Any]]:
+    """Return the flow of a deployment or of a parameter file, and all its parameters, checked."""
+    if name in bundled_presets() or name.endswith(SUFFIXES):
+        name, values = read_preset(name).deployment, values | {"preset": name}
+    deployment = find_deployment(name)
+    return deployment.flow, deployment.flow.validate_parameters(deployment.parameters | values)

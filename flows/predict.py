@@ -13,7 +13,7 @@ from prefect_finetune.settings import current_settings
 from prefect_finetune.sources import kind_of_model
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.forms import PredictParameters
-from prefect_finetune.spec.parameters import Deciding, Delivery, Embedding, Generation, Predicting, Sampling
+from prefect_finetune.spec.parameters import Delivery, Predicting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.tasks import check, download, predict, report
@@ -26,19 +26,17 @@ def _require_same_texts(model: ModelSource, rows: DatasetRef, store: FinetuneSto
         raise InputError(f"text_columns: the model was trained on {trained} texts a row, and {found} are read. Set it.")
 
 
-def _destination(p: Group, store: FinetuneStore) -> Destination | None:
+def destination(p: Group, store: FinetuneStore) -> Destination | None:
     access, output = Access(current_settings().base_folder, aws=store.access), p.part(Delivery).output
     return Destination(output, p.part(DataSource).data, access) if output else None
 
 
 def prepare(p: PredictParameters, store: FinetuneStore) -> Run[Predict]:
-    _destination(p, store)  # a mistake in it shows before the work is paid for
+    destination(p, store)  # a mistake in it shows before the work is paid for
     target, execution = place(p)
     model = pin(p, store)
     kind = kind_of_model(model, store.opened, hub_token())
-    for group in (each for each in (Generation, Deciding, Embedding) if each is not kind.predicting):
-        for name in p.part(group).model_dump(exclude_defaults=True):
-            raise InputError(f'{name}: it does not apply to "{model.name}", which is {kind.model_noun}. Leave it out.')
+    kind.require_applicable(p.part(Predicting), model.name)
     rows = download(p.part(DataSource), Sampling(), store, unlabelled=kind.inputs)
     _require_same_texts(model, rows, store)
     return Run(Predict(dataset=rows, model=model, predicting=p.part(Predicting), execution=execution), p, target, store)
@@ -46,7 +44,7 @@ def prepare(p: PredictParameters, store: FinetuneStore) -> Run[Predict]:
 
 def predict_and_report(run: Run[Predict]) -> RunResult:
     results = on_target(run, check(run), predict_rows)
-    return report(run, results, output=_destination(run.parameters, run.store))
+    return report(run, results, output=destination(run.parameters, run.store))
 
 
 def predict_rows(work: Predict, store: FinetuneStore) -> Results:

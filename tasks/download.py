@@ -14,7 +14,7 @@ from prefect_finetune.data.summary import remarks
 from prefect_finetune.data.tables import info_of, write_dataset
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import download_key
-from prefect_finetune.kinds import all_kinds, kind_of
+from prefect_finetune.kinds import kind_of, reader_of
 from prefect_finetune.lineage.columns import find_notes, store_notes
 from prefect_finetune.report.progress import log
 from prefect_finetune.settings import current_settings
@@ -42,8 +42,7 @@ def download(
     """Put a dataset in the store. With no source, it is the bundled sample. `unlabelled` is a kind's `inputs`."""
     access = Access(current_settings().base_folder, hub_token(), store.access, database)
     if source and unlabelled:
-        kind = next(kind for kind in reversed(all_kinds()) if kind.inputs == unlabelled)  # the most general one
-        data = pin_unlabelled(source, access, store.opened, kind)
+        data = pin_unlabelled(source, access, store.opened, reader_of(unlabelled))
     else:
         data = pin_data(source, access, store.opened, for_training, by_content) if source else demo_data()
     log(f"Data: {data.description}.")

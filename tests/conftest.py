@@ -154,6 +154,15 @@ def glue(api, store, data, tiny_model, monkeypatch):
 
 
 @pytest.fixture
+def here(api, bench, monkeypatch):
+    """A bench whose store is that of flows and commands, with the engine in this process."""
+    monkeypatch.setenv(STORE, bench.store.uri)
+    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.client.transfer.run_engine", run_here)
+    return bench
+
+
+@pytest.fixture
 def reads(tmp_path):
     """Saves bytes or text as a file, and reads it."""
 

@@ -137,7 +137,7 @@ def test_the_cards_lines_give_an_adapter_that_stops_at_the_templates_end_token(b
     pulled = shutil.copytree(model.uri, tmp_path / "pulled")
     edit_json(pulled / "adapter_config.json", base_model_name_or_path=str(base))
 
-    exec(re.search("```python\n(.*)```", model_card(bench.store, model), re.DOTALL)[1], names := {"PATH": pulled})
+    exec(re.search("```python\n(.*?)```", model_card(bench.store, model), re.DOTALL)[1], names := {"PATH": pulled})
 
     end = AutoTokenizer.from_pretrained(base).convert_tokens_to_ids("<|end|>")
     written = names["model"].generate(IDS, max_new_tokens=5, sequence_bias=[[[end], 100.0]])

@@ -39,7 +39,7 @@ def test_every_commands_help_has_an_example_that_parses(path, command):
 def test_the_light_commands_import_no_torch_and_start_no_server(data, tmp_path, words):
     imported = imports_of(cli(*words, cwd=data, PREFECT_HOME=tmp_path, PYTHONPROFILEIMPORTTIME=1))
     assert "click" in imported
-    assert not imported & {"torch", "transformers", "prefect_aws", "prefect_finetune.cli.server"}
+    assert not imported & {"torch", "transformers", "prefect_aws", "prefect_finetune.client.server"}
     assert not (tmp_path / "prefect.db").exists()
 
 
@@ -55,7 +55,7 @@ def test_ls_finds_the_default_stores_block_without_a_server(tmp_path):
     done = cli("ls", "--json", **home)
 
     assert [each["id"] for each in done.json["artifacts"]] == [rows.id]
-    assert not imports_of(done) & {"torch", "prefect_finetune.cli.server"}
+    assert not imports_of(done) & {"torch", "prefect_finetune.client.server"}
 
 
 class Terminal:

@@ -62,6 +62,10 @@ class NonFiniteLoss(FinetuneError):
         return cls(f"{model} gives NaN or infinite outputs. Set precision=fp32, or train it again.")
 
 
+class ExportRefused(FinetuneError):
+    """An export does not behave as its model does."""
+
+
 class OutOfMemory(FinetuneError):
     """The device could not hold a micro-batch."""
 

@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.parameters import Predicting, Prompting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
@@ -24,6 +25,7 @@ VERSIONS = {
     "fine-tune": 1,
     "evaluate": 1,
     "predict": 1,
+    "export": 1,
     "selftest": 1,
 }
 _SAME_AS_UNSET = [("scheduler", "linear"), ("optimizer", "adamw"), ("keep", "last"), ("label_smoothing", 0)]
@@ -91,6 +93,12 @@ def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring) -> Key:
 def predict_key(dataset_id: str, model: ModelSource, predicting: Predicting) -> Key:
     values = predicting.model_dump(exclude=None if predicting.temperature else {"seed"})
     return _key("predict", dataset=dataset_id, **stage_key(model).inputs, **values)
+
+
+def export_key(model: ModelSource, exporting: Exporting) -> Key:
+    """`max_loss` is no part of it, and is applied to a cached export's scores too."""
+    values = exporting.model_dump(include={"format", "quantize"})
+    return _key("export", **stage_key(model).inputs, **values, rows=exporting.rows)
 
 
 def check_path(dataset_id: str, model: ModelSource, options: Recipe | Scoring | Predicting) -> str:

@@ -20,6 +20,7 @@ class FinetuneSettings(PrefectBaseSettings):
     store: str | None = Field(default=None, description="A folder, or s3://bucket/prefix.")
     emulate_gpus: bool = Field(default=False, description="Rehearse: run one CPU process for each requested GPU.")
     judge_api_key: SecretStr | None = Field(default=None, description="It is sent to judge_url as a bearer token.")
+    llama_cpp: Path | None = Field(default=None, description="A checkout of llama.cpp, whose converter exports use.")
     base_folder: Path = Field(default=Path(), description="Where relative paths start. `up` sets it for its workers.")
 
     def path(self, name: str) -> Path:

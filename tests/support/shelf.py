@@ -55,7 +55,7 @@ class Shelf:
     def model(self, name, dataset, **details):
         origin = {"dataset": dataset.id, "task": "text", "base_model": "0" * 40, "base_model_name": "some/base"}
         origin |= {"recipe": Recipe().model_dump(), "training": TRAINING.model_dump(), "packages": {}, "flow_run": name}
-        return self.publish("model", {"model.safetensors": name}, origin | details)
+        return self.publish("model", {"model.safetensors": name, "config.json": "{}"}, origin | details)
 
     def score(self, model, dataset, right):
         """The model gets the first `right` rows right, and the others wrong."""

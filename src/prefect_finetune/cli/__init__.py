@@ -3,11 +3,12 @@
 import click
 
 from prefect_finetune import __version__
-from prefect_finetune.cli import run_commands, store_commands, target_commands
+from prefect_finetune.cli import model_commands, run_commands, store_commands, target_commands
 from prefect_finetune.cli.aws import commands as aws_commands
 
 _SECTIONS: dict[str, list[click.Command]] = {
     "Running": [*run_commands.commands.commands.values()],
+    "Using a model": [*model_commands.commands.commands.values()],
     "The store": [*store_commands.commands.commands.values()],
     "Machines": [target_commands.target, aws_commands.aws],
 }

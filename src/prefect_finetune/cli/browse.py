@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from prefect_finetune.cli.location import current_store
 from prefect_finetune.cli.output import Output, describe_time
 from prefect_finetune.cli.tags import move_row
+from prefect_finetune.client.location import current_store
 from prefect_finetune.formatting import (
     counted,
     describe_bytes,
@@ -16,14 +16,15 @@ from prefect_finetune.formatting import (
     show_values,
 )
 from prefect_finetune.lineage.listing import list_page
+from prefect_finetune.report.export import export_table
 from prefect_finetune.report.result import score_table
 from prefect_finetune.report.sections import describe_verdict
-from prefect_finetune.spec.fields import is_tag
+from prefect_finetune.spec.exports import ExportScores
 from prefect_finetune.spec.plans import Spend, describe_spend
 from prefect_finetune.spec.records import Verdict
 from prefect_finetune.spec.run_names import short_name
 from prefect_finetune.store.index import resolve
-from prefect_finetune.store.tags import read_tag
+from prefect_finetune.store.tags import Move
 
 _ID_CHARACTERS = 12
 _ABOUT_CHARACTERS = 44
@@ -78,6 +79,7 @@ def _facts(found: dict[str, Any]) -> dict[str, str]:
             "Packages": ", ".join(f"{name} {version}" for name, version in found["packages"].items()),
             "Training": f"{steps} in {describe_seconds(training['seconds'])} on {hardware}",
             "Cost": describe_spend(Spend.model_validate(spend)) if spend else "not recorded",
+            "Exports": ", ".join("{id} ({format}, quantize={quantize})".format(**each) for each in found["exports"]),
             "Reproduce": found["command"],
         }
     elif found["kind"] != "dataset":
@@ -86,21 +88,23 @@ def _facts(found: dict[str, Any]) -> dict[str, str]:
 
 
 def show(reference: str, output: Output) -> None:
-    from prefect_finetune.lineage.details import describe_artifact
+    from prefect_finetune.lineage.details import describe_reference
 
-    store, name = current_store(), reference.removeprefix("@")
-    found = describe_artifact(store, resolve(store, reference))
+    found = describe_reference(current_store(), reference)
     output.facts(_facts(found))
     for scores in found["scores"]:
         output.line(f"\nScores on dataset {scores['dataset']}:")
         output.table(
             score_table(scores["task"], scores["metrics"], scores["intervals"], scores["baseline"], scores["tfidf"])
         )
+    if export := found.get("export"):
+        output.line()
+        output.table(export_table(ExportScores.model_validate(export["scores"]), export["format"]))
     _show_verdicts(found, output)
-    if history := read_tag(store, name).history if is_tag(name) else []:
-        output.line(f"\nMoves of {name}:")
-        output.table(list(map(move_row, history)))
-    output.result(found | {"history": [move.model_dump() for move in history]})
+    if found["history"]:
+        output.line(f"\nMoves of {reference.removeprefix('@')}:")
+        output.table([move_row(Move.model_validate(each)) for each in found["history"]])
+    output.result(found)
 
 
 def compare(a: str, b: str, output: Output) -> None:

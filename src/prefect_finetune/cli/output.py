@@ -38,6 +38,11 @@ class Output:
     def aside(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
+    def relay(self, event: Any) -> None:
+        """Show an engine's warnings, and with --verbose all its notes."""
+        if event.event == "note" and (self.verbose or event.level == "warning"):
+            self.aside(event.message)
+
     def facts(self, lines: dict[str, str]) -> None:
         for title, text in lines.items():
             self.line(f"{title + ':':<13}{text}")
@@ -111,6 +116,8 @@ def reporting(as_json: bool, verbose: bool = False) -> Iterator[Output]:
 _QUIET = {
     "PYTHONWARNINGS": "ignore",
     "HF_HUB_VERBOSITY": "error",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "DATASETS_VERBOSITY": "critical",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }

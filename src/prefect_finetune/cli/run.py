@@ -8,13 +8,11 @@ import click
 from prefect.settings import get_current_settings
 
 from prefect_finetune.cli.output import Output
-from prefect_finetune.cli.server import prefect_api
-from prefect_finetune.deployments.catalog import find_deployment
+from prefect_finetune.client.server import prefect_api
+from prefect_finetune.deployments.catalog import with_parameters
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.confirm import confirmation_prompt
-from prefect_finetune.flows.form import FormFlow
 from prefect_finetune.flows.form import plan as plan_flow
-from prefect_finetune.flows.presets import SUFFIXES, bundled_presets, read_preset
 from prefect_finetune.flows.selftest import run_on_target
 from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.plan import offer_rows, plan_facts, plan_notes
@@ -76,17 +74,9 @@ def _choose_where_to_ask(confirm: bool) -> None:
         raise InputError("confirm: there is neither a terminal nor a Prefect UI to ask in. Leave it out.")
 
 
-def _prepare(name: str, values: dict[str, Any], verbose: bool) -> tuple[FormFlow, dict[str, Any]]:
-    if name in bundled_presets() or name.endswith(SUFFIXES):
-        name, values = read_preset(name).deployment, values | {"preset": name}
-    deployment = find_deployment(name)
-    parameters = deployment.flow.validate_parameters(deployment.parameters | values)
-    _set_up_logging(verbose)
-    return deployment.flow, parameters
-
-
 def run_flow(name: str, values: dict[str, Any], output: Output) -> None:
-    flow, parameters = _prepare(name, values, output.verbose)
+    flow, parameters = with_parameters(name, values)
+    _set_up_logging(output.verbose)
     _choose_where_to_ask(bool(parameters.get("confirm")))
     with prefect_api():
         returned = flow(**parameters)
@@ -112,7 +102,8 @@ def run_target_test(name: str, values: dict[str, Any], output: Output) -> None:
 
 
 def show_plan(name: str, values: dict[str, Any], output: Output) -> None:
-    flow, parameters = _prepare(name, values, output.verbose)
+    flow, parameters = with_parameters(name, values)
+    _set_up_logging(output.verbose)
     with prefect_api():
         output.partial = plan_flow(flow, parameters)
     if "trials" in output.partial:

@@ -4,17 +4,15 @@ from pathlib import Path
 
 import click
 
-from prefect_finetune.cli.output import json_option, reporting, verbose_option
+from prefect_finetune.cli.output import json_option, reporting
 
 commands = click.Group()
-_merge_option = click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
-_trust_option = click.option(
-    "--trust-remote-code", is_flag=True, help="For --merge: run code that ships with the base."
-)
 
 
 @commands.command()
-@click.argument("what", required=False, type=click.Choice(["models", "datasets", "evaluations", "predictions", "tags"]))
+@click.argument(
+    "what", required=False, type=click.Choice(["models", "datasets", "evaluations", "predictions", "exports", "tags"])
+)
 @click.option("--limit", "-n", type=click.IntRange(1), default=20, show_default=True, help="Lines on a page.")
 @click.option("--page", type=click.IntRange(1), default=1, help="The first is the newest.")
 @json_option
@@ -84,47 +82,6 @@ def tag(words: tuple[str, ...], undo: bool, delete: bool, as_json: bool) -> None
         from prefect_finetune.cli import tags
 
         tags.change(words, undo, delete, output)
-
-
-@commands.command()
-@click.argument("ref")
-@click.option("--output", "-o", "folder", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
-@_merge_option
-@_trust_option
-@json_option
-@verbose_option
-def pull(ref: str, folder: Path, merge: bool, trust_remote_code: bool, as_json: bool, verbose: bool) -> None:
-    """Copy a model, a dataset or predictions out of the store, checking every file.
-
-    Plain transformers loads a pulled model, and peft a pulled adapter.
-
-    \b
-    prefect-finetune pull production -o model
-    """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.transfer import pull_artifact
-
-        pull_artifact(ref, folder, output, merge, trust_remote_code)
-
-
-@commands.command()
-@click.argument("ref")
-@click.argument("repo")
-@click.option("--public", is_flag=True, help="Create a public repository, or push to one.")
-@_merge_option
-@_trust_option
-@json_option
-@verbose_option
-def push(ref: str, repo: str, public: bool, merge: bool, trust_remote_code: bool, as_json: bool, verbose: bool) -> None:
-    """Send a model and its card to a private repository on the Hugging Face Hub.
-
-    \b
-    prefect-finetune push production my-team/ticket-router
-    """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.transfer import push_model
-
-        push_model(ref, repo, output, public, merge, trust_remote_code)
 
 
 @commands.command()

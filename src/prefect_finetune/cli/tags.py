@@ -1,35 +1,20 @@
 """`tag` and `ls tags`."""
 
-from typing import Any
-
-from prefect_finetune.cli.location import current_store
 from prefect_finetune.cli.output import Output, describe_time
+from prefect_finetune.client.upkeep import list_tags, move_tag
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import counted
-from prefect_finetune.lineage.notes import read_tags
-from prefect_finetune.spec.parameters import Outcome
-from prefect_finetune.store.index import resolve
-from prefect_finetune.store.live_runs import mark_live
-from prefect_finetune.store.tags import Move, set_tag, undo_move
+from prefect_finetune.store.tags import Move
 
 
 def change(words: tuple[str, ...], undo: bool, delete: bool, output: Output) -> None:
     if len(words) + undo + delete != 2 or not words:
         raise InputError("Write it as `tag REF NAME`, `tag --undo NAME` or `tag --delete NAME`.")
-    name, store = str(Outcome.parse({"tag": words[-1]}).tag), current_store()
-    with mark_live(store):
-        was_damaged = name in read_tags(store)[1]
-        if undo:
-            before, now = undo_move(store, name)
-        else:
-            now = None if delete else resolve(store, words[0]).path
-            before = set_tag(store, name, now)
-    if delete and before is None and not was_damaged:
-        raise InputError(f'There is no tag "{name}". `prefect-finetune ls tags` shows the tags.')
+    found = move_tag(words[-1], words[0] if words[1:] else None, undo)
+    now, before = found["id"] and "{kind}s/{id}".format(**found), found["before"]
     moved = "" if before in (None, now) else f", and no longer {before}"
-    output.line(f"{name} stands for {now or 'nothing'}{moved}")
-    kind, _, artifact_id = (now or "").partition("s/")
-    output.result({"tag": name, "kind": kind or None, "id": artifact_id or None, "before": before})
+    output.line(f"{found['tag']} stands for {now or 'nothing'}{moved}")
+    output.result(found)
 
 
 def move_row(move: Move) -> dict[str, str]:
@@ -38,15 +23,9 @@ def move_row(move: Move) -> dict[str, str]:
 
 
 def list_all(output: Output) -> None:
-    store = current_store()
-    tags, damaged = read_tags(store)
-    rows: list[dict[str, Any]] = [
-        {"tag": name, "artifact": tag.artifact, "moves": len(tag.history), "moved": tag.history[-1].at}
-        for name, tag in tags.items()
-        if tag.artifact
-    ]
+    rows = (found := list_tags())["tags"]
     output.table([row | {"moves": str(row["moves"]), "moved": describe_time(row["moved"])} for row in rows])
-    output.line(f"{counted(len(rows), 'tag')} in {store.uri}")
-    for problem in damaged.values():
+    output.line(f"{counted(len(rows), 'tag')} in {found['store']}")
+    for problem in found["damaged"]:
         output.aside(f"Warning: {problem}")
-    output.result({"store": store.uri, "tags": rows, "damaged": list(damaged.values())})
+    output.result(found)

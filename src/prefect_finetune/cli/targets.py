@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.blocks.documents import find, save
 from prefect_finetune.cli.output import Output
-from prefect_finetune.cli.server import prefect_api
+from prefect_finetune.client.server import prefect_api
 from prefect_finetune.deployments.install import install_target
 from prefect_finetune.errors import InputError, TargetError, suggest
 from prefect_finetune.formatting import describe_dollars, describe_seconds

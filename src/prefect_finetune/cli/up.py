@@ -13,7 +13,7 @@ from prefect.context import SyncClientContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from prefect_finetune.cli.output import Output
-from prefect_finetune.cli.server import answers, loopback_api, own_server, require_configured_api
+from prefect_finetune.client.server import answers, loopback_api, own_server, require_configured_api
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.deployments.install import install_blocks, install_deployments, install_store, install_target
 from prefect_finetune.errors import FinetuneError, InputError, TargetError, suggest

@@ -35,7 +35,7 @@ def _jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else as_cell(value)
 
 
-def _rows(source: Path) -> Iterator[dict[str, Any]]:
+def output_rows(source: Path) -> Iterator[dict[str, Any]]:
     with pq.ParquetFile(source, pre_buffer=False, arrow_extensions_enabled=True) as file:
         nested = [field.name for field in file.schema_arrow if isinstance(field.type, pa.JsonType)]
         for batch in file.iter_batches(1024):
@@ -45,7 +45,7 @@ def _rows(source: Path) -> Iterator[dict[str, Any]]:
 
 def _write_lines(source: Path, file: Path) -> int:
     with file.open("w", encoding="utf-8") as output:
-        output.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in _rows(source))
+        output.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in output_rows(source))
     return 0
 
 
@@ -62,7 +62,7 @@ def _write_csv(source: Path, file: Path) -> int:
     guarded = 0
     with file.open("w", encoding="utf-8", newline="") as output:
         writer = csv.writer(output)
-        for values in chain([pq.read_schema(source).names], (row.values() for row in _rows(source))):
+        for values in chain([pq.read_schema(source).names], (row.values() for row in output_rows(source))):
             cells = list(map(as_cell, values))
             risky = list(map(_starts_as_a_formula, cells))
             writer.writerow(f"'{cell}" if guard else cell for cell, guard in zip(cells, risky, strict=True))

@@ -65,6 +65,8 @@ class ModelFiles(ABC, Generic[R]):
         """`base` is the folder of an adapter's base model."""
         self.source = source
         self.folder = folder
+        self.loaded: tuple[Any, Any] | None = None
+        """A network and its adapter that run in place of what the files hold."""
         self._weights = base or folder
         self._trust: dict[str, Any] = {"trust_remote_code": source.trust_remote_code}
         with self._explained():
@@ -266,9 +268,31 @@ class ModelFiles(ABC, Generic[R]):
 
     def placed_network(self, strategy: Strategy) -> tuple[Any, Any]:
         """The same on the devices, ready to run."""
+        if self.loaded:
+            strategy.network = strategy.module = self.loaded[0]
+            return self.loaded
         network, adapter = self.stored_network(strategy.loading(frozen=True, quantized=self.source.quantize != "none"))
         strategy.place(network)
         return network, adapter
+
+    def merged_network(self) -> Any:
+        """The network in fp32 with its adapter added in, where small changes are not rounded away."""
+        # An adapter that was trained on 4-bit weights belongs to those, so they are rounded in the same way first.
+        loading = Loading(device=torch.device("cpu"), quantized=self.source.quantize != "none")
+        network, adapter = self.stored_network(loading, dequantize=True)
+        if adapter:
+            adapter.merge_and_unload()
+        return network.eval()
+
+    def save_beside_weights(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        for file in (file for pattern in self.own_files for file in self.folder.glob(pattern)):
+            (copy := folder / file.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(file.read_bytes())
+
+    def base_dtype(self) -> torch.dtype:
+        """The type in which an adapter's base is stored."""
+        return AutoConfig.from_pretrained(self._weights, **self._trust).dtype or torch.float32
 
     def rebuilt(self, model: Objective[R], recipe: Recipe, weights: dict[str, torch.Tensor]) -> Objective[R]:
         """A plain copy of a sharded model, good only for export: it may have the trained weights alone."""

@@ -1,6 +1,7 @@
 """Bringing a job's dataset, tokens and model from the store to this machine, once for all its ranks."""
 
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import look_up, point
 
 
-def _folder(model: ModelSource, session: Session) -> Path:
+def folder_of(model: ModelSource, session: Session) -> Path:
     return Path(model.folder or session.folder / f"model-{model.version}")
 
 
@@ -33,15 +34,15 @@ def fetch_model(model: ModelSource, store: Store, session: Session, weights: boo
     if model.artifact and not model.folder:
         artifact = store.load(model.artifact)
         names = [name for name in artifact.manifest.files if weights or not is_weights(name)]
-        store.fetch(artifact, _folder(model, session), names)
+        store.fetch(artifact, folder_of(model, session), names)
     if model.adapter and model.base:
         fetch_model(model.base, store, session, weights)
 
 
 def open_model(model: ModelSource, task: str, session: Session) -> ModelFiles[Any]:
     """Open a model that has been fetched, for the kind of training that has this task."""
-    base = _folder(model.base, session) if model.adapter and model.base else None
-    files: ModelFiles[Any] = part_of(task, "files").Files(model, _folder(model, session), base)
+    base = folder_of(model.base, session) if model.adapter and model.base else None
+    files: ModelFiles[Any] = part_of(task, "files").Files(model, folder_of(model, session), base)
     return files
 
 
@@ -50,6 +51,13 @@ def open_for(job: DataJob, session: Session) -> tuple[ModelFiles[Any], int]:
     files = open_model(job.model, job.dataset.info.task, session)
     files.configure(job.options.part(Prompting))
     return files, files.length(job.max_length, job.dataset.info)
+
+
+def _tokenise(files: ModelFiles[Any], rows: Path, info: DatasetInfo, max_length: int, folder: Path) -> dict[str, Any]:
+    counts = {split: files.tokenise(rows / f"{split}.parquet", info, max_length, folder) for split in info.splits}
+    # Two datasets can have the same tokens and differ in what was cut, so the counts are part of the id.
+    (folder / COUNTS_FILE).write_text(json.dumps(counts))
+    return counts
 
 
 def stored_tokens(
@@ -65,9 +73,7 @@ def stored_tokens(
         rows = store.fetch(store.load(f"datasets/{dataset.id}"), session.folder / "texts")
         (folder := session.folder / "tokenised").mkdir()
         session.note(f"Tokenising {sum(split.rows for split in info.splits.values()):,} rows.")
-        counts = {split: files.tokenise(rows / f"{split}.parquet", info, max_length, folder) for split in info.splits}
-        # Two datasets can have the same tokens and differ in what was cut, so the counts are part of the id.
-        (folder / COUNTS_FILE).write_text(json.dumps(counts))
+        counts = _tokenise(files, rows, info, max_length, folder)
         artifact = store.publish("encoding", files_in(folder), counts)
         point(store, key, artifact)
         return artifact
@@ -114,3 +120,10 @@ def fetch_inputs(job: DataJob, store: Store, session: Session, accelerator: Acce
         store.fetch(stored_tokens(store, job.dataset, files, length, session), tokens)
     accelerator.wait_for_everyone()
     return Inputs(job, session, dataset, tokens, files, length)
+
+
+def local_inputs(job: DataJob, files: ModelFiles[Any], max_length: int, session: Session) -> Inputs:
+    """The same for a dataset that is a folder on this machine, and leaves nothing in the store."""
+    dataset, tokens = Path(job.dataset.uri), Path(tempfile.mkdtemp(dir=session.folder))
+    _tokenise(files, dataset, job.dataset.info, max_length, tokens)
+    return Inputs(job, session, dataset, tokens, files, max_length)

@@ -14,7 +14,7 @@ from prefect_finetune.engine.objectives import part_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.spec.jobs import PredictJob
-from prefect_finetune.spec.references import INPUT_FILE, PREDICTIONS_FILE, free_names
+from prefect_finetune.spec.references import INPUT_FILE, PREDICTIONS_FILE, ModelSource, free_names
 from prefect_finetune.store import open_store
 from prefect_finetune.store.checkpoints import Shards
 from prefect_finetune.store.index import point
@@ -54,7 +54,7 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
         return {}
 
     file = session.folder / PREDICTIONS_FILE
-    counts = _assemble(inputs.dataset / INPUT_FILE, folder, predictor.outputs_per_row, job, file, session)
+    counts = assemble(inputs.dataset / INPUT_FILE, folder, predictor.outputs_per_row, job.model, file, session)
     details = counts | {"precision": strategy.layout.precision, "dataset": job.dataset.id, "model": job.model.version}
     artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details)
     point(store, job.key, artifact, job.run_id)
@@ -62,11 +62,11 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
     return {"path": artifact.path, "resumed_from_row": resumed or None}
 
 
-def _assemble(
-    source: Path, shards: Path, repeats: int, job: PredictJob, file: Path, session: Session
+def assemble(
+    source: Path, shards: Path, repeats: int, model: ModelSource, file: Path, session: Session
 ) -> dict[str, Any]:
     """Write the input's columns and then the shards', a shard at a time."""
-    inputs, model = pa.ipc.open_file(pa.memory_map(str(source))).read_all(), job.model
+    inputs = pa.ipc.open_file(pa.memory_map(str(source))).read_all()
     model_id = model.name if model.kind == "hub" else model.version[:20]
     files = sorted(shards.iterdir())
     own = pq.read_schema(files[0]).append(pa.field("model_id", pa.string()))

@@ -81,5 +81,8 @@ def _exit_with(launcher: int, folder: Path) -> None:
         process = psutil.Process(launcher)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.25)
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -31,6 +31,11 @@ def all_kinds() -> "list[Kind]":
     return [kind_of(task) for task in FOLDERS]
 
 
+def reader_of(inputs: str) -> "Kind":
+    """Return the most general kind whose models predict from these."""
+    return next(kind for kind in reversed(all_kinds()) if kind.inputs == inputs)
+
+
 def scored_task(evaluation: dict[str, Any]) -> str:
     """Return the task of an evaluation's manifest. Up to 0.3.0 it named none, and only conversations had tokens."""
     counts_tokens = any("tokens" in figures for figures in evaluation["metrics"].values())

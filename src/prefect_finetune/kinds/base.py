@@ -1,7 +1,7 @@
 """What the rest of the package asks of a kind of training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.kinds.sizing import Allowance, BaseModel
 from prefect_finetune.scores.outcomes import Outcomes, Outputs
 from prefect_finetune.spec.fields import Group
-from prefect_finetune.spec.parameters import Generation, Predicting, Recipe, Scoring
+from prefect_finetune.spec.parameters import Deciding, Embedding, Generation, Predicting, Recipe, Scoring
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.reading import DataSource, Reading
 from prefect_finetune.spec.records import Audit, Choice, Section, SuspectRow
@@ -40,6 +40,8 @@ class Kind(ABC):
     library: ClassVar[str] = "transformers"
     predicting: ClassVar[type[Group] | None] = None
     """The parameters of predict/batch that are its own."""
+    export_format: ClassVar[str | None] = "onnx"
+    is_conversational: ClassVar[bool] = False
     scored_beside_base: ClassVar[bool] = False
     """Whether scoring a model takes its base too, which is then kept in the store."""
     split_by: ClassVar[str] = "content"
@@ -138,6 +140,22 @@ class Kind(ABC):
         """Return the most tokens that one model writes, for the estimate of time."""
         return 0
 
+    # Predictions
+
+    def require_applicable(self, options: Predicting, model: str) -> None:
+        """Refuse a parameter that only another kind's models have."""
+        for group in (each for each in (Generation, Deciding, Embedding) if each is not self.predicting):
+            for name in options.part(group).model_dump(exclude_defaults=True):
+                raise InputError(f'{name}: it does not apply to "{model}", which is {self.model_noun}. Leave it out.')
+
+    def question(self, texts: Sequence[str], earlier: list[dict[str, Any]], system: str | None) -> dict[str, Any]:
+        """Return a record to predict from, for texts that a person has typed after the `earlier` output rows."""
+        return dict(zip(("text", "text_pair"), texts, strict=False))
+
+    def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
+        """Return an output row as a terminal shows it."""
+        return str(row["prediction"] or "")
+
     # Scores
 
     def training_metrics(self, info: DatasetInfo) -> list[str]:
@@ -207,3 +225,7 @@ class Kind(ABC):
     @abstractmethod
     def adapter_usage(self, labels: list[str] | None) -> str:
         """Return the same for one of its adapters."""
+
+    def onnx_usage(self, store: Store, model: Artifact) -> str:
+        """Return Python that turns an ONNX export's `outputs` for the tokenizer's `rows` into `predictions`."""
+        raise NotImplementedError

@@ -41,7 +41,7 @@ from prefect_finetune.spec.jobs import (
 Listen = Callable[[Event], None]
 ReasonToStop = Callable[[], FinetuneError | None]
 
-LONE_JOBS = ("check", "merge")
+LONE_JOBS = ("check", "merge", "export", "ask")
 """They run as one process, wherever they are asked for."""
 _SECONDS_AFTER_FAILURE = 5
 _TUNABLES = "GLIBC_TUNABLES"
@@ -109,9 +109,10 @@ def ignoring_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
-class _Engine:
-    def __init__(self, process: "subprocess.Popen[str]", listen: Listen, save_seconds: float) -> None:
+class Engine:
+    def __init__(self, process: "subprocess.Popen[str]", folder: Path, listen: Listen, save_seconds: float) -> None:
         self.process = process
+        self.folder = folder
         self.save_seconds = save_seconds
         self.listen = listen
         self.training = False
@@ -160,10 +161,10 @@ class _Engine:
             self.training |= isinstance(event, Progress) and event.unit == "step"
             self.listen(event)
 
-    def stop(self, folder: Path) -> None:
+    def stop(self) -> None:
         """Let a training engine checkpoint and end by itself."""
         if self.training and not self.failures:
-            (folder / STOP_FILE).touch()
+            (self.folder / STOP_FILE).touch()
             listen, began = self.listen, time.monotonic()
 
             def tolerant(event: Event) -> None:
@@ -193,6 +194,28 @@ class _Engine:
         return EngineCrash(f"The engine ended with status {self.process.returncode}; its output is in the log.")
 
 
+@contextmanager
+def started_engine(
+    job: Job, listen: Listen, extra_environment: Mapping[str, str], rendezvous: Rendezvous | None = None
+) -> Iterator[Engine]:
+    with tempfile.TemporaryDirectory(prefix="prefect-finetune-", ignore_cleanup_errors=True) as name:
+        (file := Path(name, "job.json")).write_text(job.model_dump_json())
+        process = subprocess.Popen(
+            command(job, file, rendezvous),
+            env=environment(job, extra_environment, rendezvous),
+            stdin=subprocess.PIPE if job.kind == "ask" else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C comes here alone, and is passed on as a request
+        )
+        try:
+            yield Engine(process, file.parent, listen, job.hardware.save_seconds)
+        finally:
+            stop_trees([process], grace=0)
+
+
 def run_engine(
     job: Job,
     listen: Listen,
@@ -204,37 +227,22 @@ def run_engine(
 
     If this process is interrupted, or `reason_to_stop` gives one, training saves a checkpoint first.
     """
-    with tempfile.TemporaryDirectory(prefix="prefect-finetune-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        (folder / "job.json").write_text(job.model_dump_json())
-        process = subprocess.Popen(
-            command(job, folder / "job.json", rendezvous),
-            env=environment(job, extra_environment or {}, rendezvous),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # Ctrl-C comes here alone, and is passed on as a request
-        )
-        engine = _Engine(process, listen, job.hardware.save_seconds)
 
-        def keep_going() -> bool:
-            if reason := reason_to_stop():
-                raise reason
-            return True
+    def keep_going() -> bool:
+        if reason := reason_to_stop():
+            raise reason
+        return True
 
+    with started_engine(job, listen, extra_environment or {}, rendezvous) as engine:
         try:
             engine.relay(keep_going)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout=1)
+                engine.process.wait(timeout=1)
         except MachineLost:  # with a node missing, no checkpoint can be made
             raise
         except BaseException:
-            engine.stop(folder)
+            engine.stop()
             raise
-        finally:
-            stop_trees([process], grace=0)
     if engine.done is None:
         raise engine.error()
     return dict(engine.done.result)

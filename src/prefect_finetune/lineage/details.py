@@ -15,11 +15,14 @@ from prefect_finetune.lineage.gate import describe_leak, paired
 from prefect_finetune.lineage.listing import outline, tags_by_artifact
 from prefect_finetune.lineage.notes import Origin, evaluations_of, read_notes
 from prefect_finetune.lineage.rows import rows_trained_on
+from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.forms import FORMS
 from prefect_finetune.spec.reading import GlueTask
 from prefect_finetune.spec.references import Intervals, Training
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
+from prefect_finetune.store.index import resolve
+from prefect_finetune.store.tags import read_tag
 
 
 def intervals_of(store: Store, evaluation: Artifact, remember: bool = True) -> Intervals:
@@ -81,8 +84,11 @@ def describe_artifact(store: Store, artifact: Artifact) -> dict[str, Any]:
         "dataset": _dataset(store, details.get("dataset", artifact.id)),
         "scores": [_scores(store, artifact)] if kind == "evaluation" else [],
     }
+    if kind == "export":
+        return found | {"export": details}
     if kind != "model":
         return found
+    exports = filter(None, (store.peek(f"exports/{each}") for each in notes.exports))
     return found | {
         "task": details["task"],
         "base_model": {"name": details["base_model_name"], "version": details["base_model"]},
@@ -91,8 +97,17 @@ def describe_artifact(store: Store, artifact: Artifact) -> dict[str, Any]:
         "training": details["training"],
         "hardware": Training.model_validate(details["training"]).hardware,
         "scores": [_scores(store, each) for each in evaluations_of(store, artifact, notes)],
+        "exports": [
+            {"id": each.id} | {name: each.details[name] for name in ("format", "quantize")} for each in exports
+        ],
         "command": reproduction(artifact, origin),
     }
+
+
+def describe_reference(store: Store, reference: str) -> dict[str, Any]:
+    """Describe what a reference stands for, with the moves of a tag."""
+    found, name = describe_artifact(store, resolve(store, reference)), reference.removeprefix("@")
+    return found | {"history": [move.model_dump() for move in (read_tag(store, name).history if is_tag(name) else ())]}
 
 
 def _settings(found: dict[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def _needs(store: Store, path: str) -> list[str]:
     if artifact.manifest.kind == "model":
         needs += [str((details.get("base") or {}).get("artifact")), f"models/{details.get('base_model')}"]
         needs += [each.path for each in evaluations_of(store, artifact, read_notes(store, path))]
+    elif artifact.manifest.kind == "export":
+        needs += [f"models/{details['model']}"]
     return [each for each in needs if ARTIFACT_PATH.fullmatch(each)]
 
 

@@ -36,6 +36,9 @@ def outline(store: Store, artifact: Artifact) -> dict[str, Any]:
     elif kind == "dataset":
         info = DatasetInfo.model_validate(details["info"])
         about = f"{info.task}: " + ", ".join(f"{size.rows:,} {split}" for split, size in info.splits.items())
+    elif kind == "export":
+        quantize = "" if details["quantize"] == "none" else f" {details['quantize']}"
+        about = f"model {details['model'][:12]} as {details['format']}{quantize}"
     else:
         about = f"model {details['model'][:12]} on dataset {details['dataset'][:12]}"
     return {

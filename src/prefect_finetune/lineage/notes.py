@@ -34,6 +34,7 @@ class Origin(Record):
 class Notes(Record):
     origin: Origin | None = None
     evaluations: list[str] = Field(default_factory=list)
+    exports: list[str] = Field(default_factory=list)
     verdicts: list[dict[str, Any]] = Field(default_factory=list)
     """The gate's last word on it for each tag and holder, oldest first."""
 
@@ -72,6 +73,7 @@ def add_notes(
     origin: Origin | None = None,
     evaluation: str | None = None,
     verdict: dict[str, Any] | None = None,
+    export: str | None = None,
 ) -> bool:
     """Returns whether anything was new."""
     added = False
@@ -83,6 +85,8 @@ def add_notes(
             news["origin"] = origin.model_dump()
         if evaluation and evaluation not in known.evaluations:
             news["evaluations"] = [*known.evaluations, evaluation]
+        if export and export not in known.exports:
+            news["exports"] = [*known.exports, export]
         if verdict:
             others = (each for each in known.verdicts if any(each[name] != verdict[name] for name in ("tag", "holder")))
             news["verdicts"] = [*others, verdict]

@@ -9,6 +9,7 @@ from prefect_finetune.formatting import bullets, table
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.details import describe_artifact, hub_commit
 from prefect_finetune.report.result import score_table
+from prefect_finetune.report.serving import serving_lines
 from prefect_finetune.store import Artifact, Store
 
 CARD = "README.md"
@@ -64,5 +65,7 @@ def model_card(store: Store, model: Artifact, merged: bool = False) -> str:
         "## Use",
         "`PATH` is this folder or repository.",
         f"```python\n{kind.adapter_usage(dataset.get('labels')) if adapter else kind.usage()}\n```",
+        "## Serve",
+        *serving_lines(store, model, adapter),
     ]
     return "\n\n".join(parts) + "\n"

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import Names, Text
 from prefect_finetune.spec.parameters import (
     Answering,
@@ -212,3 +213,11 @@ class PredictParameters(Preset, Outcome, Budget, Compute, Predicting, Delivery, 
     """Run a stored, local or Hub model over a file's rows."""
 
     model: Model = Field(...)
+
+
+class ExportParameters(Preset, Outcome, Exporting):
+    """Convert a stored model to ONNX or GGUF, and score the result in its own runtime."""
+
+    model: Text = Field(description="A stored model's id or tag, such as @production.")
+    output: Text | None = Field(None, description="A new or empty folder that gets a copy of the export's files.")
+    trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]

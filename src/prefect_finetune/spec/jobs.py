@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, TypeAdapter
 
+from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import Spec
 from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding, Tracking
 from prefect_finetune.spec.plans import Layout
@@ -126,6 +127,32 @@ class MergeJob(_Job):
     model: ModelSource
     task: str
     folder: str
+    dtype: str | None = "fp32"
+    """Of the written weights. None is the base model's."""
+
+
+class ExportJob(DataJob):
+    """Convert a model into `folder`/files, and score both forms on a dataset that is on this machine."""
+
+    kind: Literal["export"] = "export"
+    exporting: Exporting
+    folder: str
+    converter: str | None = None
+    """llama.cpp's script."""
+
+    @property
+    def options(self) -> Scoring:
+        return Scoring()
+
+
+class AskJob(_Job):
+    """Keep a model loaded, and run it over each dataset that is named on standard input."""
+
+    kind: Literal["ask"] = "ask"
+    model: ModelSource
+    predicting: Predicting
+    as_base: bool = False
+    """Whether the model's base answers in its place, with the same prompts."""
 
 
 class SelfTestJob(_Job):
@@ -138,7 +165,7 @@ class SelfTestJob(_Job):
     done: list[str] = Field(default_factory=list)
 
 
-Job = CheckJob | TrainJob | EvaluateJob | PredictJob | MergeJob | SelfTestJob
+Job = CheckJob | TrainJob | EvaluateJob | PredictJob | MergeJob | ExportJob | AskJob | SelfTestJob
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
 
 
@@ -187,6 +214,17 @@ class CheckResult(Spec):
         return f"{self.status:<8}{self.name:<19}{self.detail}"
 
 
+class Written(Spec):
+    """The next piece of a reply."""
+
+    event: Literal["written"] = "written"
+    text: str
+
+
+class Answered(Spec):
+    event: Literal["answered"] = "answered"
+
+
 class Failure(Spec):
     event: Literal["failure"] = "failure"
     kind: str
@@ -199,7 +237,7 @@ class Done(Spec):
     result: dict[str, JsonValue] = Field(default_factory=dict)
 
 
-Event = Note | Progress | Fallbacks | SaveTime | CheckStarted | CheckResult | Failure | Done
+Event = Note | Progress | Fallbacks | SaveTime | CheckStarted | CheckResult | Written | Answered | Failure | Done
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 

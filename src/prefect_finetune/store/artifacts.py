@@ -24,7 +24,7 @@ _FORMAT_RECORD = "finetune-store.json"
 GC = "gc"
 """The name of gc's lock, and of its notice of what it is removing."""
 
-Kind = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "checkpoint"]
+Kind = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "export", "checkpoint"]
 ARTIFACT_FOLDERS = [f"{kind}s" for kind in get_args(Kind) if kind != "checkpoint"]
 M = TypeVar("M", bound=BaseModel)
 

@@ -13,7 +13,7 @@ from prefect_finetune.spec.jobs import Execution, Key
 from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, Kind, Store
 from prefect_finetune.store.tags import read_tag
 
-_NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction")
+_NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction", "export")
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from prefect_finetune.blocks.documents import find
 from prefect_finetune.cli.output import Output
-from prefect_finetune.cli.server import prefect_api
 from prefect_finetune.cli.targets import remove_target
+from prefect_finetune.client.server import prefect_api
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.formatting import describe_dollars, describe_seconds
 from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS

@@ -11,8 +11,8 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
 from prefect_finetune.cli.aws.options import Options, choose
 from prefect_finetune.cli.output import Output
-from prefect_finetune.cli.server import prefect_api
 from prefect_finetune.cli.targets import require_free_name, save_target
+from prefect_finetune.client.server import prefect_api
 from prefect_finetune.deployments.install import install_blocks, install_deployments, install_pool
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.settings import PREFIX

@@ -37,6 +37,8 @@ class Objective(ABC, Generic[R]):
 
     def enable_packing(self, strategy: Strategy, rows: Iterable[R], session: Session) -> None:
         """Take the fast path if the network allows. Call it on the devices, with the rows to come."""
+        if not strategy.packs:
+            return
         obstacle = self._start_packing(strategy, max((int(each.lengths.max(initial=1)) for each in rows), default=1))
         self.padded = obstacle is not None
         if obstacle:

@@ -36,6 +36,8 @@ class Strategy:
     """Every rank must call each method but `fall_back`, in the same order."""
 
     sharded = False
+    packs = True
+    """Whether rows may be packed, where the network allows it."""
 
     network: Any
     module: Any

@@ -1,7 +1,7 @@
 """Instruction tuning, as the rest of the package sees it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class ChatKind(Kind):
     split_by = "order"
     lora_lr = 2e-4
     predicting, scored_beside_base = Generation, True
+    export_format, is_conversational = "gguf", True
     baseline_title, baseline_description = "base model", "the base model"
 
     def recognises(self, table: Table, options: Reading) -> bool:
@@ -92,6 +93,15 @@ class ChatKind(Kind):
         if isinstance(options, Predicting):
             return info.rows * options.samples * options.max_new_tokens
         return len(info.held_out) * options.answers * options.answer_tokens * (1 + (calls.METRICS[0] in info.metrics))
+
+    def question(self, texts: Sequence[str], earlier: list[dict[str, Any]], system: str | None) -> dict[str, Any]:
+        if not (earlier or system):
+            return {"prompt": texts[0]}
+        before = [{"role": "system", "content": system}]
+        for last in earlier[-1:]:
+            asked = last.get("messages") or [{"role": "user", "content": last["prompt"]}]
+            before = [*asked, {"role": "assistant", "content": last["prediction"]}]
+        return {"messages": [*before, {"role": "user", "content": texts[0]}]}
 
     def require_metric(self, metric: str, scoring: Scoring, info: DatasetInfo) -> None:
         if not (scoring.answers or metric in self.training_metrics(info)):

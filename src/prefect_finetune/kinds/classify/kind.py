@@ -31,6 +31,8 @@ from prefect_finetune.spec.references import DatasetInfo, DatasetRef, DatasetSch
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import read_json
 
+_LABELS_SHOWN = 5
+
 _SURE = 0.5
 """The confidence from which a model's other answer casts doubt on a label."""
 
@@ -174,6 +176,26 @@ class ClassifyKind(Kind):
         splits = read_json(store, evaluation, BREAKDOWN_FILE)
         coverage = {split: breakdown.get("coverage", []) for split, breakdown in splits.items()}
         return {"per_class": {split: each["per_class"] for split, each in splits.items()}, "coverage": coverage}
+
+    def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
+        chances = sorted(((value, name[2:-1]) for name, value in row.items() if name.startswith("p(")), reverse=True)
+        if not chances:
+            return f"{row['prediction']:.4g}"
+        given = row["prediction"] if isinstance(row["prediction"], list) else [row["prediction"]]
+        shown = chances[: max(_LABELS_SHOWN, len(given))]
+        return "\n".join(f"{'*' if name in given else ' '} {chance:6.1%}  {name}" for chance, name in shown)
+
+    def onnx_usage(self, store: Store, model: Artifact) -> str:
+        config = read_json(store, model, "config.json")
+        if config.get("problem_type") == "regression":
+            return "predictions = outputs[:, 0].tolist()"
+        names = 'names = config["id2label"]\n'
+        if config.get("problem_type") != "multi_label_classification":
+            return f"{names}predictions = [names[str(index)] for index in outputs.argmax(axis=1)]"
+        return (
+            f'{names}chosen = 1 / (1 + np.exp(-outputs)) >= config.get("thresholds", 0.5)\n'
+            "predictions = [[names[str(index)] for index in row.nonzero()[0]] for row in chosen]"
+        )
 
     def adapter_usage(self, labels: list[str] | None) -> str:
         loader = "AutoPeftModelForSequenceClassification"

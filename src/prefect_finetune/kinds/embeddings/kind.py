@@ -10,6 +10,7 @@ from prefect_finetune.data.profile import Profile
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
 from prefect_finetune.data.tables import dataset_of, read_columns
+from prefect_finetune.formatting import quoted
 from prefect_finetune.kinds.base import Kind
 from prefect_finetune.kinds.embeddings import reading
 from prefect_finetune.kinds.sections import texts_section
@@ -20,6 +21,9 @@ from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.records import Choice, Section
 from prefect_finetune.spec.references import DatasetSchema
 from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.artifacts import read_json
+
+_POOLING = {"cls_token": "each[0]", "mean_tokens": "each.mean(0)", "max_tokens": "each.max(0)", "lasttoken": "each[-1]"}
 
 _ROWS_SHOWN = 16
 _RECIPE = UsualRecipe(
@@ -102,6 +106,22 @@ class EmbeddingsKind(Kind):
                 if rank > 1
             }:
                 yield texts_section("mistakes", f"The queries of {split} whose documents rank lowest", rows)
+
+    def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
+        vector = row["prediction"]
+        nearest = sorted(((float(np.dot(vector, each["prediction"])), each["text"]) for each in earlier), reverse=True)
+        lines = [f"A vector of {len(vector):,} numbers: {', '.join(f'{value:.3f}' for value in vector[:5])}, ..."]
+        return "\n".join([*lines, *(f"  cosine {cosine:.3f} with {quoted(text, 80)}" for cosine, text in nearest[:3])])
+
+    def onnx_usage(self, store: Store, model: Artifact) -> str:
+        modes = read_json(store, model, "1_Pooling/config.json")
+        return (
+            "# Put the model's query or document prompt, if it has one, before each text.\n"
+            "states = [each[np.array(row.attention_mask) == 1] for row, each in zip(rows, outputs)]\n"
+            f"vectors = np.stack([{next(code for name, code in _POOLING.items() if modes[f'pooling_mode_{name}'])} "
+            "for each in states])\n"
+            "predictions = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).tolist()"
+        )
 
     def usage(self) -> str:
         return "from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer(PATH)"

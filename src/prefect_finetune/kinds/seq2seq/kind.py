@@ -41,6 +41,7 @@ def _file(split: str, of_base: bool) -> str:
 
 
 class Seq2SeqKind(Kind):
+    export_format = None
     task = reading.PAIRS.task
     holds, inputs, column_titles = "sources with targets", "sources", ("Source", "Target")
     model_noun, pipeline = "a sequence-to-sequence model", "text2text-generation"

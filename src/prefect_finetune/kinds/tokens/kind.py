@@ -130,6 +130,22 @@ class TokensKind(Kind):
         splits = evaluation.details["metrics"]
         return {"per_class": {split: self.outcomes(store, evaluation, split, "").by_type() for split in splits}}
 
+    def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
+        text: str = row["text"]
+        for span in reversed(row["prediction"]):
+            text = "{}[{text} | {label} {confidence:.0%}]{}".format(text[: span["start"]], text[span["end"] :], **span)
+        return text if row["prediction"] else "It marks no entity."
+
+    def onnx_usage(self, store: Store, model: Artifact) -> str:
+        return (
+            "# Each word's offset in its text, and the tag of its first token. Split a text that would be cut.\n"
+            "predictions = [\n"
+            '    [(row.word_to_chars(word), config["id2label"][str(tags[row.word_to_tokens(word)[0]])])\n'
+            "     for word in dict.fromkeys(row.word_ids) if word is not None]\n"
+            "    for row, tags in zip(rows, outputs.argmax(axis=2))\n"
+            "]"
+        )
+
     def usage(self) -> str:
         return super().usage().removesuffix(")") + ', aggregation_strategy="first")'
 

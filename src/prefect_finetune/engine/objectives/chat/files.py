@@ -66,11 +66,14 @@ class ChatFiles(ModelFiles[Conversations]):
     def rows(self, dataset: Path, tokens: Path, split: str, info: DatasetInfo) -> Conversations:
         return Conversations(tokens, split)
 
+    def end_tokens(self) -> list[int]:
+        own = self.generation_config().eos_token_id
+        ends = [*self.chat.end_token_ids, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+        return [number for number in dict.fromkeys(ends) if number is not None]
+
     def _generation_config(self) -> Any:
         config = self.generation_config()
-        own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        ends = dict.fromkeys([*self.chat.end_token_ids, self.tokenizer.eos_token_id, *own])
-        config.eos_token_id = [number for number in ends if number is not None]
+        config.eos_token_id = self.end_tokens()
         config.pad_token_id, config._from_model_config = self.tokenizer.pad_token_id, False
         return config
 

@@ -54,6 +54,10 @@ def plain_template(tokenizer: Any) -> str:
     return "{{ bos_token }}" + _PLAIN_TEMPLATE if starts else _PLAIN_TEMPLATE
 
 
+def with_fixed_date(template: str) -> str:
+    return _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
+
+
 def set_thinking(tokenizer: Any, enabled: bool, model_name: str) -> None:
     """Change the template's default. It is stored with the model, so whatever serves it prompts as training did."""
     render = partial(Template(tokenizer, model_name).render, _QUESTION, True)
@@ -113,7 +117,7 @@ class Template:
     def __init__(self, tokenizer: Any, model_name: str) -> None:
         self._tokenizer = tokenizer
         sources = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])  # it may have one for tools
-        self._sources = [_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source) for source in sources]
+        self._sources = list(map(with_fixed_date, sources))
         self._arguments_as_text = False
         self.name = f'the chat template of "{model_name}"'
         self._checked: set[Any] = set()

@@ -1,14 +1,8 @@
-"""The steps, for your own Prefect flows. Each has its deployment's defaults, cache and targets.
-
-@flow
-def weekly():
-    rows = download("tickets.csv")
-    model = fine_tune(rows, "bert-base-cased", Recipe(epochs=2), Compute(gpus=1))
-    return evaluate(model, rows).metrics
-"""
+"""The steps, for your own flows. Each has its deployment's defaults, cache and targets."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from prefect.context import FlowRunContext
@@ -18,15 +12,19 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import evaluate as scoring
 from prefect_finetune.flows import finetune
+from prefect_finetune.flows import predict as predicting
 from prefect_finetune.flows.coordinator import on_target
+from prefect_finetune.flows.export import export_and_copy
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.remote.run import Run
+from prefect_finetune.spec.exports import Exporting, ExportRef
 from prefect_finetune.spec.fields import Group
-from prefect_finetune.spec.forms import FORMS, EvaluateParameters
+from prefect_finetune.spec.forms import FORMS, EvaluateParameters, ExportParameters, PredictParameters
 from prefect_finetune.spec.parameters import (
     Budget,
     Compute,
     ModelChoice,
+    Predicting,
     Promotion,
     Recipe,
     Sampling,
@@ -36,30 +34,10 @@ from prefect_finetune.spec.parameters import (
 )
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict
-from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, PredictionsRef
 from prefect_finetune.store.live_runs import mark_live
+from prefect_finetune.tasks.predict import deliver
 from prefect_finetune.work import Evaluate
-
-__all__ = [
-    "Budget",
-    "Compute",
-    "DataSource",
-    "DatasetRef",
-    "EvaluationRef",
-    "ModelChoice",
-    "ModelRef",
-    "Promotion",
-    "Recipe",
-    "Sampling",
-    "Scoring",
-    "Sharding",
-    "Tracking",
-    "Verdict",
-    "download",
-    "evaluate",
-    "fine_tune",
-    "promote",
-]
 
 AnyModel = str | ModelChoice | ModelRef
 """A text is a Hub id, a folder, or @ and a stored model's id or tag."""
@@ -74,12 +52,14 @@ def _store() -> Iterator[FinetuneStore]:
         yield store
 
 
-def _values(model: AnyModel, dataset: DatasetRef, *groups: Group | None) -> dict[str, Any]:
+def _values(model: AnyModel, dataset: DatasetRef | None, *groups: Group | None) -> dict[str, Any]:
     """Return the parameters that were set. The others take the deployment's defaults."""
     if not isinstance(model, ModelChoice):
         model = ModelChoice(model=model if isinstance(model, str) else f"@{model.id}")
     chosen = (group.model_dump(exclude_unset=True) for group in (model, *groups) if group)
-    return {"data": f"@{dataset.id}"} | {name: value for values in chosen for name, value in values.items()}
+    return ({"data": f"@{dataset.id}"} if dataset else {}) | {
+        name: value for values in chosen for name, value in values.items()
+    }
 
 
 def download(data: str | DataSource, sampling: Sampling | None = None, *, for_training: bool = True) -> DatasetRef:
@@ -130,3 +110,30 @@ def promote(
     with _store() as store:
         run = _scoring_run(_values(model, dataset, rules, *settings), dataset, store)
         return tasks.promote(run, scoring.score_on_target(run), scoring.score_on_target)
+
+
+def predict(
+    model: AnyModel,
+    data: str | DataSource | DatasetRef,
+    *settings: Predicting | Compute | Budget,
+    output: str | Path | None = None,
+    refresh: bool = False,
+) -> PredictionsRef:
+    """Run a model over a file's rows. `output` is a .jsonl, .parquet or .csv file to write, here or on S3."""
+    if not isinstance(data, DataSource):
+        data = DataSource.parse({"data": data if isinstance(data, str) else f"@{data.id}"})
+    values = _values(model, None, data, *settings) | {"refresh": refresh, "output": output and str(output)}
+    with _store() as store:
+        run = predicting.prepare(PredictParameters.parse(values), store)
+        made = on_target(run, tasks.check(run), predicting.predict_rows).predictions
+        assert made
+        if destination := predicting.destination(run.parameters, store):
+            deliver(made, destination, store)
+    return made
+
+
+def export(model: AnyModel, *settings: Exporting, output: str | Path | None = None, refresh: bool = False) -> ExportRef:
+    """Convert a stored model to ONNX or GGUF, and score it in that runtime. `output` is a new or empty folder."""
+    values = _values(model, None, *settings) | {"refresh": refresh, "output": output and str(output)}
+    with _store() as store:
+        return export_and_copy(ExportParameters.parse(values), store).export

@@ -7,7 +7,7 @@ from prefect.settings import get_current_settings
 
 from prefect_finetune.errors import TargetError
 from prefect_finetune.settings import PREFIX, current_settings, default_store_marker
-from prefect_finetune.store import Store, open_store
+from prefect_finetune.store import S3Backend, Store, open_store
 
 if TYPE_CHECKING:
     from prefect_finetune.blocks import FinetuneStore
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 def current_store() -> Store:
     (store := _find()).require_known_format()
     return store
+
+
+def engine_environment(store: Store) -> dict[str, str]:
+    """Return the variables with which an engine process reaches the store."""
+    return store.backend.access.to_environment() if isinstance(store.backend, S3Backend) else {}
 
 
 def _find() -> Store:
@@ -29,7 +34,7 @@ def _find() -> Store:
     if not prefect.api.url:
         return (FinetuneStore.from_setting() or asyncio.run(_saved_in_the_database())).opened
 
-    from prefect_finetune.cli.server import prefect_api
+    from prefect_finetune.client.server import prefect_api
 
     with prefect_api():  # the block may hold the bucket's credentials
         return FinetuneStore.current().opened

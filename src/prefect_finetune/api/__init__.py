@@ -1,0 +1,90 @@
+"""Everything that the command does, for your own flows and scripts.
+
+@flow
+def weekly():
+    rows = download("tickets.csv")
+    model = fine_tune(rows, "bert-base-cased", Recipe(epochs=2), Compute(gpus=1))
+    if promote(model, rows, "production").promoted:
+        export(model, Exporting(quantize="int8"))
+"""
+
+from prefect_finetune.api.runs import plan, run, sweep
+from prefect_finetune.api.steps import download, evaluate, export, fine_tune, predict, promote
+from prefect_finetune.api.stored import (
+    compare,
+    delete_tag,
+    gc,
+    inspect,
+    ls,
+    pull,
+    push,
+    register,
+    save_report,
+    show,
+    tag,
+    try_model,
+    undo_tag,
+    verify,
+)
+from prefect_finetune.report.sweep import SweepResult
+from prefect_finetune.spec.exports import Exporting, ExportRef
+from prefect_finetune.spec.parameters import (
+    Budget,
+    Compute,
+    ModelChoice,
+    Predicting,
+    Promotion,
+    Recipe,
+    Sampling,
+    Scoring,
+    Sharding,
+    Tracking,
+)
+from prefect_finetune.spec.reading import DataSource
+from prefect_finetune.spec.records import Verdict
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, PredictionsRef
+
+__all__ = [
+    "Budget",
+    "Compute",
+    "DataSource",
+    "DatasetRef",
+    "EvaluationRef",
+    "ExportRef",
+    "Exporting",
+    "ModelChoice",
+    "ModelRef",
+    "Predicting",
+    "PredictionsRef",
+    "Promotion",
+    "Recipe",
+    "Sampling",
+    "Scoring",
+    "Sharding",
+    "SweepResult",
+    "Tracking",
+    "Verdict",
+    "compare",
+    "delete_tag",
+    "download",
+    "evaluate",
+    "export",
+    "fine_tune",
+    "gc",
+    "inspect",
+    "ls",
+    "plan",
+    "predict",
+    "promote",
+    "pull",
+    "push",
+    "register",
+    "run",
+    "save_report",
+    "show",
+    "sweep",
+    "tag",
+    "try_model",
+    "undo_tag",
+    "verify",
+]

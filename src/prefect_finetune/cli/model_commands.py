@@ -1,0 +1,134 @@
+"""The commands that put a stored model to use. Each imports what it needs when it runs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from prefect_finetune.cli.output import json_option, parameter_option, parse_parameters, reporting, verbose_option
+
+commands = click.Group()
+_merge_option = click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
+_dtype_option = click.option(
+    "--dtype", type=click.Choice(["fp32", "bf16", "fp16"]), help="The merged weights' type. [default: the base's]"
+)
+_trust_option = click.option("--trust-remote-code", is_flag=True, help="Run code that ships with the base model.")
+
+
+@commands.command("try")
+@click.argument("ref")
+@click.argument("text", nargs=-1)
+@click.option("--against", metavar="REF", help="Also ask this stored model. The word base asks the base model.")
+@click.option("--system", metavar="TEXT", help="A language model's system prompt.")
+@click.option("--gpus", type=click.IntRange(0, 1), help="0 runs it on the CPU. [default: 1 if there is a GPU]")
+@parameter_option
+@_trust_option
+@json_option
+@verbose_option
+def try_(
+    ref: str,
+    text: tuple[str, ...],
+    against: str | None,
+    parameters: tuple[str, ...],
+    as_json: bool,
+    verbose: bool,
+    **options: Any,
+) -> None:
+    """Ask a stored model about a text, or about each line that you type.
+
+    -p takes the parameters of predict/batch that shape an answer, such as temperature and max_new_tokens.
+
+    \b
+    prefect-finetune try production "My parcel has not arrived"
+    prefect-finetune try helper --against base
+    """
+    with reporting(as_json, verbose) as output:
+        from prefect_finetune.cli.trying import try_models
+
+        try_models(ref, list(text), against, parse_parameters(parameters), output, **options)
+
+
+@commands.command()
+@click.argument("ref")
+@click.option("--format", metavar="onnx|gguf", help="[default: gguf for a language model, and onnx for an encoder]")
+@click.option("--output", "-o", metavar="FOLDER", help="A new or empty folder that gets a copy of the files.")
+@click.option("--quantize", metavar="TYPE", help="int8 for onnx; q8_0, q6_k, q5_k_m, q4_k_m or q4_0 for gguf.")
+@click.option("--max-loss", type=float, help="The most score that it may lose. [default: 0.02, or 0.05 for gguf]")
+@parameter_option
+@json_option
+@verbose_option
+def export(ref: str, parameters: tuple[str, ...], as_json: bool, verbose: bool, **options: Any) -> None:
+    """Convert a stored model to ONNX or GGUF, and score the result in its own runtime.
+
+    \b
+    prefect-finetune export production --format onnx --quantize int8 -o onnx
+    prefect-finetune export helper --format gguf -o gguf
+    """
+    with reporting(as_json, verbose) as output:
+        from prefect_finetune.cli.run import run_flow
+
+        given = {name: value for name, value in options.items() if value is not None}
+        run_flow("export/model", parse_parameters(parameters) | given | {"model": ref}, output)
+
+
+@commands.command()
+@click.argument("ref")
+@click.option("--output", "-o", "folder", required=True, type=click.Path(path_type=Path), help="A new or empty folder.")
+@_merge_option
+@_dtype_option
+@_trust_option
+@json_option
+@verbose_option
+def pull(ref: str, folder: Path, as_json: bool, verbose: bool, **merging: Any) -> None:
+    """Copy a model, an export, a dataset or predictions out of the store, checking every file.
+
+    Plain transformers loads a pulled model, and peft a pulled adapter.
+
+    \b
+    prefect-finetune pull production -o model
+    """
+    with reporting(as_json, verbose) as output:
+        from prefect_finetune.cli.transfer import pull_artifact
+
+        pull_artifact(ref, folder, output, **merging)
+
+
+@commands.command()
+@click.argument("ref")
+@click.argument("repo")
+@click.option("--public", is_flag=True, help="Create a public repository, or push to one.")
+@_merge_option
+@_dtype_option
+@_trust_option
+@json_option
+@verbose_option
+def push(ref: str, repo: str, public: bool, as_json: bool, verbose: bool, **merging: Any) -> None:
+    """Send a model and its card to a private repository on the Hugging Face Hub.
+
+    \b
+    prefect-finetune push production my-team/ticket-router
+    """
+    with reporting(as_json, verbose) as output:
+        from prefect_finetune.cli.transfer import push_model
+
+        push_model(ref, repo, output, public, **merging)
+
+
+@commands.command()
+@click.argument("ref")
+@click.option("--name", help="The registered model's name. [default: the base model and the task]")
+@click.option("--alias", help="The alias to move to this version. [default: REF if it is a tag, or else candidate]")
+@click.option("--mlflow-uri", metavar="URI", help="MLflow's tracking URI. [default: MLFLOW_TRACKING_URI]")
+@_trust_option
+@json_option
+@verbose_option
+def register(ref: str, as_json: bool, verbose: bool, **options: Any) -> None:
+    """Put a model into MLflow's registry, with its signature, its scores and an alias.
+
+    \b
+    prefect-finetune register production --name ticket-router
+    """
+    with reporting(as_json, verbose) as output:
+        from prefect_finetune.cli.transfer import register_model
+
+        register_model(ref, output, **options)

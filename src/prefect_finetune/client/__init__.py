@@ -1,0 +1,1 @@
+"""What the command and the Python API both do outside a flow run."""

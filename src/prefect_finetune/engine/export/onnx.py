@@ -1,0 +1,114 @@
+"""An encoder as ONNX, through transformers' exporter, and scored by its kind's own evaluation."""
+
+import inspect
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir
+import onnxruntime
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxruntime.quantization import quantize_dynamic
+from transformers.exporters.configs import OnnxConfig
+from transformers.exporters.exporter_onnx import OnnxExporter
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from prefect_finetune.engine.files import ModelFiles
+from prefect_finetune.engine.inputs import fetch_model, local_inputs, open_for
+from prefect_finetune.engine.objectives import part_of
+from prefect_finetune.engine.session import Session
+from prefect_finetune.engine.strategy import ranks
+from prefect_finetune.errors import InputError, is_out_of_memory
+from prefect_finetune.keys import evaluate_key
+from prefect_finetune.spec.exports import ONNX_FILE
+from prefect_finetune.spec.jobs import EvaluateJob, ExportJob
+from prefect_finetune.spec.references import TRAINING_FILE, ModelSource
+from prefect_finetune.store import open_store
+
+_LARGEST_FILE = 2**31 - 2**26
+"""Protobuf ends at 2 GiB, so larger weights go into a second file."""
+_EXAMPLES = ["a b c d e f g", "a", "a b"]
+"""Their number and their length differ, and neither is 1, or the trace would fix them."""
+
+
+class OnnxNetwork(torch.nn.Module):
+    """What an objective needs of a network, from onnxruntime."""
+
+    def __init__(self, file: Path, config: Any) -> None:
+        super().__init__()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        self.config, self._session = config, onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+
+    def forward(self, **inputs: Any) -> Any:
+        inputs.setdefault("token_type_ids", torch.zeros_like(inputs["input_ids"]))
+        given = {each.name: inputs[each.name].numpy() for each in self._session.get_inputs()}
+        return SequenceClassifierOutput(logits=torch.from_numpy(self._session.run(None, given)[0]))
+
+
+def _graph(network: Any, tokenizer: Any) -> Any:
+    example = tokenizer(_EXAMPLES, padding=True, return_tensors="pt")
+    inputs = {name: each for name, each in example.items() if name in inspect.signature(network.forward).parameters}
+    if hasattr(network.config, "use_cache"):
+        network.config.use_cache = False
+    try:
+        graph = OnnxExporter().export(network, inputs, config=OnnxConfig(dynamic=True)).program
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"format: transformers' ONNX exporter cannot convert this {network.config.model_type} model "
+            f"({str(error).strip().splitlines()[0]}). Serve what `prefect-finetune pull --merge` writes instead."
+        ) from error
+    return ClearMetadataAndDocStringPass()(graph).model  # each node would name this machine's source files
+
+
+def convert(files: ModelFiles[Any], max_length: int, quantized: bool, folder: Path) -> None:
+    network, tokenizer, file = files.merged_network(), files.tokenizer, folder / ONNX_FILE
+    large = 4 * network.num_parameters() > _LARGEST_FILE
+    plain = folder.parent / ONNX_FILE if quantized else file
+    graph = _graph(network, tokenizer)
+    for node in graph.graph if quantized else ():  # the quantiser infers the shapes again, and refuses others
+        for value in set(node.outputs) - set(graph.graph.outputs):
+            value.shape = None
+    for value in graph.graph.initializers.values() if quantized else ():
+        value.shape = None
+    onnx_ir.save(graph, plain, external_data=f"{ONNX_FILE}.data" if large else None)
+    if quantized:
+        # Seven bits, since processors without VNNI overflow on eight, and the score must hold on those too.
+        quantize_dynamic(plain, file, per_channel=True, reduce_range=True, use_external_data_format=large)
+    network.config.save_pretrained(folder)
+    if tokenizer.is_fast:  # so that tokenizer.json alone cuts and pads a batch
+        tokenizer(_EXAMPLES, padding=True, truncation=True, max_length=max_length)
+    files.save_beside_weights(folder)
+    (folder / TRAINING_FILE).unlink(missing_ok=True)
+
+
+def _score(job: ExportJob, model: ModelSource, session: Session, output: Path) -> dict[str, Any]:
+    key = evaluate_key(job.dataset.id, model, job.options)
+    scoring = EvaluateJob(store=job.store, key=key, model=model, dataset=job.dataset, scoring=job.options)
+    files, max_length = open_for(scoring, session)
+    inputs = local_inputs(scoring, files, max_length, session)
+    strategy = inputs.strategy(ranks.join(job.hardware), ranks.claim_machine(job.hardware))
+    strategy.packs, file, seconds = False, files.folder / ONNX_FILE, []  # both get the same padded batches
+    files.loaded = (OnnxNetwork(file, files.config), None) if file.exists() else files.placed_network(strategy)
+    files.loaded[0].register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
+    files.loaded[0].register_forward_hook(lambda *_: seconds.append(time.perf_counter()))
+    alone = scoring.model_copy(update={"model": model.model_copy(update={"base": None})})
+    (output / "predictions").mkdir(parents=True)
+    evaluate = part_of(job.dataset.info.task, "evaluation").evaluate
+    details: dict[str, Any] = evaluate(alone, replace(inputs, job=alone), strategy, session, output)
+    return details | {"speed": job.dataset.info.rows / sum(seconds)}
+
+
+def export(job: ExportJob, session: Session) -> dict[str, Any]:
+    fetch_model(job.model, open_store(job.store), session)
+    (folder := Path(job.folder, "files")).mkdir()
+    session.note("Converting to ONNX.")
+    convert(*open_for(job, session), job.exporting.quantize != "none", folder)
+    exported = job.model.model_copy(update={"folder": str(folder), "adapter": False, "quantize": "none"})
+    session.note(f"Scoring {job.dataset.info.rows:,} rows with torch, and then with onnxruntime.")
+    forms = {"original": job.model, "export": exported}
+    return {name: _score(job, model, session, folder.with_name(name)) for name, model in forms.items()}

@@ -1,0 +1,92 @@
+"""An export beside its model: the rows that both are run over, their paired scores, and the decision."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from prefect_finetune.data.tables import info_of
+from prefect_finetune.errors import DamagedArtifact, ExportRefused, InputError
+from prefect_finetune.formatting import describe_interval
+from prefect_finetune.kinds import kind_of
+from prefect_finetune.spec.exports import RUNTIMES, Exporting, ExportScores, Measured
+from prefect_finetune.spec.references import DatasetRef, Split, direction
+from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.artifacts import fetched, files_in
+
+
+def held_out_rows(store: Store, model: Artifact, count: int, scratch: Store) -> DatasetRef:
+    """Put a sample of the rows that the model was scored on into a store on this machine."""
+    try:
+        info = info_of(dataset := store.load(f"datasets/{model.details['dataset']}"))
+    except DamagedArtifact as error:
+        raise DamagedArtifact(f"An export is scored on its model's rows, and {error}. Download them again.") from None
+    if not (split := info.decision_split):
+        raise InputError("model: its data has no labelled held-out rows to score an export on. Train with some.")
+    with fetched(store, dataset, name := f"{split}.parquet") as file:
+        rows = (table := pq.read_table(file)).filter(table["label"].is_valid())
+        rows = rows.take(np.sort(np.random.RandomState(0).permutation(len(rows))[:count]))
+        pq.write_table(rows, file)
+        info = info.model_copy(update={"splits": {split: Split(rows=len(rows), labelled=len(rows))}})
+        sample = scratch.publish("dataset", {name: file}, {"info": info.model_dump()})
+    return DatasetRef(id=sample.id, uri=sample.uri, info=info)
+
+
+def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, found: dict[str, Any]) -> ExportScores:
+    """`folder` and `found` are what the export job left and returned."""
+    from prefect_finetune.scores.resampling import difference  # SciPy is slow to load
+
+    kind, split = kind_of(rows.info.task), str(rows.info.decision_split)
+    kind, metrics = (kind_of("instruct"), ["loss"]) if kind.generates else (kind, rows.info.metrics)
+    names = ("export", "original")
+    scored = [
+        scratch.publish("evaluation", files_in(folder / name), found[name] | {"dataset": rows.id}) for name in names
+    ]
+    differences, changed = {}, found["export"].get("rows_changed")
+    for metric in metrics:
+        own, other = (kind.outcomes(scratch, each, split, metric) for each in scored)
+        if changed is None:
+            changed = int((~np.isclose(own.row_scores(metric), other.row_scores(metric), 1e-2, 1e-3)).sum())
+        if own.is_defined(metric) and other.is_defined(metric):
+            paired = difference(metric, own, other)
+            differences[metric] = {"difference": paired.candidate - paired.rival, "interval": list(paired.interval)}
+        else:
+            differences[metric] = {"difference": None, "interval": None}
+    forms = {
+        name: Measured(scores=found[name]["metrics"][split], bytes=found[name]["bytes"], speed=found[name]["speed"])
+        for name in names
+    }
+    return ExportScores(
+        split=split,
+        rows=len(own.rows),
+        differences=differences,
+        rows_changed=changed,
+        rows_with_tools=found["export"].get("rows_with_tools", 0),
+        **forms,
+    )
+
+
+def require_faithful(scores: ExportScores, options: Exporting) -> None:
+    """Refuse an export that scores worse than allowed, or that differs from its model in more than rounding."""
+    (metric, paired), *_ = scores.differences.items()
+    own, other, runtime = scores.export.scores[metric], scores.original.scores[metric], RUNTIMES[str(options.format)]
+    changed, remedy = f"{scores.rows_changed:,} of {scores.rows:,} rows", "Serve what `pull --merge` writes instead."
+    if options.quantize != "none":
+        remedy = "Quantise it less or not at all, or raise max_loss."
+    if own is None and other is not None:
+        problem = f"its {metric} is undefined, and the model's is {other:.3f}"
+    elif -direction(metric) * (paired["difference"] or 0) > options.allowed_loss + 1e-12:
+        problem = (
+            f"its {metric} is {own:.3f} against the model's {other:.3f} on {scores.rows:,} rows, a difference of "
+            f"{paired['difference']:+.3f} (95% interval {describe_interval(paired['interval'], signed=True)}), "
+            f"and max_loss is {options.allowed_loss:g}"
+        )
+    # A model that has learned little scores much the same when it is broken, so these two look at the rows.
+    elif options.format == "gguf" and scores.rows_changed - scores.rows_with_tools > scores.rows / 2:
+        problem, remedy = f"{changed} get other prompt tokens than in training", "Upgrade llama.cpp, or use vLLM."
+    elif options.format == "onnx" and options.quantize == "none" and scores.rows_changed > scores.rows / 50 + 1:
+        problem = f"{changed} come out otherwise than with the model, which rounding does not explain"
+    else:
+        return
+    raise ExportRefused(f"The export is refused: in {runtime}, {problem}. {remedy}")
