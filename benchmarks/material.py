@@ -10,33 +10,55 @@ import pyarrow.parquet as pq
 HUB = {
     "bert": "bert-base-cased",
     "lora": "HuggingFaceTB/SmolLM2-135M",
+    "dpo": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "classify": "bert-base-cased",
     "generate": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-HUB["classify"] = HUB["bert"]
 _WORDS = 28_000
 
 
 def is_chat(work: str) -> bool:
-    return work in ("lora", "generate")
+    return work in ("lora", "dpo", "generate")
+
+
+def trains(work: str) -> bool:
+    return work in ("bert", "lora", "dpo")
 
 
 def _words(chance: random.Random, count: float) -> str:
     return " ".join(f"w{chance.randrange(_WORDS)}" for _ in range(max(1, round(count))))
 
 
+def _pairs(chance: random.Random, count: int, data: Path | None) -> list[dict[str, Any]]:
+    if not data:
+        names = ("prompt", "chosen", "rejected")
+        return [{name: _words(chance, chance.lognormvariate(3, 0.5)) for name in names} for _ in range(count)]
+    found = json.loads((data / "preference/politeness_1100.json").read_text())
+    return [
+        {
+            "prompt": f"{row['instruction']}\n{row['input']}".strip(),
+            "chosen": row["chosen"],
+            "rejected": row["rejected"],
+        }
+        for row in chance.sample([row for row in found if row["chosen"] != row["rejected"]], count)
+    ]
+
+
 def rows(work: str, count: int, data: Path | None) -> list[dict[str, Any]]:
-    """Made-up rows have about the lengths of MRPC's and Dolly's."""
+    """Return distinct rows. Made-up ones have about the lengths of the real ones."""
     chance = random.Random(0)
+    if work == "dpo":
+        return _pairs(chance, count, data)
     if data and is_chat(work):
         lines = next(data.glob("instruct/*dolly*.jsonl")).read_text().splitlines()
         found = [row for row in map(json.loads, lines) if len(row["instruction"] + row["context"]) < 1500]
         return [
             {"prompt": f"{row['instruction']}\n{row['context']}".strip(), "completion": row["response"]}
-            for row in chance.choices(found, k=count)
+            for row in chance.sample(found, count)
         ]
     if data:
         table = pq.read_table(next(data.glob("glue/mrpc/train*.parquet")), columns=["sentence1", "sentence2", "label"])
-        return chance.choices(table.to_pylist(), k=count)
+        return chance.sample(table.to_pylist(), count)
     if is_chat(work):
         sizes = ((min(chance.lognormvariate(3.4, 1.2), 350), chance.lognormvariate(3.8, 1.1)) for _ in range(count))
         return [{"prompt": _words(chance, a), "completion": _words(chance, min(b, 400))} for a, b in sizes]

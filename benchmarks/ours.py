@@ -9,11 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchmarks.material import is_chat
+from benchmarks.material import is_chat, trains
 from prefect_finetune import keys
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.tables import write_dataset
 from prefect_finetune.engine.session import Session
+from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch.hardware import ram_mib
 from prefect_finetune.sources import pin_data, pin_unlabelled
 from prefect_finetune.spec.jobs import Event, Hardware, Job, Note, PredictJob, Progress, TrainJob
@@ -33,8 +34,6 @@ class Setting:
     device: str
     precision: str
     batch_size: int
-    epochs: int
-    """Only the last is timed."""
 
     @property
     def max_length(self) -> int:
@@ -46,7 +45,7 @@ class Setting:
 
 
 def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    store, folder = open_store(str(setting.folder / "store")), Path(tempfile.mkdtemp(dir=setting.folder))
+    store, folder = open_store(tempfile.mkdtemp(dir=setting.folder)), Path(tempfile.mkdtemp(dir=setting.folder))
     for name in ("in", "scratch", "out"):
         (folder / name).mkdir()
     for split, rows in splits.items():
@@ -56,7 +55,7 @@ def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[s
     if "train" in splits:
         data = pin_data(source, Access(), store)
     else:
-        data = pin_unlabelled(source, Access(), store, is_chat(setting.work))
+        data = pin_unlabelled(source, Access(), store, kind_of("instruct" if is_chat(setting.work) else "text"))
     info = write_dataset(*data.read(folder / "scratch"), Sampling(), folder / "out")
     artifact = store.publish("dataset", files_in(folder / "out"), {"info": info.model_dump()})
     return {
@@ -78,40 +77,40 @@ def _run(job: Job, module: str, listen: Callable[[Event], None] = lambda _: None
         return dict(import_module(f"prefect_finetune.engine.{module}").run(job, Session(Path(folder), hear)))
 
 
-def train(setting: Setting, checkpoints: bool = False) -> dict[str, float]:
-    """Also leaves the tokens, for the peers to train on."""
+def _save_tokens(setting: Setting, store: str) -> None:
+    """Leave the tokens for the peers to train on."""
     from prefect_finetune.engine.tokens import Tokens
 
-    rows, times = setting.rows, list[float]()
-    values = {"epochs": setting.epochs, "batch_size": setting.batch_size, "precision": setting.precision}
-    recipe = Recipe.parse(values | {"max_length": setting.max_length, "lora_rank": 16 * is_chat(setting.work)})
-    every = Checkpointing(checkpoint_steps=recipe.steps(len(rows)) - recipe.steps_per_epoch(len(rows)) // 2)
-    common = _common(setting, {"train": rows, "validation": rows[:4]})
-    job = TrainJob(
-        recipe=recipe, checkpointing=every if checkpoints else Checkpointing(checkpoint_seconds=1e9), **common
-    )
-    steps, began = recipe.steps_per_epoch(len(rows)), 0.0
-
-    def listen(event: Event) -> None:
-        nonlocal began
-        if isinstance(event, Progress):
-            times.append(time.perf_counter())
-        elif len(times) <= steps * (setting.epochs - 1):
-            began = time.perf_counter()  # the last note before the timed epoch
-
-    _run(job, "train", listen)
-    tokens = Tokens(next((setting.folder / "store" / "encodings").iterdir()), "train")
+    tokens = Tokens(next(Path(store).glob("encodings/*/*-lengths")).parent, "train" if trains(setting.work) else "test")
     names = ["input_ids", "answers" if is_chat(setting.work) else "token_type_ids"]
     encoded = [{name: tokens.row(row, name).tolist() for name in names} for row in range(len(tokens))]
     (setting.folder / "tokens.json").write_text(json.dumps(encoded))
-    return {"seconds": times[-1] - began, "units": int(tokens.lengths.sum())}
 
 
-def predict(setting: Setting) -> dict[str, float]:
-    """The whole job: reading, tokenising, loading the model, and storing the outputs."""
+def train(setting: Setting) -> float:
+    """Return the seconds from the job's start to its last step, with an empty store."""
+    values = {"epochs": 1, "batch_size": setting.batch_size, "precision": setting.precision}
+    recipe = Recipe.parse(values | {"max_length": setting.max_length, "lora_rank": 16 * is_chat(setting.work)})
+    common = _common(setting, {"train": setting.rows, "validation": setting.rows[:1]})
+    job = TrainJob(recipe=recipe, checkpointing=Checkpointing(checkpoint_seconds=1e9), **common)
+    times = [time.perf_counter()]
+
+    def listen(event: Event) -> None:
+        if isinstance(event, Progress) and event.unit == "step":
+            times.append(time.perf_counter())
+
+    _run(job, "train", listen)
+    _save_tokens(setting, job.store)
+    return times[-1] - times[0]
+
+
+def predict(setting: Setting) -> float:
+    """Return the seconds of the whole job: tokenising, loading the model, running it and storing the outputs."""
     options = Predicting.parse({"precision": setting.precision, "max_new_tokens": NEW_TOKENS})
     rows = [{name: row[name] for name in row if name not in ("label", "completion")} for row in setting.rows]
-    for part in (rows[:2], rows):  # the first round loads the libraries
-        started = time.perf_counter()
-        _run(PredictJob(predicting=options, **_common(setting, {"test": part})), "predict")
-    return {"seconds": time.perf_counter() - started, "units": len(rows)}
+    job, began = PredictJob(predicting=options, **_common(setting, {"test": rows})), time.perf_counter()
+    _run(job, "predict")
+    seconds = time.perf_counter() - began
+    if not is_chat(setting.work):
+        _save_tokens(setting, job.store)
+    return seconds
