@@ -8,16 +8,15 @@ settings are tried in the first round, and the fastest goes on.
 """
 
 import argparse
+import gc
 import json
 import math
+import multiprocessing
 import os
 import re
-import resource
 import signal
-import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from statistics import median
@@ -26,6 +25,7 @@ from typing import Any
 from benchmarks import material
 from benchmarks.ours import Setting
 from prefect_finetune.launch.engine import with_huge_pages
+from prefect_finetune.launch.hardware import local_gpus
 
 _ROWS = {
     "cpu": {"bert": 160, "lora": 32, "dpo": 32, "classify": 400, "generate": 32},
@@ -50,57 +50,30 @@ def sides(setting: Setting) -> dict[str, tuple[str, dict[str, Any]]]:
     return ours | plain | {f"{name}, {how}": (function, {"rows_at_once": whole} | tuned[how]) for how in tuned}
 
 
-def _setting(fields: dict[str, Any]) -> Setting:
-    return Setting(**fields | {"folder": Path(fields["folder"])})
-
-
-def _one_side(fields: dict[str, Any], function: str, options: dict[str, Any], seconds: int) -> None:
-    import torch
-
-    from benchmarks.peers import hf, trl
-    from prefect_finetune.engine import predict, train  # noqa: F401
-    from prefect_finetune.engine.strategy.ranks import keep_freed_memory
-
-    # transformers and TRL import on first use, which is no side's work.
-    _ = hf.Trainer, hf.pipeline, hf.BertModel, hf.LlamaModel, hf.AutoTokenizer, trl.SFTTrainer, trl.DPOTrainer
-    keep_freed_memory()
-    setting, (module, name) = _setting(fields), function.split(".")
-    signal.alarm(seconds)
-    took = getattr(import_module(f"benchmarks.{module}"), name)(setting, **options)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps([took, torch.cuda.max_memory_allocated() if setting.device == "cuda" else peak]))
-
-
-def _machine(work: str, folder: str, real: bool) -> None:
-    import torch
-
-    from prefect_finetune.engine.strategy.ranks import has_bf16
-
-    material.write_model(work, Path(folder, "model"), real)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    name = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(json.dumps([device, "bf16" if has_bf16(device) else "fp32", f"{name}, torch {torch.__version__}"]))
-
-
-def _flops(fields: dict[str, Any]) -> None:
-    from benchmarks.peak import needed_flops, peak_flops
-
-    print(json.dumps([needed_flops(_setting(fields)), peak_flops(_setting(fields))]))
+def _call(answer: Any, log: Path, function: str, arguments: tuple[Any, ...]) -> None:
+    with log.open("w") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    gc.freeze()
+    answer.send(getattr(import_module("benchmarks.sides"), function)(*arguments))
 
 
 def _elsewhere(function: str, *arguments: Any) -> Any:
-    """This process stays small, since a child's peak memory starts from its parent's. Returns None after an alarm."""
-    code = f"import json, sys; from benchmarks.engine import {function} as run; run(*json.loads(sys.argv[1]))"
-    command = [sys.executable, "-c", code, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, env=with_huge_pages(os.environ), capture_output=True, text=True)
-    if done.returncode not in (0, -signal.SIGALRM):
-        sys.exit(done.stderr)
-    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    """Call a function of `sides` in a new process, whose peak memory is its own. Returns None after an alarm."""
+    context = multiprocessing.get_context("spawn" if local_gpus() else "forkserver")  # CUDA does not survive a fork
+    context.set_forkserver_preload(["benchmarks.sides"])
+    mine, theirs = context.Pipe()
+    with tempfile.NamedTemporaryFile("r") as log:
+        (process := context.Process(target=_call, args=(theirs, Path(log.name), function, arguments))).start()
+        process.join()
+        if process.exitcode not in (0, -signal.SIGALRM):
+            sys.exit(log.read())
+    return None if process.exitcode else mine.recv()
 
 
 def compare(work: str, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
-        device, precision, machine = _elsewhere("_machine", work, name, bool(options.data))
+        device, precision, machine = _elsewhere("machine", work, Path(name), bool(options.data))
         setting = Setting(work, Path(name), device, precision, 8 if material.is_chat(work) else 16)
         rows = material.rows(work, options.rows or _ROWS[device][work], options.data)
         (setting.folder / "rows.json").write_text(json.dumps(rows))
@@ -110,14 +83,14 @@ def compare(work: str, options: argparse.Namespace) -> None:
         runs: dict[str, list[list[float]]] = {}
         for side, call in calls.items():
             limit = min((math.ceil(each[0][0]) for peer, each in runs.items() if peer != "ours"), default=0)
-            if found := _elsewhere("_one_side", asdict(setting), *call, limit):
+            if found := _elsewhere("one_side", setting, *call, limit):
                 runs[side] = [found]
             else:
                 print(f"{side} was stopped after {limit} seconds, the time of a faster setting.", flush=True)
         best = sorted(runs.keys() - {"ours"}, key=runs.__getitem__)[:1]
         for side in ["ours", *best] * (options.rounds - 1):
-            runs[side].append(_elsewhere("_one_side", asdict(setting), *calls[side], 0))
-        _show(runs, *((math.nan, math.nan) if work == "generate" else _elsewhere("_flops", asdict(setting))))
+            runs[side].append(_elsewhere("one_side", setting, *calls[side], 0))
+        _show(runs, *((math.nan, math.nan) if work == "generate" else _elsewhere("flops", setting)))
 
 
 def _show(runs: dict[str, list[list[float]]], needed: float, peak: float) -> None:
@@ -138,5 +111,6 @@ if __name__ == "__main__":
     parser.add_argument("--peer", default="", help="run only the peers whose names match this pattern")
     parser.add_argument("--rounds", type=int, default=3, help="the sides take turns, and the median counts")
     given = parser.parse_args()
+    os.environ.update(with_huge_pages(os.environ))
     for each in given.works:
         compare(each, given)

@@ -16,13 +16,14 @@ from prefect_finetune.engine import loop
 from prefect_finetune.engine.fast import attention, products
 from prefect_finetune.engine.fast.adapters import fuse_adapters
 from prefect_finetune.engine.fast.dropout import drop
-from prefect_finetune.engine.fast.loss import token_losses
+from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
 from prefect_finetune.engine.objectives.chat import decoding
 from prefect_finetune.engine.objectives.chat import packing as language
 from prefect_finetune.engine.objectives.classify import packing as classifier
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import Interrupted
 from prefect_finetune.launch.engine import environment
+from prefect_finetune.planning.memory import HEAD_ROWS
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.spec.plans import Layout
 from tests.support.bench import history, needs_gpus, run_here, weights
@@ -107,6 +108,72 @@ def test_a_language_models_logits_and_gradients_are_the_stock_models(family, cha
         found = language.packed_logits(fast, rows, wanted)
 
     assert_same(precision, fast, found, stock, expected)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gpt2", {}), ("mistral", {"num_key_value_heads": 2, "sliding_window": 9})]
+)
+def test_a_start_that_rows_share_is_computed_once(family, changes, precision):
+    strategy, (stock, fast) = strategy_on(precision), build(AutoModelForCausalLM, family, changes)
+    prompt, one, other, alone = rows_of((40, 5, 7, 8))
+    rows, given = [np.append(prompt, one), alone, np.append(prompt, other), prompt[:30]], []
+    expected = torch.cat([stock(input_ids=torch.tensor(row[None])).logits[0] for row in rows])
+
+    assert language.start_packing(fast, strategy, 47) is None
+    fast.get_input_embeddings().register_forward_pre_hook(lambda _, ids: given.append(ids[0].numel()))
+    with strategy.autocast():
+        found = language.packed_logits(fast, rows, torch.arange(len(expected)))
+        assert given == [products.rounded_up(40 + 5 + 7 + 8, strategy.device)]
+
+    assert_same(precision, fast, found, stock, expected)
+
+
+def test_products_in_bf16_come_in_few_shapes():
+    strategy, (_, network) = strategy_on("bf16"), build(AutoModelForCausalLM, "llama", {})
+    assert language.start_packing(network, strategy, 64) is None
+    with torch.profiler.profile(record_shapes=True) as profile, strategy.autocast():
+        for length in range(33, 65, 4):
+            language.packed_logits(network, rows_of([length]), torch.arange(4))
+    shapes = [each.input_shapes for each in profile.events() if each.name in ("aten::mm", "aten::bmm")]
+    assert {size for each in shapes for shape in each for size in shape if SIZES["vocab_size"] < size <= 64} == {64}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_plain"),
+    [
+        ("llama", {}, True),
+        ("granite", {"logits_scaling": 4}, False),
+        ("gemma3_text", {"final_logit_softcapping": 5.0}, False),
+    ],
+)
+def test_only_a_head_that_has_the_last_word_is_fused_with_the_loss(family, changes, is_plain):
+    strategy, (_, network) = (
+        strategy_on("fp32"),
+        build(AutoModelForCausalLM, family, {"num_key_value_heads": 2} | changes),
+    )
+    assert language.start_packing(network, strategy, 20) is None
+    assert language.head_gives_logits(network, strategy) == is_plain
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
+)
+def test_a_head_fused_with_the_loss_is_torchs_and_keeps_no_logits(dtype, tolerance, monkeypatch):
+    monkeypatch.setitem(HEAD_ROWS, "cpu", 16)
+    torch.manual_seed(0)
+    head, kept = torch.nn.Linear(32, 20_000, bias=False).requires_grad_(False), []
+    states, truth, pulls = (3 * torch.randn(1, 37, 32)).requires_grad_(), torch.arange(37) * 9, torch.randn(37)
+    keeping = torch.autograd.graph.saved_tensors_hooks(
+        lambda each: kept.append(each.numel()) or each, lambda each: each
+    )
+    with losses_for_logits(head, truth), torch.autocast("cpu", dtype, enabled=dtype != torch.float32), keeping:
+        found = head(states).flatten()
+    expected = functional.cross_entropy(head(states)[0], truth, reduction="none")
+
+    gradients = [torch.autograd.grad(losses, states, pulls)[0] for losses in (found, expected)]
+    assert all((one - other).norm() / other.norm() < tolerance for one, other in ((found, expected), gradients))
+    assert sum(kept) == states.numel()
 
 
 @pytest.mark.parametrize(("family", "changes"), [("gpt_neox", {}), ("llama", {"num_key_value_heads": 2}), ("gpt2", {})])

@@ -19,7 +19,7 @@ VERSIONS = {
     "download": 1,
     "stage": 1,
     "merge": 1,
-    "check": 3,
+    "check": 4,
     "tokenise": 1,
     "reference": 1,
     "fine-tune": 1,

@@ -68,7 +68,7 @@ def _enough_tokens(demand: Demand, machine: Machine) -> int | None:
     """What keeps a CPU busy. More would only take memory, unless each pass has a cost for every trained weight."""
     if machine.on_gpus or (demand.shape.vocabulary and not demand.recipe):  # an answer grows by a token at a time
         return None
-    return 1024 if not demand.recipe else 512 if demand.recipe.lora_rank else 2048
+    return 2048 if demand.recipe and not demand.recipe.lora_rank else 1024
 
 
 def _checkpointing(demand: Demand, asked: Sharding) -> bool | None:

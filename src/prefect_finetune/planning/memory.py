@@ -11,6 +11,8 @@ ZERO_BUCKET = 50_000_000
 """The most values that DeepSpeed gathers, reduces or steps at once."""
 LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}
 """The most that the loss turns into fp32 at once. On a CPU, what stays in its cache."""
+HEAD_ROWS = {"cpu": 256, "cuda": 1024}
+"""The tokens that go through a frozen head at once. Each part reads the whole head, so it must be worth that."""
 KEPT_ATTENTION_TOKENS = 512
 """Up to this length, a CPU that trains in bf16 keeps a row's attention weights, which saves time."""
 
@@ -129,8 +131,15 @@ def _kept_attention(shape: Shape, length: int, width: int) -> int:
 
 def _logits(demand: Demand, tokens: int, width: int, device: str) -> float:
     # The fullest micro-batch has more answer tokens than the average one.
-    count = tokens * min(1, 1.25 * demand.workload.answer_share) * demand.shape.vocabulary
-    return count * width * (2 if demand.recipe else 1) + 8 * min(count, LOGITS_AT_ONCE[device])
+    rows, copies, trace = (
+        tokens * min(1, 1.25 * demand.workload.answer_share),
+        1 + bool(demand.recipe),
+        demand.workload.trace,
+    )
+    if demand.recipe and demand.recipe.lora_rank and trace and not trace.padded:
+        rows = min(rows, HEAD_ROWS[device])
+    count = rows * demand.shape.vocabulary
+    return count * width * copies + 8 * min(count, LOGITS_AT_ONCE[device])
 
 
 def _kept_per_token(demand: Demand, layout: Layout, width: int) -> float:
@@ -150,7 +159,8 @@ def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -
     shape, trace = demand.shape, demand.workload.trace
     tokens = demand.tokens(layout.micro_batch_tokens, machine.ranks)
     if demand.recipe and trace and trace.width == width:
-        kept = trace.peak(tokens, layout.gradient_checkpointing) - _logits(demand, tokens, width, "cuda")
+        traced = [_logits(demand, each, width, "cuda") for each in trace.tokens]
+        kept = trace.peak(tokens, layout.gradient_checkpointing) - trace.at(tokens, traced)
     else:
         kept = tokens * _kept_per_token(demand, layout, width)
     logits = _logits(demand, tokens, width, "cuda" if machine.on_gpus else "cpu")

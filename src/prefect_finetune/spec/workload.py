@@ -1,5 +1,7 @@
 """The size of a job, as the engine measures it and as plans need it."""
 
+from collections.abc import Sequence
+
 from pydantic import Field
 
 from prefect_finetune.spec.references import DatasetInfo, Record
@@ -42,9 +44,13 @@ class Trace(Record):
     """Bytes, besides the weights, their casts and their gradients."""
     checkpointed_peaks: tuple[int, int]
 
-    def peak(self, tokens: int, checkpointed: bool) -> float:
-        (few, many), (low, high) = self.tokens, self.checkpointed_peaks if checkpointed else self.peaks
+    def at(self, tokens: int, sizes: Sequence[float]) -> float:
+        """Return a size for this many tokens, on the line through its two traced values."""
+        (few, many), (low, high) = self.tokens, sizes
         return low + (high - low) * (tokens - few) / max(1, many - few)
+
+    def peak(self, tokens: int, checkpointed: bool) -> float:
+        return self.at(tokens, self.checkpointed_peaks if checkpointed else self.peaks)
 
 
 class Workload(Record):

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
-from prefect_finetune.engine.fast.products import product, suits_onednn
+from prefect_finetune.engine.fast.products import linear, product, suits_onednn
 
 
 def _matrix(layer: Any) -> torch.Tensor:
@@ -29,17 +29,17 @@ class _AddProduct(torch.autograd.Function):
     def forward(context: Any, addend: torch.Tensor, rows: torch.Tensor, layer: Any) -> torch.Tensor:
         context.layer = layer
         rows, matrix = rows.to(addend.dtype), _matrix(layer).to(addend.dtype)
-        result = (
-            product(rows, matrix.T).add_(addend) if suits_onednn(rows, matrix) else torch.addmm(addend, rows, matrix)
-        )
+        if suits_onednn(rows, matrix):
+            result = product(rows, matrix.T).add_(addend)
+        else:
+            result = torch.addmm(addend, rows, matrix)
         return result if layer.bias is None else result.add_(layer.bias)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         if not context.needs_input_grad[1]:
             return gradient, None, None
-        matrix = _matrix(context.layer).to(gradient.dtype)
-        return gradient, product(gradient, matrix) if suits_onednn(gradient, matrix) else gradient @ matrix.T, None
+        return gradient, linear(gradient, _matrix(context.layer).to(gradient.dtype)), None
 
 
 def frozen_forward(layer: Any, rows: torch.Tensor, addend: torch.Tensor | None = None) -> Any:

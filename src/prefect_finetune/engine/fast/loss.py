@@ -1,11 +1,17 @@
 """Cross-entropy over a large vocabulary, a few rows at a time. torch's own keeps two more copies in fp32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from prefect_finetune.planning.memory import LOGITS_AT_ONCE
+from prefect_finetune.engine.fast.products import linear
+from prefect_finetune.planning.memory import HEAD_ROWS, LOGITS_AT_ONCE
+
+_GAIN = 1024
+"""Keeps small probabilities from underflowing in fp16. As a power of two, it changes no other value."""
 
 
 def _parts(*tensors: torch.Tensor) -> Any:
@@ -35,3 +41,43 @@ def token_losses(logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """logits: [tokens, vocabulary] in any precision. truth: [tokens]. Returns [tokens] in fp32."""
     losses: torch.Tensor = _CrossEntropy.apply(logits, truth[:, None])  # type: ignore[no-untyped-call]
     return losses
+
+
+class _HeadAndCrossEntropy(torch.autograd.Function):
+    """With a frozen head, a token's gradient is known up to a factor as soon as its logits are."""
+
+    @staticmethod
+    def forward(context: Any, states: torch.Tensor, weight: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+        rows, losses, slopes = HEAD_ROWS["cuda" if is_fake(states) else states.device.type], [], []
+        for some, truths in zip(states.split(rows), truth.split(rows), strict=True):
+            logits = linear(some, weight)
+            for part, own in _parts(logits, truths):
+                logs = part.log_softmax(1, dtype=torch.float32)
+                losses.append(-logs.gather(1, own))
+                if context.needs_input_grad[0]:
+                    part.copy_(logs.exp_().scatter_(1, own, logs.gather(1, own) - 1).mul_(_GAIN))
+            if context.needs_input_grad[0]:
+                slopes.append(linear(logits, weight.T))
+        context.save_for_backward(*slopes)
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(context: Any, factors: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return torch.cat(context.saved_tensors) * (factors / _GAIN), None, None
+
+
+@contextmanager
+def losses_for_logits(head: Any, truth: torch.Tensor) -> Iterator[None]:
+    """Have a frozen head give [1, tokens, 1] of losses, so that the logits of all tokens never exist at once."""
+
+    def forward(states: torch.Tensor) -> Any:
+        device = states.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        arguments = states.squeeze(0).to(dtype), head.weight.to(dtype), truth[:, None]
+        return _HeadAndCrossEntropy.apply(*arguments)[None]  # type: ignore[no-untyped-call]
+
+    before, head.forward = head.forward, forward
+    try:
+        yield
+    finally:
+        head.forward = before

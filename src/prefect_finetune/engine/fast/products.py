@@ -11,11 +11,18 @@ from prefect_finetune.launch.hardware import cpu_is_amd_with_avx512
 _FEWEST_WEIGHTS = 2**16
 _FEWEST_ROWS = 32
 """Below these, oneDNN's preparation for each new shape costs more than it saves."""
+_SIZE_STEP = 32
 
 
 @cache
 def _mkl_is_slow() -> bool:
     return torch.backends.mkl.is_available() and cpu_is_amd_with_avx512()
+
+
+def rounded_up(tokens: int, device: torch.device) -> int:
+    """oneDNN, which also does a CPU's products in bf16, builds a kernel for each new shape. So it gets few of them."""
+    through_onednn = device.type == "cpu" and (torch.is_autocast_enabled("cpu") or _mkl_is_slow())
+    return tokens + -tokens % _SIZE_STEP if through_onednn else tokens
 
 
 def suits_onednn(rows: torch.Tensor, matrix: torch.Tensor) -> bool:
@@ -27,6 +34,11 @@ def suits_onednn(rows: torch.Tensor, matrix: torch.Tensor) -> bool:
 def product(rows: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     """`rows @ matrix.T + bias`, with no gradient."""
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), matrix, bias, "none", [], "")
+
+
+def linear(rows: torch.Tensor, matrix: torch.Tensor) -> Any:
+    """`rows @ matrix.T` by the faster library, with no gradient."""
+    return product(rows, matrix) if suits_onednn(rows, matrix) else rows @ matrix.T
 
 
 class _Linear(torch.autograd.Function):

@@ -16,6 +16,7 @@ from prefect_finetune.engine.sampling import Prompt
 from prefect_finetune.engine.selftest import resources, stock
 from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.engine.selftest.harness import Failed, Harness, Skipped, TrainingRun, require_package
+from prefect_finetune.engine.selftest.kernels import kernels
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.formatting import counted
@@ -185,6 +186,7 @@ def checks_for(quick: bool) -> dict[str, Callable[[Harness], str]]:
         "resume": resume,
         "generation": generation,
         "speed": resources.speed,
+        "kernels": kernels,
     }
     for name in () if quick else FAMILIES:
         checks[name] = partial(training, families=[name])

@@ -11,7 +11,7 @@ import torch
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.attention import PACKED, STOCK
-from prefect_finetune.engine.fast.loss import token_losses
+from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
 from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.objectives.base import Objective
 from prefect_finetune.engine.objectives.chat import packing
@@ -36,16 +36,19 @@ class ChatObjective(Objective[Conversations]):
     """Its end tokens include the one that closes an answer."""
     limit: int
     chat: Chat
+    fuses_head: bool = False
+    """Whether the head can give losses in place of logits, as long as it needs no gradient itself."""
 
     def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
-        if self.network.config._attn_implementation == PACKED:  # a base model is scored in its adapter's network
-            return None
-        return packing.start_packing(self.network, strategy, longest)
+        is_packed = self.network.config._attn_implementation == PACKED  # a base is scored in its adapter's network
+        obstacle = None if is_packed else packing.start_packing(self.network, strategy, longest)
+        self.fuses_head = obstacle is None and packing.head_gives_logits(self.network, strategy)
+        return obstacle
 
     def unpack(self) -> None:
         if not self.padded:
             self.network.set_attn_implementation(STOCK)
-            self.padded = True
+            self.padded, self.fuses_head = True, False
 
     def targets(self, rows: Conversations, batch: Indices) -> int:
         return sum(int(rows.row(index, "answers").sum()) for index in batch)
@@ -56,7 +59,13 @@ class ChatObjective(Objective[Conversations]):
         ids = [rows.row(index) for index in batch]
         answers = np.flatnonzero(np.concatenate([rows.row(index, marks) for index in batch]))
         truth, wanted = send(np.stack([np.concatenate(ids)[answers], answers - 1]), device)
-        forward = packing.padded_logits if self.padded else packing.packed_logits
+        forward, head = (
+            packing.padded_logits if self.padded else packing.packed_logits,
+            self.network.get_output_embeddings(),
+        )
+        if self.fuses_head and not (head.weight.requires_grad and torch.is_grad_enabled()):
+            with losses_for_logits(head, truth):
+                return forward(module, ids, wanted).squeeze(1)
         return token_losses(forward(module, ids, wanted), truth)
 
     def loss(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:

@@ -7,26 +7,34 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._subclasses.fake_tensor import is_fake
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import Pack
+from prefect_finetune.engine.fast.rows import pack_rows, shared_prefixes
 from prefect_finetune.engine.fast.states import logits_at, padded
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.strategy import Strategy
 
 _WINDOWS = ("sliding_window", "attention_chunk_size")
 _TRIAL_TOKENS = 16
 
 
+def _pack(module: Any, rows: Sequence[NDArray[Any]], device: torch.device) -> Pack:
+    """A start that rows share, such as a system prompt or the prompt of a pair, is computed once."""
+    is_trace = is_fake(next(module.parameters()))  # which must count the memory of rows that share nothing
+    return pack_rows(list(map(len, rows)), device, None if is_trace else shared_prefixes(rows))
+
+
 def packed_logits(module: Any, rows: Sequence[NDArray[Any]], wanted: torch.Tensor) -> torch.Tensor:
     """[wanted, vocabulary], for positions in the rows laid end to end."""
-    return logits_of(module, np.concatenate(rows), Pack(list(map(len, rows)), wanted.device), wanted)
+    pack = _pack(module, rows, wanted.device)
+    return logits_of(module, np.concatenate(rows), pack, pack.locate(wanted))
 
 
 def logits_of(module: Any, tokens: NDArray[Any], pack: Pack, wanted: torch.Tensor | Literal[0]) -> torch.Tensor:
     """0 wants all positions."""
-    ids, positions = send(np.stack([tokens, pack.positions])[:, None], pack.device)
+    ids, positions = pack.inputs(tokens, pack.positions)
     logits: torch.Tensor = module(
         input_ids=ids, position_ids=positions, pack=pack, logits_to_keep=wanted, use_cache=False
     ).logits
@@ -37,6 +45,18 @@ def padded_logits(module: Any, rows: Sequence[NDArray[Any]], wanted: torch.Tenso
     """The same, from the stock forward pass."""
     inputs, mask, cells = padded(np.concatenate(rows), np.array(list(map(len, rows))), 0, wanted.device)
     return logits_at(module, cells[wanted], input_ids=inputs, attention_mask=mask)
+
+
+@torch.no_grad()
+def head_gives_logits(network: Any, strategy: Strategy) -> bool:
+    """Whether the logits are a plain product, which the model neither scales nor caps. Every rank must call this."""
+    head, seen, pack = network.get_output_embeddings(), [], Pack([1], strategy.device)
+    if not isinstance(head, torch.nn.Linear) or head.bias is not None:
+        return False
+    ids, positions = pack.inputs(pack.positions, pack.positions)
+    with head.register_forward_hook(lambda _, __, output: seen.append((output, output._version))), strategy.autocast():
+        logits = network(input_ids=ids, position_ids=positions, pack=pack, use_cache=False).logits
+    return any(logits is output and logits._version == version for output, version in seen)
 
 
 def has_window(network: Any, length: int) -> bool:
@@ -70,8 +90,8 @@ def start_packing(network: Any, strategy: Strategy, longest: int) -> str | None:
         return torch.arange(len(rows[1]), device=strategy.device) + len(rows[0])
 
     def packed(rows: list[Indices]) -> torch.Tensor:
-        pack = Pack(list(map(len, rows)), strategy.device)
-        logits = logits_of(network, np.concatenate(rows), pack, second(rows))
+        pack = _pack(network, rows, strategy.device)
+        logits = logits_of(network, np.concatenate(rows), pack, pack.locate(second(rows)))
         if window and window < longest and window not in pack.windows:
             raise ValueError("its sliding window is only in its mask")
         return logits

@@ -9,6 +9,7 @@ import torch
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import Pack
+from prefect_finetune.engine.fast.rows import pack_rows
 from prefect_finetune.engine.fast.states import positions_in
 from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.strategy import Strategy
@@ -52,7 +53,8 @@ class Packer:
         states = (output[0] if isinstance(output, tuple) else output).squeeze(0)
         if self._averages:
             sums = states.new_zeros(len(self._pack.lengths), states.shape[1], dtype=torch.float32)
-            rows = (sums.index_add(0, self._read, states.float()) / self._pack.bounds.diff()[:, None]).to(states.dtype)
+            sums = sums.index_add(0, self._read, states[: self._pack.tokens].float())
+            rows = (sums / self._pack.bounds.diff()[:, None]).to(states.dtype)
         else:
             rows = states.index_select(0, self._read)
         return (rows[:, None], *output[1:]) if isinstance(output, tuple) else rows[:, None]
@@ -71,13 +73,13 @@ class Packer:
             arrays = {
                 name: np.insert(each, empty, self._pad if name == "input_ids" else 0) for name, each in arrays.items()
             }
-        pack = Pack(np.maximum(lengths, 1).tolist(), device)
+        pack = pack_rows(np.maximum(lengths, 1).tolist(), device)
         positions, counted = positions_in(pack, arrays["input_ids"], self._body), arrays["input_ids"] != self._pad
         read = pack.owners if self._averages else pack.starts
         if self._decoder:
             read = pack.starts + np.maximum.reduceat(positions * counted, pack.starts)
         self._read = send(read, device)
-        sent = send(np.stack([*arrays.values(), positions])[:, None], device)
+        sent = pack.inputs(*arrays.values(), positions)
         options = {"use_cache": False} if self._decoder else {}
         return dict(zip([*arrays, "position_ids"], sent, strict=True)) | {"pack": pack} | options
 
