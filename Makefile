@@ -6,7 +6,7 @@ SKYPILOT := 0.14.1
 MARKED := sharded or ecs or docker or slurm or ssh or sky or kubernetes or llama or browser or install
 MARKS ?= $(MARKED)
 
-.PHONY: demo quick test test-marked test-slow record bench lint constraints
+.PHONY: demo quick test test-marked test-slow record bench lint docs constraints
 
 demo: .venv/.installed
 	$(BIN)/prefect-finetune run demo
@@ -41,6 +41,7 @@ bench: .venv/.installed-dev .venv/aws/bin/aws
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.install
 	PATH="$$PATH:$(CURDIR)/.venv/aws/bin" $(BIN)/python -m benchmarks.store
 
 # In an environment of its own, since it pins botocore.
@@ -62,6 +63,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in site/. A broken link or a page that is missing from mkdocs.yml fails it.
+docs: .venv/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # Pin what is installed. torch's build (+cpu, +cu130) and its CUDA libraries depend on the machine.
 constraints: .venv/.installed-dev

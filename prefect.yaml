@@ -14,7 +14,7 @@ definitions:
 deployments:
   - <<: *coordinator
     name: glue
-    entrypoint: prefect_finetune.flows.finetune.glue
+    entrypoint: prefect_finetune.deployments.bootstrap.glue  # it also creates the work pool
     schedules:
       # Switch it on in the UI. While neither the data nor the model changes, it starts no machine.
       - slug: weekly

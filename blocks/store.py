@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -18,7 +17,7 @@ from pydantic import Field, model_validator
 from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
 from prefect_finetune.errors import InputError, StoreError
 from prefect_finetune.keys import digest
-from prefect_finetune.settings import PREFIX, current_settings, default_store_marker
+from prefect_finetune.settings import PREFIX, current_settings
 from prefect_finetune.store import AwsAccess, Store, open_store
 
 # Without a decoder, a record cannot name a class for Prefect to import and build.
@@ -70,22 +69,11 @@ class FinetuneStore(WritableFileSystem):
         """The store that runs use, as a saved block, so that other machines and Prefect can refer to it."""
         wanted, default = cls.from_setting(), find(cls, DEFAULT_NAME)
         if default and (wanted is None or wanted.uri == default.uri):
-            return default.as_default()
+            return default
         if wanted is None:
-            return save(cls.in_home(), DEFAULT_NAME).as_default()
+            return save(cls.in_home(), DEFAULT_NAME)
         block = find(cls, name := f"at-{digest(wanted.uri)[:12]}")
         return block if block and block.uri == wanted.uri else save(wanted, name)
-
-    def as_default(self) -> Self:
-        """Let commands such as `ls` know, with no server to ask, whether the default store is the home folder."""
-        marker = default_store_marker()
-        with suppress(OSError):
-            if self.uri == str(marker.parent.resolve()):
-                marker.parent.mkdir(parents=True, exist_ok=True)
-                marker.touch()
-            else:
-                marker.unlink()
-        return self
 
     @classmethod
     def named(cls, name: str) -> Self:

@@ -38,12 +38,16 @@ def install_store() -> FinetuneStore:
     """Make the configured store the default one."""
     wanted, default = FinetuneStore.from_setting(), find(FinetuneStore, DEFAULT_NAME)
     if wanted and (default is None or default.uri != wanted.uri):
-        return save(wanted, DEFAULT_NAME).as_default()
+        return save(wanted, DEFAULT_NAME)
     return FinetuneStore.current()
 
 
-def install_deployments() -> None:
+def install_local_pool() -> None:
     _ensure_pool(LOCAL_POOL, ProcessWorker.type, ProcessWorker.get_default_base_job_template(), lambda kept: kept)
+
+
+def install_deployments() -> None:
+    install_local_pool()
     definition = yaml.safe_load(PREFECT_FILE.read_text())
     # Deploying a schedule would switch it off again, and could remove those that users have added.
     schedules = [entry.pop("schedules", []) for entry in definition["deployments"]]

@@ -9,7 +9,7 @@ from prefect.input import RunInput
 from pydantic import Field
 
 from prefect_finetune.errors import Cancelled
-from prefect_finetune.report.plan import plan_markdown
+from prefect_finetune.report.plan import cost_markdown
 from prefect_finetune.report.progress import log
 from prefect_finetune.spec.plans import Plan
 
@@ -17,12 +17,12 @@ _PAUSE_SECONDS = 3600
 
 
 class Confirmation(RunInput):
-    start: bool = Field(default=False, description="Start the work, as planned.")
+    start: bool = Field(default=True, description="Resume starts the work. Switch this off to cancel the run instead.")
 
 
 def ask_in_the_ui(plan: Plan) -> bool:
-    log("Paused for a yes: resume this run in the Prefect UI.")
-    form = Confirmation.with_initial_data(description=plan_markdown(plan))
+    log("The run is paused. Resume it in the Prefect UI to approve its plan.")
+    form = Confirmation.with_initial_data(description=cost_markdown(plan))
     try:
         answer = pause_flow_run(wait_for_input=form, timeout=_PAUSE_SECONDS, poll_interval=1)
     except FlowPauseTimeout:

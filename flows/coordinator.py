@@ -90,7 +90,7 @@ def with_holder(work: S, parameters: Group, store: FinetuneStore) -> S:
     if holder and isinstance(work, Train):  # now, while it costs nothing to stop
         dataset = store.opened.load(f"datasets/{work.dataset.id}")
         if (rows := rows_trained_on(store.opened, holder, dataset, str(info.decision_split))) != set():
-            log(f"The {describe_leak('holder', rows, info)}, so the gate may make no decision.", logging.WARNING)
+            log(f"The {describe_leak('current model', rows, info)}, so the gate may make no decision.", logging.WARNING)
     return work.model_copy(update={"holder": stored_model(holder, work.model.trust_remote_code) if holder else None})
 
 
@@ -105,7 +105,7 @@ def approve(run: Run[Work], plan: Plan) -> None:
 def on_target(run: Run[M], plan: Plan, do: Callable[[M, FinetuneStore], Results]) -> Results:
     """Have `do` called on the run's target, with retries. Work that is all cached needs no machine."""
     work, store = run.work, run.store.opened
-    publish_plan(plan, with_offers=run.shows_offers)
+    publish_plan(plan, with_offers=run.shows_offers or run.budget.confirm)
     require_feasible(plan)
     for found in [*plan.checks, *plan.findings]:
         if found.status == "warning":

@@ -22,7 +22,7 @@ from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.run_names import descriptive_name
 from prefect_finetune.store.live_runs import mark_live
 from prefect_finetune.tasks import check
-from prefect_finetune.tasks.base import completed, naming_full_tmpdir
+from prefect_finetune.tasks.base import completed, describe_stop, naming_full_tmpdir
 from prefect_finetune.tasks.promote import EVENTS
 from prefect_finetune.work import ModelWork
 
@@ -60,6 +60,8 @@ def final_state(body: Callable[[FinetuneStore], dict[str, Any]], store: Finetune
             result = body(store)
             name = "Completed" if result.get("complete", True) else "Incomplete"
             return completed(result, store, name, result.get("headline"))
+    except KeyboardInterrupt as stop:
+        return Cancelled(message=describe_stop(stop), data=stop)
     except errors.Cancelled as error:
         return Cancelled(message=str(error), data=error)
     except errors.FinetuneError as error:

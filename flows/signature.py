@@ -11,8 +11,8 @@ from prefect_finetune.spec.fields import Group
 
 # What most runs set. The other fields follow, group by group.
 _FIRST = [
-    *("deployment", "grid", "seeds", "tasks", "task", "data", "model", "output", "text_columns", "label_column"),
-    *("gpus", "epochs", "lr", "batch_size", "max_length", "lora_rank", "tag", "promote", "target", "max_cost"),
+    *("deployment", "grid", "seeds", "tasks", "task", "data", "model", "output", "gpus", "epochs", "lr", "tag"),
+    *("promote", "max_cost", "target", "text_columns", "label_column", "batch_size", "max_length", "lora_rank"),
 ]
 
 
@@ -23,6 +23,11 @@ def _shown_type(field: FieldInfo) -> Any:
         if inner is not bool:
             return _without_none(inner)
     return field.annotation
+
+
+def _shown_limits(field: FieldInfo) -> list[Any]:
+    """An empty list means unset, so the UI must not ask for an item."""
+    return [each for each in field.metadata if not hasattr(each, "min_length")]
 
 
 def _without_none(annotation: Any) -> Any:
@@ -41,7 +46,7 @@ def signature_of(form: type[Group]) -> Signature:
                 name,
                 Parameter.KEYWORD_ONLY,
                 default=Parameter.empty if field.is_required() else field.default,
-                annotation=Annotated[_shown_type(field), *field.metadata, Field(description=field.description)],
+                annotation=Annotated[_shown_type(field), *_shown_limits(field), Field(description=field.description)],
             )
             for name, field in ({name: fields[name] for name in _FIRST if name in fields} | fields).items()
         ]

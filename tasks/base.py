@@ -12,8 +12,9 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.exceptions import TerminationSignal
 from prefect.results import ResultStore
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
 
 from prefect_finetune.blocks.store import PLAIN_JSON, FinetuneStore
 from prefect_finetune.errors import FinetuneError, naming_full_disks
@@ -26,6 +27,12 @@ from prefect_finetune.store.index import find_cached
 
 P = ParamSpec("P")
 R = TypeVar("R")
+STOPS = (KeyboardInterrupt, TerminationSignal)
+"""How Ctrl-C and a cancel arrive. Prefect would show a task that they end as Crashed."""
+
+
+def describe_stop(stop: BaseException) -> str:
+    return " ".join(["The run was stopped.", *getattr(stop, "__notes__", ())])
 
 
 def completed(value: Any, store: FinetuneStore, name: str = "Completed", message: str | None = None) -> State[Any]:
@@ -60,8 +67,12 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
         def run(*args: P.args, **kwargs: P.kwargs) -> Any:
             arguments = inspect.signature(function).bind(*args, **kwargs).arguments
             store = arguments["store"] if "store" in arguments else arguments["run"].store
-            with naming_full_tmpdir():
-                value = function(*args, **kwargs)
+            try:
+                with naming_full_tmpdir():
+                    value = function(*args, **kwargs)
+            except STOPS as stop:
+                log(message := describe_stop(stop))
+                return Cancelled(message=message, data=stop)
             return completed(value, store, "Cached" if isinstance(value, Reference) and value.cached else "Completed")
 
         return Step(

@@ -88,6 +88,7 @@ def download(
         uri=artifact.uri,
         cached=cached,
         info=info,
+        source=data.description,
         other_columns=others,
         lines=lines,
         was_split=was_split,

@@ -20,7 +20,8 @@ from prefect_finetune.report.progress import Monitor, trial_context
 from prefect_finetune.spec.jobs import Execution, Hardware, Job, Key
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store import Artifact
-from prefect_finetune.tasks.base import find_or_make
+from prefect_finetune.store.checkpoints import Checkpoints
+from prefect_finetune.tasks.base import STOPS, find_or_make
 from prefect_finetune.work import ModelWork
 
 node_group: ContextVar[NodeGroup | None] = ContextVar("node_group", default=None)
@@ -65,7 +66,12 @@ def run_work(
 ) -> dict[str, Any]:
     hardware, model = hardware_for(work.execution), on_this_machine(model, hub_token())
     job = work.engine_job(store.opened, hardware=hardware, model=model)
-    return run_job(title, job, store, lock_lost, work.execution.stop_at)
+    try:
+        return run_job(title, job, store, lock_lost, work.execution.stop_at)
+    except STOPS as stop:
+        if step := Checkpoints(store.opened, work.own_key).newest_step():
+            stop.add_note(f"Step {step:,} is saved, and the same parameters resume from it.")
+        raise
 
 
 def run_unless_cached(

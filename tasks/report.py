@@ -8,11 +8,11 @@ from typing import Any
 from prefect.runtime import flow_run
 
 from prefect_finetune.data.outputs import Destination
-from prefect_finetune.formatting import show_value, table
+from prefect_finetune.formatting import show_value, show_values, table
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.baselines import own_scores, tfidf_scores
 from prefect_finetune.lineage.columns import places_of, scored_rows
-from prefect_finetune.lineage.details import intervals_of
+from prefect_finetune.lineage.details import hub_commit, intervals_of
 from prefect_finetune.lineage.notes import Origin, add_notes
 from prefect_finetune.lineage.rows import RunHistory
 from prefect_finetune.remote.run import Run
@@ -38,7 +38,7 @@ from prefect_finetune.store.artifacts import cached_note
 from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.own_metrics import own_metrics
 from prefect_finetune.tasks.predict import deliver
-from prefect_finetune.work import ModelWork, Results
+from prefect_finetune.work import ModelWork, Results, Train
 
 
 def record_lineage(work: ModelWork, results: Results, spend: Spend, store: Store) -> None:
@@ -134,6 +134,16 @@ def _add_evaluation(result: RunResult, run: Run[ModelWork], evaluation: Evaluati
     return [*sections, suspects_section(result.suspect_rows)] if result.suspect_rows else sections
 
 
+def _origin(work: ModelWork) -> dict[str, str]:
+    commit = hub_commit(work.model.version)
+    model = work.model.name + (f" at commit {commit[:12]}" if commit else "")
+    lines = {"Data": work.dataset.source}
+    if not isinstance(work, Train):
+        return lines | {"Model used": model}
+    recipe = work.recipe.model_dump(exclude={"epochs"} if work.recipe.max_steps else None, exclude_none=True)
+    return lines | {"Base model": model, "Recipe": show_values(recipe)}
+
+
 @step("report")
 def report(
     run: Run[ModelWork], results: Results, verdict: Verdict | None = None, output: Destination | None = None
@@ -172,5 +182,5 @@ def report(
         )
     for warning in result.warnings.values():
         log(warning, logging.WARNING)
-    publish(result, sections, store)
+    publish(result, sections, store, _origin(run.work))
     return result

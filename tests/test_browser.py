@@ -43,7 +43,7 @@ def page():
 
 def start_from_the_form(page, values):
     main = page.get_by_role("main")
-    expect(main.get_by_text("Rows per step, over all GPUs together.")).to_be_visible()
+    expect(main.get_by_text("Each step learns from this many rows, over all GPUs together.")).to_be_visible()
     labels = re.findall(r"^(\w+)\s*\(Optional\)", main.inner_text(), re.MULTILINE)
     assert labels[:6] == ["task", "data", "model", "gpus", "epochs", "lr"]
     assert main.get_by_text('Property is type "None"').count() == 1, "only a switch that may be unset has tabs"

@@ -32,7 +32,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"- {page.name}\n" in (ROOT / "mkdocs.yml").read_text()
 
 
 def test_every_command_in_the_manual_is_valid():
@@ -40,6 +40,7 @@ def test_every_command_in_the_manual_is_valid():
     lines = [line.strip() for block in blocks for line in re.split("\n|&&", block)]
     lines += re.findall(r"`(prefect-finetune [^`]*-p [^`]*)`", "".join(page.read_text() for page in PAGES))
     lines = [re.sub("^prefect deployment run", "prefect-finetune run", line).replace(" --watch", "") for line in lines]
+    lines = [line for line in lines if "finetune/tickets" not in line]  # the tutorial's own deployment
     ours = [shlex.split(line, comments=True) for line in lines if line.startswith("prefect-finetune ")]
     assert len(ours) > 40
     for words in ours:
@@ -56,6 +57,7 @@ def test_every_command_in_the_manual_is_valid():
 
 def test_every_field_of_a_target_is_in_the_manual():
     text = "".join(
-        (ROOT / f"docs/{name}.md").read_text() for name in ("targets", "clusters", "aws", "clouds", "kubernetes")
+        (ROOT / f"docs/{name}.md").read_text()
+        for name in ("targets", "docker", "clusters", "aws", "clouds", "kubernetes")
     )
     assert [field for kind in KINDS.values() for field in kind.model_fields if f"`{field}`" not in text] == []

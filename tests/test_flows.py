@@ -2,19 +2,22 @@
 
 import base64
 import os
+import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from prefect.client.schemas import filters
 
-from prefect_finetune.errors import DamagedArtifact, InputError
+from prefect_finetune.errors import DamagedArtifact, HubError, InputError
 from prefect_finetune.flows import download, evaluate
 from prefect_finetune.kinds.classify.glue import GLUE
 from tests.support.bench import rows_of
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.processes import wait_for
 from tests.support.samples import make_data
+from tests.support.servers import artifacts
 
 OFFICIAL = {"cola": {"matthews_correlation"}, "stsb": {"pearson", "spearmanr"}}
 OFFICIAL |= {task: {"accuracy", "f1"} for task in ("mrpc", "qqp")}
@@ -69,7 +72,7 @@ def test_only_what_changed_is_done_again(glue, request, monkeypatch, caplog, whe
     assert "refresh=true trains again" in caplog.text
 
     assert cached(glue(lr=1e-4)) == ["dataset"]
-    assert "fine-tune: cache miss: it differs from the latest result in lr (2e-05 -> 0.0001)" in caplog.text
+    assert "fine-tune: cache miss: it differs from the nearest result in lr (2e-05 -> 0.0001)" in caplog.text
     assert cached(glue(refresh=True)) == ["dataset"]
 
 
@@ -165,3 +168,21 @@ def test_what_the_ui_gets(glue, api):
     assert result["model"]["id"] in by_key["summary"]
     cached = {name for name, run in records(glue())[0].items() if run.state_name == "Cached"}
     assert cached == {"download", "fine-tune", "evaluate"}
+
+
+@pytest.mark.parametrize(("parameter", "kind"), [("model", "model"), ("data", "dataset")])
+def test_a_stored_id_without_its_at_sign_is_told_so(glue, monkeypatch, parameter, kind):
+    stored = glue()[kind]["id"]
+    monkeypatch.setattr("prefect_finetune.data.hub.Repo.pin", Mock(side_effect=HubError("Cannot reach the Hub.")))
+    with pytest.raises(InputError, match=f"is a stored {kind}, which needs an @. Write {parameter}=@{stored}"):
+        glue(**{parameter: stored})
+    with pytest.raises(HubError):
+        glue(**{parameter: "unknown"})
+
+
+def test_the_report_says_what_the_run_started_from_and_the_summary_how_to_open_it(api, glue, data, tiny_model):
+    result = glue(lr=1e-4)
+    page = Path(result["report"]).read_text()
+    for title, text in {"Data": data.name, "Base model": tiny_model.name, "Recipe": "lr=0.0001", "Date": "UTC"}.items():
+        assert re.search(f"<strong>{title}:</strong> .*{text}", page)
+    assert f"    prefect-finetune report {result['run']} -o report.html" in artifacts(api, result)["summary"]

@@ -73,7 +73,7 @@ def test_a_promotion_that_cannot_be_decided_fails_before_training(glue, store, t
     other = glue(task="rte", data=str(make_data(tmp_path / "rte", "rte")), tag="prod")
     set_tag(open_store(str(store)), "rows", f"datasets/{other['dataset']['id']}")
     for values, message in [
-        ({"promote": "prod"}, "holder cannot be scored on these rows"),
+        ({"promote": "prod"}, "current model cannot be scored on these rows"),
         ({"promote": "rows"}, "which is not a classifier"),
         ({"promote": "prod", "tag": "prod"}, "without the test"),
         ({"promote_margin": 0.1}, "it applies to a promotion"),

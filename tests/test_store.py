@@ -130,7 +130,7 @@ def test_a_newer_format_is_not_mistaken_for_damage(opened, model):
 
 def test_a_miss_names_what_changed(opened, model):
     other = Key(stage="fine-tune", digest="def", inputs={"lr": 2})
-    assert look_up(opened, [other]).reason == "it differs from the latest result in lr (1 -> 2)"
+    assert look_up(opened, [other]).reason == "it differs from the nearest result in lr (1 -> 2)"
 
 
 def test_references(opened, model):
@@ -223,3 +223,17 @@ def test_cleared_checkpoints_leave_no_trace(opened, files, tmp_path):
     assert checkpoints.newest_step() == 5
     checkpoints.clear()
     assert (checkpoints.newest_step(), checkpoints.fetch_newest(tmp_path / "out", pytest.fail)) == (0, None)
+
+
+def test_a_miss_is_explained_against_the_nearest_result_and_not_the_latest(opened, model):
+    def key(digest, **inputs):
+        return Key(stage="fine-tune", digest=digest, inputs=inputs)
+
+    point(opened, key("chat", dataset="chats", model="llama", lr=1, lora_rank=16), model)
+    point(opened, key("classifier", dataset="tickets", model="bert", lr=2), model)
+
+    def reason(**inputs):
+        return look_up(opened, [key("new", **inputs)]).reason
+
+    assert reason(dataset="chats", model="llama", lr=2, lora_rank=16).endswith("nearest result in lr (1 -> 2)")
+    assert reason(dataset="pairs", model="qwen", lr=2) == "no recent result of this step has this dataset or this model"

@@ -104,7 +104,7 @@ def test_the_gate_from_the_first_model_on(shelf):
     assert decide(shelf, fair).promoted
     assert decide(shelf, fair).outcome == "unchanged"
     assert not decide(shelf, close).promoted
-    assert decide(shelf, lucky).reason.startswith("it is worse than the holder")
+    assert decide(shelf, lucky).reason.startswith("it is worse than the current model")
     assert "not surely by the margin of 0.09" in decide(shelf, good, promote_margin=0.09).reason
     won = decide(shelf, good, promote_margin=0.05)
     assert (won.promoted, won.holder, won.rows_better, won.rows_worse, won.warnings) == (True, fair.id, 20, 0, [])
@@ -127,7 +127,7 @@ def test_the_gate_leaves_out_rows_that_either_model_or_a_parent_was_trained_on(s
     assert (verdict.rows, verdict.rows_left_out, verdict.promoted) == (95, 105, True)
     assert (verdict.candidate_score, verdict.rival_score) == pytest.approx((50 / 95, 20 / 95))
     assert verdict.warnings == [
-        "The holder was trained on 100 of the 200 rows of validation, which are left out.",
+        "The current model was trained on 100 of the 200 rows of validation, which are left out.",
         "The candidate was trained on 5 of the 200 rows of validation, which are left out.",
     ]
 
@@ -143,7 +143,7 @@ def test_the_gate_makes_no_decision_on_too_few_rows_or_unknown_ones(shelf):
         True,
     )
     shelf.store.backend.delete(seen.path)
-    assert "the holder's training data is gone" in decide(shelf, new).reason
+    assert "the current model's training data is gone" in decide(shelf, new).reason
     assert read_tag(shelf.store, "live").artifact == holder.path
 
 

@@ -10,6 +10,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_finetune.blocks import FinetuneStore
@@ -45,12 +47,13 @@ def test_the_light_commands_import_no_torch_and_start_no_server(data, tmp_path, 
 
 def test_ls_finds_the_default_stores_block_without_a_server(tmp_path):
     home = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None, STORE: None, "PYTHONPROFILEIMPORTTIME": 1}
-    rows, marker = Shelf(open_store(str(tmp_path / "elsewhere"))).dataset(), tmp_path / "home/finetune/.default"
+    rows, folder = Shelf(open_store(str(tmp_path / "elsewhere"))).dataset(), tmp_path / "home/finetune"
     with prefect_server(tmp_path / "home") as url, temporary_settings({PREFECT_API_URL: url}):
-        assert cli("ls", **home).out == f"0 in {marker.parent}\n"
+        folder.mkdir()
+        FinetuneStore().save("default")
+        assert cli("ls", **home).out == f"0 in {folder}\n"
         assert "sqlalchemy" not in imports_of(cli("ls", **home)), "the answer is remembered"
-        FinetuneStore(folder=str(tmp_path / "elsewhere")).save("default")
-        marker.unlink()  # as the next run does
+        FinetuneStore(folder=str(tmp_path / "elsewhere")).save("default", overwrite=True)
 
     done = cli("ls", "--json", **home)
 
@@ -91,6 +94,13 @@ def test_ctrl_c_saves_and_ends_all_and_a_pipe_then_gets_plain_text(api, store, d
     assert terminal.screen.rstrip().endswith("Stopped. The same command continues from where it got to.")
     assert not re.search("Traceback|LOAD REPORT|Warning:.*deprecat|Beginning flow run", terminal.screen)
     (step,) = re.findall(r"Saved a checkpoint at step (\d+)", terminal.screen)
+    (run,) = api.read_flow_runs(
+        sort=FlowRunSort.START_TIME_DESC,
+        limit=1,
+        flow_run_filter=FlowRunFilter(state={"type": {"any_": ["CANCELLED", "CRASHED"]}}),
+    )
+    assert run.state.is_cancelled()
+    assert f"Step {int(step):,} is saved" in run.state.message
 
     again = cli("plan", *words[1:], "--json")
     assert again.json["resumes_from_step"] == int(step)

@@ -2,10 +2,14 @@
 
 import os
 import signal
+import sqlite3
 import subprocess
+import threading
 import uuid
+from contextlib import closing
 from unittest.mock import Mock
 
+import httpx
 import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
@@ -78,6 +82,18 @@ def test_a_mistake_is_a_failed_run_with_one_line(site):
     assert "Traceback" not in wait_for(lambda: "gpus: -1" in (logs := site.logs(run.id)) and logs, "the logs")
 
 
+@pytest.mark.docker
+@pytest.mark.skipif("FINETUNE_TEST_POSTGRES" in os.environ, reason="this is about SQLite")
+def test_a_submission_from_the_ui_outlasts_a_write_by_someone_else(site):
+    address = f"{site.url}/deployments/{site.api.read_deployment_by_name('finetune/glue').id}/create_flow_run"
+    with closing(sqlite3.connect(site.folder / "home/prefect.db", timeout=60, check_same_thread=False)) as database:
+        database.execute("begin immediate")
+        (release := threading.Timer(1, database.commit)).start()
+        answer = httpx.post(address, json={"state": {"type": "CANCELLED"}}, timeout=60, trust_env=False)
+        release.join()
+    assert answer.status_code == 201
+
+
 @pytest.mark.install
 @pytest.mark.slow
 def test_prefect_deploy_gives_the_same_deployments_on_a_server_with_a_password(site, tmp_path, data):
@@ -85,18 +101,17 @@ def test_prefect_deploy_gives_the_same_deployments_on_a_server_with_a_password(s
         fields = {"name", "entrypoint", "parameters", "parameter_openapi_schema", "work_pool_name", "pull_steps"}
         schedules = {"schedules": {"__all__": {"slug", "schedule", "active", "parameters"}}}
         found = (each for each in api.read_deployments() if each.work_pool_name == "finetune-local")
-        return {each.name: each.model_dump(include=dict.fromkeys(fields, True) | schedules) for each in found}
+        return {each.entrypoint: each.model_dump(include=dict.fromkeys(fields, True) | schedules) for each in found}
 
     with prefect_server(tmp_path / "server", PREFECT_SERVER_API_AUTH_STRING="team:secret") as url:
         refused = cli("up", PREFECT_API_URL=url)
         assert (refused.status, "Set PREFECT_API_AUTH_STRING" in refused.err) == (1, True)
 
         own = {"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": "team:secret", STORE: tmp_path / "store"}
-        must("prefect", "work-pool", "create", "finetune-local", "--type", "process", **own)
         must("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **own)
         with SyncPrefectClient(url, auth_string="team:secret") as api:
             assert deployments(api) == deployments(site.api)
-            assert len(deployments(api)) == 12
+            assert len(deployments(api)) == 14
             deployment = api.read_deployment_by_name("download/dataset")
             run = api.create_flow_run_from_deployment(deployment.id, parameters={"data": str(data)})
             must("prefect", "worker", "start", "--pool", "finetune-local", "--run-once", cwd=tmp_path, **own)

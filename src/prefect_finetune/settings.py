@@ -39,8 +39,3 @@ def current_settings() -> FinetuneSettings:
 def prefect_environment() -> dict[str, str]:
     """Return the variables that give a Prefect command the API and the settings of this process."""
     return {**os.environ, **get_current_settings().to_environment_variables(exclude_unset=True)}
-
-
-def default_store_marker() -> Path:
-    """Return the file that exists while the default store was last seen to be the folder in the Prefect home."""
-    return Path(get_current_settings().home) / "finetune" / ".default"

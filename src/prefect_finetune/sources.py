@@ -24,7 +24,7 @@ from prefect_finetune.kinds.base import Kind
 from prefect_finetune.spec.reading import Columns, DataSource, GlueSource, Reading
 from prefect_finetune.spec.references import DatasetSchema, ModelSource
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.index import resolve
+from prefect_finetune.store.index import resolve, suggesting_at
 
 _DEMO_TASK, _DEMO_FOLDER = "tickets", Path(__file__).with_name("data")
 _OWN_TASK = "text"
@@ -109,7 +109,8 @@ def pin_data(
     if store and source.data.startswith("@"):
         return _stored(source, store)
     task = kind_of(source.kind).named_task(source, access.base_folder)
-    main = locate("data", source, access, task)
+    with suggesting_at(store, "data", source.data, "dataset"):
+        main = locate("data", source, access, task)
     extra = (
         locate("validation_data", DataSource(data=source.validation_data), access) if source.validation_data else None
     )
@@ -160,7 +161,8 @@ def pin_unlabelled(source: DataSource, access: Access, store: Store, kind: Kind)
     if source.data.startswith("@"):
         main = _stored_files(resolve(store, source.data, "dataset"), store)
     else:
-        main = locate("data", source, access, keep_order=True)
+        with suggesting_at(store, "data", source.data, "dataset"):
+            main = locate("data", source, access, keep_order=True)
 
     def read(scratch: Path) -> tuple[ParsedDataset, None]:
         files = main.fetch(scratch)

@@ -83,6 +83,10 @@ class TargetContract:
         assert_idle()
         plan = site.cli("plan", "instruct", *params(work | target | {"max_steps": 10**6}), "--json").json
         assert plan["resumes_from_step"] > 0
+        logs = "".join(map(site.logs, [endless, *(child.id for child in site.children(endless))]))
+        assert "Crash detected" not in logs
+        if target["target"] == "local":
+            assert f"Step {plan['resumes_from_step']:,} is saved" in logs
 
         result = site.result(site.start("finetune/instruct", **work | target))
 

@@ -7,15 +7,16 @@ import click
 from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
-from prefect_finetune.spec import parameters, reading, sweeps
+from prefect_finetune.spec import exports, parameters, reading, sweeps
 from tests.support.public import commands_of
 
 _INTRODUCTION = """# Parameters and commands
 
-`make record` writes this page from the code. `prefect-finetune parameters NAME` lists one deployment's parameters.
+This page is generated from the code. `prefect-finetune parameters NAME` lists one deployment's parameters.
 
 In the last column, **train** is the `finetune` deployments but `auto`. `sweep/grid` also takes their parameters, except
-`confirm` and those of promotion, and hands them to each trial. An empty default means unset."""
+`confirm` and those of promotion, and hands them to each trial. Where the default is empty,
+the meaning says what applies."""
 _SECTIONS = {
     "Data": [reading.DataSource, parameters.Sampling],
     "Model and recipe": [parameters.ModelChoice, parameters.Recipe],
@@ -29,6 +30,7 @@ _SECTIONS = {
     ],
     "Machines and money": [parameters.Compute, parameters.Sharding, parameters.Budget, parameters.Checkpointing],
     "Outcome": [parameters.Outcome, parameters.Promotion, parameters.Tracking, parameters.Preset],
+    "Exports": [exports.Exporting],
     "Sweeps": [sweeps.Sweep],
 }
 _TRAINING = "glue, demo, text, instruct, preference, tokens, seq2seq, embeddings"
@@ -36,6 +38,7 @@ _SHORT = {
     "download/dataset": "dataset",
     "evaluate/model": "evaluate",
     "predict/batch": "predict",
+    "export/model": "export",
     "sweep/grid": "sweep",
 }
 
@@ -79,7 +82,7 @@ def _command(path, command):
 def reference():
     shared = (
         "Each follows `prefect-finetune`, and has examples under `--help`. `--param NAME=VALUE` (`-p`) is as in "
-        "`prefect deployment run`, `--json` prints [one object](running.md#output), and `--verbose` shows Prefect's "
+        "`prefect deployment run`, `--json` prints [one object](results.md), and `--verbose` shows Prefect's "
         "and the libraries' messages too."
     )
     commands = [_command(*each) for each in commands_of(main)]

@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
 import boto3
+import sqlalchemy
 from botocore.exceptions import BotoCoreError, ClientError
 from filelock import FileLock
 
@@ -28,8 +30,20 @@ def _prefect_server(home, **settings):
         yield url
 
 
+def _home_on_postgres(home, server):
+    url = sqlalchemy.make_url(server).set(database=f"prefect_{uuid.uuid4().hex}", drivername="postgresql+asyncpg")
+    with sqlalchemy.create_engine(server, isolation_level="AUTOCOMMIT").connect() as connection:
+        connection.exec_driver_sql(f"create database {url.database}")
+    home.mkdir(parents=True, exist_ok=True)
+    setting = f'PREFECT_SERVER_DATABASE_CONNECTION_URL = "{url.render_as_string(hide_password=False)}"'
+    (home / "profiles.toml").write_text(f'active = "tests"\n[profiles.tests]\n{setting}\n')
+    return home
+
+
 def prepare_home(home):
     """Give it the database that a server's first start leaves, which halves the time of its next."""
+    if server := os.environ.get("FINETUNE_TEST_POSTGRES"):
+        return _home_on_postgres(home, server)
     model = ROOT / ".pytest_cache" / f"prefect-{version('prefect')}"
     model.parent.mkdir(exist_ok=True)
     with FileLock(f"{model}.lock"):

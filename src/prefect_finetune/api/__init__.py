@@ -1,12 +1,4 @@
-"""Everything that the command does, for your own flows and scripts.
-
-@flow
-def weekly():
-    rows = download("tickets.csv")
-    model = fine_tune(rows, "bert-base-cased", Recipe(epochs=2), Compute(gpus=1))
-    if promote(model, rows, "production").promoted:
-        export(model, Exporting(quantize="int8"))
-"""
+"""Everything that the command does, for your own flows and scripts."""
 
 from prefect_finetune.api.runs import plan, run, sweep
 from prefect_finetune.api.steps import download, evaluate, export, fine_tune, predict, promote

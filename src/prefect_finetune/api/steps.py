@@ -103,7 +103,7 @@ def evaluate(
 def promote(
     model: AnyModel, dataset: DatasetRef, to: str | Promotion, *settings: Scoring | Compute | Budget
 ) -> Verdict:
-    """Move a tag to a stored model, if it beats the tag's holder on this dataset."""
+    """Move a tag to a stored model, if it beats the tag's current model on this dataset."""
     rules = Promotion.parse({"promote": to}) if isinstance(to, str) else to
     if not rules.promote:
         raise InputError("promote: name the tag to move.")

@@ -1,16 +1,26 @@
 """Finding the store that runs write to, without starting a server."""
 
 import asyncio
-from typing import TYPE_CHECKING
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from prefect.settings import get_current_settings
 
 from prefect_finetune.errors import TargetError
-from prefect_finetune.settings import PREFIX, current_settings, default_store_marker
+from prefect_finetune.keys import digest
+from prefect_finetune.settings import PREFIX, current_settings
 from prefect_finetune.store import S3Backend, Store, open_store
 
 if TYPE_CHECKING:
     from prefect_finetune.blocks import FinetuneStore
+
+
+_DEFAULT_BLOCK = """
+select data from block_document join block_type on block_type.id = block_type_id
+where slug = 'finetune-store' and block_document.name = 'default'
+"""
 
 
 def current_store() -> Store:
@@ -27,12 +37,12 @@ def _find() -> Store:
     prefect, own = get_current_settings(), current_settings()
     if own.store and ":/" not in own.store:
         return open_store(str(own.path(own.store)))
-    if not (own.store or prefect.api.url or _may_be_elsewhere()):
-        return open_store(str((prefect.home / "finetune").resolve()))
+    if not (own.store or prefect.api.url):
+        return _default_store()
     from prefect_finetune.blocks import FinetuneStore
 
     if not prefect.api.url:
-        return (FinetuneStore.from_setting() or asyncio.run(_saved_in_the_database())).opened
+        return FinetuneStore.at(str(own.store)).opened
 
     from prefect_finetune.client.server import prefect_api
 
@@ -40,12 +50,30 @@ def _find() -> Store:
         return FinetuneStore.current().opened
 
 
-def _may_be_elsewhere() -> bool:
-    """Whether the local server's database may have a default store other than the folder in the Prefect home."""
+def _default_store() -> Store:
+    """Decrypting the default block takes seconds of imports, so one that names the home folder is remembered."""
+    home = (Path(get_current_settings().home) / "finetune").resolve()
+    marker, saved = home / ".default", _encrypted_default()
+    if saved == [] or (saved and marker.exists() and marker.read_text() == digest(saved)):
+        return open_store(str(home))
+    block = asyncio.run(_saved_in_the_database())
+    if saved and block.uri == str(home):
+        with suppress(OSError):
+            marker.write_text(digest(saved))
+    return block.opened
+
+
+def _encrypted_default() -> list[Any] | None:
+    """Return the default block's rows in the local server's SQLite file, or None if they cannot be read from there."""
     prefect = get_current_settings()
-    url = prefect.server.database.connection_url
-    is_own = url is None or str(prefect.home / "prefect.db") in url.get_secret_value()
-    return ((prefect.home / "prefect.db").exists() or not is_own) and not default_store_marker().exists()
+    url, file = prefect.server.database.connection_url, prefect.home / "prefect.db"
+    if url and str(file) not in url.get_secret_value():
+        return None
+    if not file.exists():
+        return []
+    with suppress(sqlite3.Error), closing(sqlite3.connect(file)) as database:
+        return database.execute(_DEFAULT_BLOCK).fetchall()
+    return None
 
 
 async def _saved_in_the_database() -> "FinetuneStore":
@@ -68,4 +96,4 @@ async def _saved_in_the_database() -> "FinetuneStore":
         ) from None
     finally:
         await (await database.engine()).dispose()
-    return (FinetuneStore.model_validate(saved.data) if saved else FinetuneStore.in_home()).as_default()
+    return FinetuneStore.model_validate(saved.data) if saved else FinetuneStore.in_home()

@@ -70,7 +70,8 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
                 # As Prefect's own temporary server: no UI, no scheduler, no analytics.
                 arguments += ["--no-ui", "--analytics-off"]
                 environment["PREFECT__SERVER_EPHEMERAL"] = "1"
-            server = start_child("prefect", arguments, environment, log)
+            module = "prefect" if temporary else "prefect_finetune.client.retrying_server"
+            server = start_child(module, arguments, environment, log)
             stack.callback(stop_trees, [server], 10)
             deadline = time.monotonic() + _START_SECONDS
             while not answers(loopback_api(port)):

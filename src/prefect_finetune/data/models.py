@@ -17,7 +17,7 @@ from prefect_finetune.spec.parameters import ModelChoice
 from prefect_finetune.spec.references import ADAPTER_CONFIG, ModelSource, is_weights
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import MANIFEST, FileEntry, entries_of
-from prefect_finetune.store.index import resolve
+from prefect_finetune.store.index import resolve, suggesting_at
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes"]
 _MODULE_SETTINGS = "[0-9]_*/config.json"
@@ -49,7 +49,8 @@ def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str |
         files = _require_complete(name, model_files(folder, trust), weights=True)
         version = digest({file_name: file_digest(file) for file_name, file in files.items()})
         return ModelSource(kind="folder", name=name, version=version, folder=str(folder), trust_remote_code=trust)
-    commit = Repo("model", name, token).pin(choice.revision)
+    with suggesting_at(store, "model", name, "model"):
+        commit = Repo("model", name, token).pin(choice.revision)
     return ModelSource(kind="hub", name=name, version=commit, trust_remote_code=trust)
 
 

@@ -22,10 +22,17 @@ def gpu_memory_mib(name: str) -> int | None:
     return max(map(int, re.findall(rf"^{re.escape(name)}, (\d+)$", listing, re.MULTILINE)), default=None)
 
 
+def _linux_file(path: Path | str) -> str:
+    """Return a file of /proc or /sys, or nothing on a system that lacks it."""
+    with suppress(OSError):
+        return Path(path).read_text()
+    return ""
+
+
 def _cgroup_limits(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[int]:
     """Return the memory limits of this process's cgroup and of those above it, in either version of cgroups."""
-    limits, lines = [], membership.read_text() if membership.exists() else ""
-    for controller, path in re.findall(r"^\d+:(|memory):/(.*)", lines, re.MULTILINE):
+    limits = []
+    for controller, path in re.findall(r"^\d+:(|memory):/(.*)", _linux_file(membership), re.MULTILINE):
         for group in (Path(path), *Path(path).parents):
             with suppress(OSError, ValueError):
                 file = root / controller / group / ("memory.limit_in_bytes" if controller else "memory.max")
@@ -43,18 +50,12 @@ def ram_mib() -> int:
     return min(filter(None, [*sizes, per_node, per_cpu * cpus, per_gpu * gpus]))
 
 
-def _cpu_info() -> str:
-    with suppress(OSError):
-        return Path("/proc/cpuinfo").read_text()
-    return ""
-
-
 def cpu_has_bf16() -> bool:
-    return bool(re.search(r"\b(avx512_|amx_)?bf16\b", _cpu_info()))
+    return bool(re.search(r"\b(avx512_|amx_)?bf16\b", _linux_file("/proc/cpuinfo")))
 
 
 def cpu_is_amd_with_avx512() -> bool:
-    return {"AuthenticAMD", "avx512f"} <= set(_cpu_info().split())
+    return {"AuthenticAMD", "avx512f"} <= set(_linux_file("/proc/cpuinfo").split())
 
 
 def local_gpus() -> list[str]:
@@ -123,10 +124,7 @@ def local_hardware(compute: Compute, emulated: bool) -> Hardware:
 
 def memory_kills() -> int:
     """How many processes Linux has killed for lack of memory since it started."""
-    with suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", _linux_file("/proc/vmstat"), re.MULTILINE)))
 
 
 Place = tuple[int, int]

@@ -24,7 +24,7 @@ from prefect_finetune.store.tags import Tag, read_tag, replace_holder
 _FEWEST_ROWS = 30
 _SPLIT_REMEDY = (
     "Keep the same rows held out from run to run, with split_by=content, group_column, time_column or "
-    "validation_data. To replace the holder now, score both on fresh rows with evaluate/model, or use `tag`"
+    "validation_data. To replace the current model now, score both on fresh rows with evaluate/model, or use `tag`"
 )
 _ROWS_SHOWN = 15
 _CHARACTERS_SHOWN = 300
@@ -161,7 +161,7 @@ class Gate:
 
     def _contest(self, holder: Artifact | None, score: Callable[[Artifact], Artifact]) -> dict[str, Any]:
         store, learned, warnings = self.store, set[int](), []
-        for role, model in (("holder", holder), ("candidate", self.model)):
+        for role, model in (("current model", holder), ("candidate", self.model)):
             rows = rows_trained_on(store, model, self.dataset, self.split) if model else set()
             if rows is None:
                 return {"outcome": "undecided", "reason": f"the {describe_leak(role, rows, self.info)}. Use `tag`"}
@@ -171,7 +171,7 @@ class Gate:
         own, per_byte = self._outcomes(self.evaluation), False
         scored = len(own.rows)
         if holder:
-            evaluation, rival = score(holder), f"the holder, {holder.id}"
+            evaluation, rival = score(holder), f"the current model, {holder.id}"
             try:
                 own, other, per_byte = self._paired(own, evaluation)
             except InputError as error:

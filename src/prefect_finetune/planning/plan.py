@@ -125,7 +125,7 @@ def _check_holder(work: Evaluate, measure: Callable[[ModelWork], Workload]) -> N
         measure(work)
     except InputError as error:
         raise InputError(
-            f"promote: the tag's holder cannot be scored on these rows ({str(error).rstrip('.')}). "
+            f"promote: the tag's current model cannot be scored on these rows ({str(error).rstrip('.')}). "
             "To replace it without a comparison, use tag in place of promote."
         ) from None
 

@@ -1,11 +1,14 @@
 """Publishing a run's report: as artifacts in the Prefect UI, and as a page that needs nothing else."""
 
+import shlex
 from collections.abc import Callable
+from datetime import UTC, datetime
 from html import escape
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 from prefect.runtime import flow_run
 
+from prefect_finetune.errors import printable
 from prefect_finetune.formatting import bullets, table
 from prefect_finetune.lineage.notes import Origin, add_notes
 from prefect_finetune.report.progress import log
@@ -22,6 +25,10 @@ h2 { font-size: 1.1rem; margin: 2.2rem 0 .6rem; border-bottom: 1px solid #d5d9e0
 section { overflow-wrap: break-word; overflow-x: auto } img { max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; text-align: left; vertical-align: top } tbody tr:nth-child(odd) { background: #f3f5f8 }
+@media (prefers-color-scheme: dark) {
+  :root { color-scheme: dark } body { color: #dfe3ea; background: #14171d } h2 { border-color: #39404c }
+  tbody tr:nth-child(odd) { background: #1e232c }
+}
 """
 # Rows are users' text. They are escaped, and this keeps the page from loading or running anything besides.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -49,13 +56,13 @@ def _html(section: Section) -> str:
     return f'<section id="{escape(section.key)}"><h2>{escape(section.description)}</h2>\n{body}</section>\n'
 
 
-def page(title: str, sections: list[Section]) -> str:
+def page(title: str, headline: str, sections: list[Section]) -> str:
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>{escape(title)}</title><style>{_STYLE}</style>\n"
-        f"<h1>{escape(title)}</h1>\n{''.join(map(_html, sections))}</html>\n"
+        f"<h1>{escape(title)}</h1>\n<p>{escape(headline)}</p>\n{''.join(map(_html, sections))}</html>\n"
     )
 
 
@@ -76,14 +83,20 @@ def name_output(result: Result, path: str, tag: str | None, store: Store) -> Non
             log(f"The tag {tag} has moved from {before} to {path}.")
 
 
-def publish(result: Result, sections: list[Section], store: Store) -> None:
+def publish(result: Result, sections: list[Section], store: Store, origin: dict[str, str] | None = None) -> None:
+    """`origin` says what the run started from, which a terminal has shown already."""
     result.report, result.headline = f"{store.uri}/{report_path(result.run)}", result.summary()
-    text = bullets(result.facts())
+    facts = {"Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **(origin or {}), **result.facts()}
+    text = bullets(facts)
     summary = Section(key="summary", description=result.headline, kind="markdown", data=text)
-    html = page(result.run, [summary, *sections]).encode(errors="replace")
+    leading = sum(each.key in ("promotion", "metrics", "leaderboard") for each in sections)
+    about = summary.model_copy(update={"description": "About this run"})
+    html = page(result.run, result.headline, [*sections[:leading], about, *sections[leading:]]).encode(errors="replace")
     for name in _run_names(result):
         store.backend.write(report_path(name), html)
     for section in reversed(sections):  # the UI shows the newest first
         _create_artifact(section)
     # The UI gives each artifact a page, so the one that is opened first has the scores too.
-    _create_artifact(summary.model_copy(update={"data": f"{table(result.table())}\n\n{text}".strip()}))
+    command = printable(f"prefect-finetune report {shlex.quote(result.run)} -o report.html").replace("\n", " ")
+    how = f"To read the whole report, save it with this command and open the file in a browser:\n\n    {command}"
+    _create_artifact(summary.model_copy(update={"data": f"{table(result.table())}\n\n{text}\n\n{how}".strip()}))

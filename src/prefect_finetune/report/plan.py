@@ -96,15 +96,15 @@ def offer_rows(plan: Plan) -> list[dict[str, str]]:
             "instance": (f"{offer.nodes} x " if offer.nodes > 1 else "")
             + offer.instance
             + (" (idle)" if offer.warm else ""),
-            "zones": ",".join([*offer.zones[:1], *(zone[-1] for zone in offer.zones[1:])]),
+            "est. total": describe_dollars(offer.estimated_dollars),
+            "est. time": describe_seconds(offer.estimated_seconds),
+            "per hour": describe_dollars(offer.price),
+            "spot": "yes" if offer.spot else "no",
             "GPUs": f"{offer.gpus} x {offer.gpu} {describe_mib(offer.gpu_memory_mib)}".strip() if offer.gpu else "",
             "vCPUs": str(offer.vcpus or ""),
             "RAM": describe_mib(offer.memory_mib),
             "strategy": _strategy(offer.layout) if offer.layout else "",
-            "spot": "yes" if offer.spot else "no",
-            "per hour": describe_dollars(offer.price),
-            "est. time": describe_seconds(offer.estimated_seconds),
-            "est. total": describe_dollars(offer.estimated_dollars),
+            "zones": ",".join([*offer.zones[:1], *(zone[-1] for zone in offer.zones[1:])]),
             "estimate from": offer.basis,
         }
         for offer in _shown(plan)
@@ -123,6 +123,15 @@ def plan_notes(plan: Plan) -> list[str]:
         *(f"{line}." for line in describe_rejected(plan, "Not ")),
         *(f"{found.check} ({found.status}): {found.message}" for found in plan.findings if found.status != "ok"),
     ]
+
+
+def cost_markdown(plan: Plan) -> str:
+    """Return what a person needs to approve a plan, short enough for a dialog on a small screen."""
+    first = plan.offers[0]
+    total, price = describe_dollars(first.estimated_dollars), describe_dollars(first.price)
+    lines = {"Estimated total": total, "Estimated time": describe_seconds(first.estimated_seconds)}
+    machine = f"{first.name}, price per hour {price}"
+    return f"{bullets(lines | {'Machine': machine})}\n\nThe run's plan artifact has the details and the other offers."
 
 
 def plan_markdown(plan: Plan) -> str:

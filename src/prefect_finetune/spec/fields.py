@@ -62,6 +62,11 @@ Tag = Annotated[Text, AfterValidator(_tag)]
 Listed = BeforeValidator(_names)
 Names = Annotated[list[Text], Listed]
 
+
+def _is_emptied(value: Any) -> bool:
+    return isinstance(value, list) and all(item in (None, "") for item in value)
+
+
 GroupT = TypeVar("GroupT", bound="Group")
 
 
@@ -82,6 +87,15 @@ class Group(Spec):
             if isinstance(value, bool) and field is not None and field.annotation not in (bool, bool | None):
                 raise ValueError(f"{name}: {json.dumps(value)} is not valid here. {field.description}")
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_emptied_boxes_as_unset(cls, values: Any) -> Any:
+        """The UI sends a list box that was emptied as [], and one whose items were emptied as [null] or [""]."""
+        if not isinstance(values, Mapping):
+            return values
+        optional = {name for name, field in cls.model_fields.items() if field.default is None}
+        return {name: None if name in optional and _is_emptied(value) else value for name, value in values.items()}
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -98,7 +98,9 @@ class InstructParameters(Answering, Thinking, FinetuneParameters, InstructSource
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     epochs: Epochs = 1
     lr: float | None = Field(  # type: ignore[assignment]
-        None, gt=0, description="The peak learning rate. Unset: 2e-4 for LoRA, 2e-5 for all weights."
+        None,
+        gt=0,
+        description="The learning rate rises to this value. The default is 2e-4 for LoRA, and 2e-5 for all weights.",
     )
     max_length: MaxLength = None
     lora_rank: LoraRank = 16
@@ -118,10 +120,14 @@ class PreferenceParameters(Answering, Thinking, Preference, FinetuneParameters, 
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     epochs: Epochs = 1
     lr: float | None = Field(  # type: ignore[assignment]
-        None, gt=0, description="The peak learning rate. Unset: 5e-5 for LoRA, 1e-6 for all weights."
+        None,
+        gt=0,
+        description="The learning rate rises to this value. The default is 5e-5 for LoRA, and 1e-6 for all weights.",
     )
     max_length: MaxLength = None
-    dropout: float | None = Field(0, ge=0, lt=1, description="The rate of every dropout layer. It makes rewards noisy.")
+    dropout: float | None = Field(
+        0, ge=0, lt=1, description="Set every dropout layer to this rate. Dropout makes the rewards noisy."
+    )
     lora_rank: LoraRank = 16
     beta: Beta = 0.1
 
@@ -149,9 +155,13 @@ class Seq2SeqParameters(Prefixing, FinetuneParameters, Seq2SeqSource):
     model: Model = "google/flan-t5-small"
     lr: LearningRate = 3e-4
     max_length: int | None = Field(
-        None, ge=4, description="Sources and targets are each cut to this many tokens. Unset: the model's own."
+        None,
+        ge=4,
+        description="Cut sources and targets to this many tokens each. The default is the model's own limit.",
     )
-    max_new_tokens: int | None = Field(None, ge=1, description="The most tokens in one scored output. Unset: 128.")
+    max_new_tokens: int | None = Field(
+        None, ge=1, description="A scored output ends after this many tokens. The default is 128."
+    )
 
 
 class EmbeddingsParameters(SearchPrompts, FinetuneParameters, EmbeddingsSource):
@@ -160,7 +170,10 @@ class EmbeddingsParameters(SearchPrompts, FinetuneParameters, EmbeddingsSource):
     reads = "embeddings"
     model: Model = "sentence-transformers/all-MiniLM-L6-v2"
     batch_size: int = Field(
-        64, ge=2, description="Rows per step, over all GPUs together. Each row's negatives are the others' documents."
+        64,
+        ge=2,
+        description="Each step learns from this many rows, over all GPUs together. A row's negatives are the other "
+        "rows' documents.",
     )
     lr: LearningRate = 5e-5
     max_length: MaxLength = None
@@ -183,7 +196,9 @@ class AutoParameters(_AroundTraining, ModelChoice, OwnSource):
     """Fine-tune on your own rows, with the base model and the recipe chosen from the data. Each choice is explained."""
 
     model: Text | None = Field(  # type: ignore[assignment]
-        None, description="A Hub id, a folder, or @ and a stored model's id or tag. Unset: chosen from the data."
+        None,
+        description="Start from this Hub id, folder or stored model (@TAG). It is chosen from the data unless you "
+        "set it.",
     )
 
     @model_validator(mode="after")
@@ -206,7 +221,9 @@ class EvaluateParameters(
 
 
 class TargetTestParameters(Budget, Compute):
-    checks: Names | None = Field(None, description="Make just these checks. Unset: those of the quick self-test.")
+    checks: Names | None = Field(
+        None, description="Make only these checks. The default is those of the quick self-test."
+    )
 
 
 class PredictParameters(Preset, Outcome, Budget, Compute, Predicting, Delivery, PredictSource, ModelChoice):
@@ -218,6 +235,6 @@ class PredictParameters(Preset, Outcome, Budget, Compute, Predicting, Delivery, 
 class ExportParameters(Preset, Outcome, Exporting):
     """Convert a stored model to ONNX or GGUF, and score the result in its own runtime."""
 
-    model: Text = Field(description="A stored model's id or tag, such as @production.")
-    output: Text | None = Field(None, description="A new or empty folder that gets a copy of the export's files.")
+    model: Text = Field(description="Export the stored model with this id or tag, such as @production.")
+    output: Text | None = Field(None, description="Copy the export's files into this new or empty folder.")
     trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]

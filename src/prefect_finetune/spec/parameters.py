@@ -14,31 +14,48 @@ from prefect_finetune.spec.fields import Duration, Group, Listed, Names, Tag, Te
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # Fields whose default differs between deployments.
-Model = Annotated[Text, Field(description="A Hub id, a folder, or @ and a stored model's id or tag.")]
-Epochs = Annotated[float, Field(gt=0, description="Passes over the training rows.")]
-LearningRate = Annotated[float, Field(gt=0, description="The peak learning rate.")]
-LoraRank = Annotated[int, Field(ge=0, description="Train a LoRA adapter of this rank. 0: train all weights.")]
+Model = Annotated[
+    Text,
+    Field(description="The model is a Hub id, a folder, or a stored model's id or tag after an @, as in @production."),
+]
+Epochs = Annotated[float, Field(gt=0, description="Train for this many passes over the training rows.")]
+LearningRate = Annotated[float, Field(gt=0, description="The learning rate rises to this value during the warm-up.")]
+LoraRank = Annotated[
+    int, Field(ge=0, description="Train a LoRA adapter of this rank. With 0, all weights are trained.")
+]
 Beta = Annotated[
-    float | None, Field(gt=0, description="DPO's beta. A higher one keeps the model closer to the one it starts from.")
+    float | None,
+    Field(
+        gt=0, description="This is DPO's beta. A higher value keeps the model closer to the one that it starts from."
+    ),
 ]
 MaxLength = Annotated[
     int | None,
-    Field(ge=4, description="Rows are cut to this many tokens. Unset: the model's own; 2,048 at most in a chat."),
+    Field(
+        ge=4,
+        description="Cut rows to this many tokens. If empty, the model's own limit applies, and at most 2,048 for a "
+        "chat.",
+    ),
 ]
 
 
 class Sampling(Group):
     max_train_rows: int | None = Field(
-        None, ge=1, description="Train on a seeded sample of this many rows. Unset: all rows."
+        None, ge=1, description="Train on a seeded sample of this many rows. All rows are used unless you set it."
     )
     max_eval_rows: int | None = Field(
-        None, ge=1, description="Keep a seeded sample of this many rows of each other split. Unset: all rows."
+        None,
+        ge=1,
+        description="Score a seeded sample of this many rows of each held-out split. All rows are scored unless you "
+        "set it.",
     )
 
 
 class ModelChoice(Group):
     model: Model = "bert-base-cased"
-    revision: Text | None = Field(None, description="A branch, tag or commit of a Hub model. Unset: the newest commit.")
+    revision: Text | None = Field(
+        None, description="Use this branch, tag or commit of a Hub model. The default is its newest commit."
+    )
     trust_remote_code: bool = Field(
         False, description="Run Python code that ships with the model. Read that code first."
     )
@@ -47,32 +64,34 @@ class ModelChoice(Group):
 class Thinking(Group):
     enable_thinking: bool | None = Field(
         None,
-        description="Whether the model reasons before it answers, where its chat template has that switch, as "
-        "Qwen3's does. A trained model keeps the choice. Unset: the template's default.",
+        description="Let the model reason before it answers, if its chat template has that switch, as Qwen3's does. "
+        "A trained model keeps the choice. The template decides unless you set it.",
     )
 
 
 class Prefixing(Group):
     prefix: Text | None = Field(
         None,
-        description='Text to put before every source of a sequence-to-sequence model, such as "summarize: " for T5. '
-        "A trained model keeps it.",
+        description='Put this text before every source of a sequence-to-sequence model, such as "summarize: " for '
+        "T5. A trained model keeps it.",
     )
     source_lang: Text | None = Field(
-        None, description="A multilingual model's code for the sources' language, such as eng_Latn or en_XX."
+        None, description="Give a multilingual model's code for the source language, such as eng_Latn or en_XX."
     )
     target_lang: Text | None = Field(
-        None, description="Its code for the targets' language. A trained model keeps both."
+        None, description="Give its code for the target language. A trained model keeps both codes."
     )
 
 
 class SearchPrompts(Group):
     query_prompt: Text | None = Field(
         None,
-        description='Text that an embedding model reads before each query, such as "query: " for E5. '
-        "A trained model keeps it. Unset: the model's own.",
+        description='An embedding model reads this text before each query, such as "query: " for E5. A trained '
+        "model keeps it. The default is the model's own prompt.",
     )
-    document_prompt: Text | None = Field(None, description='The same for each document, such as "passage: ".')
+    document_prompt: Text | None = Field(
+        None, description='An embedding model reads this text before each document, such as "passage: " for E5.'
+    )
 
 
 class Prompting(SearchPrompts, Prefixing, Thinking):
@@ -83,32 +102,49 @@ class SharedRecipe(Group):
     """The part of a recipe that applies to every kind of model."""
 
     epochs: Epochs = 3
-    max_steps: int | None = Field(None, ge=1, description="Train for this many steps instead of epochs.")
+    max_steps: int | None = Field(None, ge=1, description="Train for this many steps, whatever epochs says.")
     lr: LearningRate = 2e-5
     warmup_steps: int | None = Field(
-        None, ge=0, description="Steps of linear warm-up before the rate decays. Unset: a tenth of all steps."
+        None,
+        ge=0,
+        description="The learning rate rises linearly for this many steps. The default is a tenth of all steps.",
     )
-    batch_size: int = Field(16, ge=1, description="Rows per step, over all GPUs together.")
+    batch_size: int = Field(16, ge=1, description="Each step learns from this many rows, over all GPUs together.")
     max_length: MaxLength = 128
-    seed: int = Field(42, ge=0, lt=2**32, description="Seeds the row order, a new head and dropout.")
-    dropout: float | None = Field(
-        None, ge=0, lt=1, description="The rate of every dropout layer. Unset: the model's own."
+    seed: int = Field(
+        42, ge=0, lt=2**32, description="The seed decides the order of rows, a new head's weights and dropout."
     )
-    weight_decay: float = Field(0.01, ge=0, description="AdamW's decay; biases and norms get none.")
-    max_grad_norm: float = Field(1.0, ge=0, description="Gradients are clipped to this norm. 0: no clipping.")
+    dropout: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        description="Set every dropout layer to this rate. The model keeps its own rates unless you set it.",
+    )
+    weight_decay: float = Field(0.01, ge=0, description="This is AdamW's weight decay. Biases and norms get none.")
+    max_grad_norm: float = Field(
+        1.0, ge=0, description="Gradients are clipped to this norm. With 0, they are not clipped."
+    )
     precision: Precision = Field(
-        "auto", description="Of the arithmetic. auto: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
+        "auto",
+        description="Train in this precision. auto takes bf16 where the hardware has it, fp16 on older GPUs, and "
+        "fp32 otherwise.",
     )
     lora_rank: LoraRank = 0
     lora_alpha: float | None = Field(
-        None, gt=0, description="The adapter's output is scaled by this over the rank. Unset: twice the rank."
+        None,
+        gt=0,
+        description="The adapter's output is scaled by this value divided by the rank. The default is twice the rank.",
     )
-    lora_dropout: float | None = Field(None, ge=0, lt=1, description="Dropout on the adapter's input. Unset: none.")
+    lora_dropout: float | None = Field(
+        None, ge=0, lt=1, description="Apply this rate of dropout to the adapter's input. There is none by default."
+    )
     lora_targets: Names | None = Field(
-        None, min_length=1, description="The layers to adapt, such as q_proj,v_proj. Unset: every linear layer."
+        None,
+        min_length=1,
+        description="Adapt only these layers, such as q_proj,v_proj. The default is every linear layer.",
     )
     quantize: Literal["none", "nf4"] = Field(
-        "none", description="For LoRA: nf4 keeps the frozen weights in 4 bits (QLoRA)."
+        "none", description="With LoRA, nf4 keeps the frozen weights in 4 bits, which is known as QLoRA."
     )
 
     @model_validator(mode="after")
@@ -132,21 +168,23 @@ class SharedRecipe(Group):
 
 class Tuning(Group):
     scheduler: Literal["linear", "cosine", "constant"] | None = Field(
-        None, description="How the rate decays after the warm-up. Unset: linear."
+        None, description="The learning rate follows this schedule after the warm-up. The default is linear."
     )
     optimizer: Literal["adamw", "adamw_8bit", "adafactor"] | None = Field(
-        None, description="The last two need less memory, and every process keeps the whole model. Unset: adamw."
+        None, description="The default is adamw. The other two need less memory, but cannot be sharded."
     )
     keep: Literal["last", "best"] | None = Field(
         None,
-        description="The step whose weights are stored. best is chosen on a tenth of the training rows, which are "
-        "set aside for that. Unset: last, or best if patience is set.",
+        description="Store the weights of the last step or of the best one. The best is chosen on a tenth of the "
+        "training rows, which are not trained on. The default is last, or best if you set patience.",
     )
     keep_metric: Text | None = Field(
-        None, description="The metric that chooses the best step. Unset: the task's first."
+        None, description="This metric chooses the best step. The default is the task's main metric."
     )
     patience: int | None = Field(None, ge=1, description="Stop after this many evaluations without a better score.")
-    eval_steps: int | None = Field(None, ge=1, description="Evaluate every this many steps. Unset: after each epoch.")
+    eval_steps: int | None = Field(
+        None, ge=1, description="Evaluate after every this many steps. The default is after each epoch."
+    )
 
     @property
     def has_lean_optimizer(self) -> bool:
@@ -188,17 +226,17 @@ ClassWeights = Annotated[
 
 class Classifying(Group):
     label_smoothing: float | None = Field(
-        None, ge=0, lt=1, description="The share of each label that is spread over all classes, such as 0.1."
+        None, ge=0, lt=1, description="Spread this share of each label over all classes, such as 0.1."
     )
     class_weights: ClassWeights | None = Field(
         None,
-        description="balanced makes every class count equally in the loss, and sqrt goes halfway there. "
-        "Or name weights, as in spam=5,ham=1.",
+        description="With balanced, every class counts equally in the loss, and sqrt goes halfway there. You can "
+        "also give weights, as in spam=5,ham=1.",
     )
     calibrate: bool | None = Field(
         None,
-        description="Fit the probabilities, and each label's threshold, on a tenth of the training rows, which are "
-        "set aside for that. Unset: if keep is best.",
+        description="Calibrate the probabilities and thresholds on a tenth of the training rows, which are not "
+        "trained on. It is on by default if keep is best.",
     )
 
 
@@ -229,9 +267,11 @@ class Answering(Group):
     """The answers that a language model writes when it is scored."""
 
     answer_rows: int | None = Field(
-        None, ge=0, description="A language model answers a sample of this many rows, for ROUGE-L. Unset: 32."
+        None, ge=0, description="A language model answers a sample of this many rows for ROUGE-L. The default is 32."
     )
-    max_new_tokens: int | None = Field(None, ge=1, description="The most tokens in one answer. Unset: 128.")
+    max_new_tokens: int | None = Field(
+        None, ge=1, description="An answer ends after this many tokens. The default is 128."
+    )
 
     @property
     def answers(self) -> int:
@@ -245,7 +285,8 @@ class Answering(Group):
 class Inference(Prompting):
     max_length: MaxLength = None
     precision: Precision = Field(
-        "auto", description="Of the arithmetic. auto: fp32, or 16 bits for a model of over two billion parameters."
+        "auto",
+        description="Run in this precision. auto takes fp32, or 16 bits for a model of over two billion parameters.",
     )
 
 
@@ -254,8 +295,8 @@ class Scoring(Answering, Inference):
 
     model_labels: Names | None = Field(
         None,
-        description="The data's label names in the order of the model's outputs, "
-        "for a model whose own names differ or are LABEL_0, LABEL_1.",
+        description="List the data's label names in the order of the model's outputs, if the model has other names "
+        "such as LABEL_0.",
     )
 
 
@@ -264,15 +305,17 @@ class OwnMetrics(Group):
 
     metrics: Names | None = Field(
         None,
-        description="Further metrics: exact_match, last_number, valid_json, chrf, judge, your own as "
+        description="Also report these metrics: exact_match, last_number, valid_json, chrf, judge, your own as "
         "my_module:my_function, or the path of an evaluate module.",
     )
     judge_url: Text | None = Field(
-        None, description="The judge's OpenAI-compatible endpoint, such as http://localhost:8000/v1."
+        None, description="The judge is asked at this OpenAI-compatible endpoint, such as http://localhost:8000/v1."
     )
-    judge_model: Text | None = Field(None, description="The name of the judge's model at that endpoint.")
+    judge_model: Text | None = Field(None, description="This is the name of the judge's model at that endpoint.")
     judge_question: Text | None = Field(
-        None, description="What the judge answers with yes or no. Unset: whether the output agrees with the reference."
+        None,
+        description="The judge answers this question with yes or no. By default, it is asked whether the output "
+        "agrees with the reference.",
     )
 
     @model_validator(mode="after")
@@ -288,11 +331,17 @@ class OwnMetrics(Group):
 class Generation(Group):
     """How a language model writes."""
 
-    max_new_tokens: int = Field(256, ge=1, description="The most tokens in one answer.")
-    temperature: float = Field(0, ge=0, description="0 takes the likeliest token each time. More gives more variety.")
-    top_p: float = Field(1, gt=0, le=1, description="Draw from the likeliest tokens that add up to this probability.")
-    samples: int = Field(1, ge=1, description="Answers per prompt, each in an output row of its own.")
-    seed: int = Field(42, ge=0, lt=2**32, description="Seeds the draws.")
+    max_new_tokens: int = Field(256, ge=1, description="An answer ends after this many tokens.")
+    temperature: float = Field(
+        0, ge=0, description="At 0, the model always takes the likeliest token. A higher value gives more variety."
+    )
+    top_p: float = Field(
+        1, gt=0, le=1, description="Sample only from the likeliest tokens that add up to this probability."
+    )
+    samples: int = Field(
+        1, ge=1, description="Write this many answers for each prompt, each in an output row of its own."
+    )
+    seed: int = Field(42, ge=0, lt=2**32, description="The same seed gives the same samples.")
 
     @model_validator(mode="after")
     def _draws_need_a_temperature(self) -> Self:
@@ -304,7 +353,7 @@ class Generation(Group):
 class Deciding(Group):
     """What a classifier answers."""
 
-    top_k: int | None = Field(None, ge=1, description="Add columns for a classifier's this many likeliest labels.")
+    top_k: int | None = Field(None, ge=1, description="Add columns for this many of a classifier's likeliest labels.")
     min_confidence: float | None = Field(
         None, gt=0, le=1, description="A classifier gives no prediction for a row where its confidence is below this."
     )
@@ -312,7 +361,7 @@ class Deciding(Group):
 
 class Embedding(Group):
     embed_as: Literal["document", "query"] | None = Field(
-        None, description="Which of its two prompts an embedding model reads before each text. Unset: document."
+        None, description="Embed each text as a document or as a query. The default is document."
     )
 
 
@@ -320,7 +369,10 @@ class Predicting(Embedding, Deciding, Generation, Inference):
     """What decides a prediction, besides the data and the model."""
 
     max_length: int | None = Field(
-        None, ge=4, description="A classifier cuts rows here, and a longer prompt is not answered. Unset: the model's."
+        None,
+        ge=4,
+        description="A classifier cuts rows to this many tokens, and a longer prompt gets no answer. The default is "
+        "the model's own limit.",
     )
 
 
@@ -328,18 +380,24 @@ class Compute(Group):
     """Where and how fast a job runs. None of it is in a key."""
 
     gpus: int | None = Field(
-        None, ge=0, description="GPUs on each node; 0 is the CPU. Unset: this machine's, or 1 on a GPU target."
+        None,
+        ge=0,
+        description="Use this many GPUs on each node, or 0 for the CPU. The default is all of this machine's, or 1 "
+        "on a remote target.",
     )
-    processes: int = Field(1, ge=1, description="Processes on each node, when there is no GPU.")
-    nodes: int = Field(1, ge=1, description="Machines that work together, on any target but local or Docker.")
+    processes: int = Field(1, ge=1, description="Without a GPU, run this many processes on each node.")
+    nodes: int = Field(
+        1, ge=1, description="Train on this many machines together. The local and Docker targets have only one."
+    )
     target: Text | None = Field(
         None,
-        description="A target block's name, local, or cheapest for the best offer of them all. "
-        "Unset: the default GPU target when gpus is 1 or more and there is one, else local.",
+        description="Run on the target of this name, on local, or on the cheapest of them all with cheapest. By "
+        "default, a run that asks for GPUs goes to your default GPU target if you have one, and any other run is "
+        "local.",
     )
-    gpu_type: Text | None = Field(None, description="Use only this model of GPU, such as A100 or L4. Unset: any.")
+    gpu_type: Text | None = Field(None, description="Use only this model of GPU, such as A100 or L4.")
     micro_batch_tokens: int = Field(
-        8192, ge=1, description="The most tokens in one forward pass. Lower it to save memory."
+        8192, ge=1, description="One forward pass takes at most this many tokens. Lower it to save memory."
     )
 
     @property
@@ -360,13 +418,17 @@ class Sharding(Group):
     """How training is fitted into memory. None of it is in a key."""
 
     strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = Field(
-        "auto", description="How the GPUs share the model. auto: the simplest way that fits."
+        "auto", description="The GPUs share the model in this way. auto takes the simplest way that fits in memory."
     )
     offload: Literal["auto", "none", "optimizer"] = Field(
-        "auto", description="Keep the optimizer in the machine's RAM (zero2 and zero3). auto: if nothing else fits."
+        "auto",
+        description="With zero2 or zero3, optimizer keeps the optimizer's state in RAM. auto does so only if "
+        "nothing else fits.",
     )
     gradient_checkpointing: bool | None = Field(
-        None, description="Save memory by computing activations twice. Unset: if memory calls for it."
+        None,
+        description="Save memory by computing activations twice. By default, it is on only if the job would not fit "
+        "otherwise.",
     )
 
     @model_validator(mode="after")
@@ -380,38 +442,46 @@ class Budget(Group):
     """What a run may rent and spend. None of it is in a key."""
 
     spot: Literal["auto", "only", "never"] = Field(
-        "auto", description="Spot machines cost less and can be taken away. auto: the cheapest machine of either kind."
+        "auto",
+        description="Spot machines cost less, but can be taken away. auto takes the cheapest machine of either kind.",
     )
-    max_price: float | None = Field(None, gt=0, description="The most dollars per machine-hour.")
+    max_price: float | None = Field(
+        None, gt=0, description="Rent no machine that costs more than this many dollars an hour."
+    )
     max_cost: float | None = Field(
-        None, gt=0, description="Checkpoint and stop at this many dollars, by estimate, idle time included."
+        None, gt=0, description="Save a checkpoint and stop once the estimated cost reaches this many dollars."
     )
     max_duration: Duration | None = Field(
-        None, description="Checkpoint and stop after this much time on machines, such as 90m or 72h."
+        None, description="Save a checkpoint and stop after this much time on machines, such as 90m or 72h."
     )
-    confirm: bool = Field(False, description="Show the plan and wait for a yes before any work starts.")
+    confirm: bool = Field(
+        False, description="Show the estimated cost and wait for your approval before any work starts."
+    )
 
 
 class Checkpointing(Group):
     checkpoint_steps: int | None = Field(
-        None, ge=1, description="Save a checkpoint every this many steps. Unset: on a timer."
+        None, ge=1, description="Save a checkpoint after every this many steps, instead of on a timer."
     )
     checkpoint_seconds: float = Field(
-        300, gt=0, description="Seconds between checkpoints on the timer. The default grows where saving is slow."
+        300, gt=0, description="Save a checkpoint after every this many seconds. The default grows if saving is slow."
     )
 
 
 class Outcome(Group):
-    refresh: bool = Field(False, description="Do the work again although it is cached.")
-    tag: Tag | None = Field(None, description="Give this name to what the run makes, for use as @NAME.")
+    refresh: bool = Field(False, description="Do the work again even if it is cached.")
+    tag: Tag | None = Field(
+        None, description="Give this name to the run's output, so that you can refer to it as @NAME."
+    )
 
 
 class Promotion(Group):
     promote: Tag | None = Field(
-        None, description="Move this tag to the model, if a paired test says that it beats the tag's holder."
+        None,
+        description="Move this tag to the new model if it is significantly better than the model that has the tag now.",
     )
     promote_metric: Text | None = Field(
-        None, description="The metric that decides a promotion. Unset: the task's first."
+        None, description="This metric decides a promotion. The default is the task's main metric."
     )
     promote_margin: float = Field(
         0, ge=0, description="To be promoted, a model must gain more than this, in the metric's units."
@@ -434,11 +504,14 @@ class Tracking(Group):
     """Where training is logged, besides Prefect. None of it is in a key."""
 
     track: Annotated[list[Literal["mlflow", "tensorboard", "wandb"]], Listed] | None = Field(
-        None, description="Also log the recipe, each step and each epoch's scores to these."
+        None, description="Also log the recipe, the loss and the scores to these experiment trackers."
     )
-    track_project: Tag = Field("prefect-finetune", description="The trackers' project or experiment.")
+    track_project: Tag = Field(
+        "prefect-finetune", description="The trackers log to the project or experiment of this name."
+    )
     mlflow_uri: Text | None = Field(
-        None, description="MLflow's tracking URI. Unset: MLFLOW_TRACKING_URI on the machine that trains."
+        None,
+        description="MLflow logs to this tracking URI. The default is MLFLOW_TRACKING_URI on the machine that trains.",
     )
 
     @model_validator(mode="after")
@@ -460,14 +533,19 @@ class Tracking(Group):
 
 class Delivery(Group):
     output: Text | None = Field(
-        None, description="A .jsonl, .parquet or .csv file to write, here or at an s3:// URI. Unset: the store only."
+        None,
+        description="Write the predictions to this .jsonl, .parquet or .csv file, which may be an s3:// URI. They "
+        "are always kept in the store too.",
     )
     shard_rows: int | None = Field(
-        None, ge=1, description="Rows between saves. Unset: 4,096 texts, or 64 answers (1,024 on a GPU), a process."
+        None,
+        ge=1,
+        description="Save progress after every this many rows. The default for each process is 4,096 texts, or 64 "
+        "answers (1,024 on a GPU).",
     )
 
 
 class Preset(Group):
     preset: Text | None = Field(
-        None, description="A parameter file, by name or path. Its values replace this form's defaults."
+        None, description="Take the defaults from this parameter file, given by name or by path."
     )

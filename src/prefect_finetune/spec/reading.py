@@ -38,19 +38,28 @@ def _encoding(value: str) -> str:
 
 
 Separator = Annotated[str, BeforeValidator(_separator)]
-Data = Annotated[Text, Field(description="A path, an s3, gs, az or https URI, a Hub id, sql://BLOCK, or @ID or @TAG.")]
+Data = Annotated[
+    Text,
+    Field(
+        description="Read the rows from a file or folder, an s3, gs, az or https URI, a Hub id, sql://BLOCK, or a "
+        "stored dataset as @TAG."
+    ),
+]
 
 
 class Location(Group):
     data: Data = GLUE_DATA
     data_revision: Text | None = Field(
-        None, description="A branch, tag or commit of a Hub dataset. Unset: the newest commit."
+        None, description="Use this branch, tag or commit of a Hub dataset. The default is its newest commit."
     )
 
 
 class Subset(Group):
-    subset: Text | None = Field(None, description="The configuration of a Hub dataset that has several.")
-    query: Text | None = Field(None, description="The SQL to run, when data is sql:// and a SQLAlchemy block's name.")
+    subset: Text | None = Field(None, description="Choose this configuration of a Hub dataset that has several.")
+    query: Text | None = Field(
+        None,
+        description="Run this SQL query, when data is sql:// followed by the name of a SQLAlchemy Connector block.",
+    )
 
 
 class SplitColumns(Group):
@@ -62,49 +71,80 @@ class SplitColumns(Group):
 
 
 class Splitting(SplitColumns, Subset):
-    validation_data: Text | None = Field(None, description="The rows to score on. Unset: those in data, or a split.")
-    validation_fraction: float | None = Field(
-        None, gt=0, lt=1, description="The share of rows held out when there is no validation data. Unset: 0.1."
+    validation_data: Text | None = Field(
+        None,
+        description="Score the model on these rows. By default, the validation split of data is used, or some rows "
+        "are held out.",
     )
-    split_seed: int | None = Field(None, ge=0, lt=2**32, description="Chooses the rows that are held out. Unset: 0.")
+    validation_fraction: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="Hold out this share of the rows if there is no validation data. The default is 0.1.",
+    )
+    split_seed: int | None = Field(
+        None, ge=0, lt=2**32, description="This seed chooses the rows that are held out. The default is 0."
+    )
     split_by: Literal["content", "order"] | None = Field(
         None,
-        description="content: a row keeps its side however the rows are sorted. order: each class gives its exact "
-        "share. Unset: order for labelled texts and conversations from a path, S3 or the Hub, else content.",
+        description="With content, a row stays in its split however the file is sorted or grown. With order, each "
+        "class gives its exact share. The default is order for labelled texts and conversations from a path, S3 or "
+        "the Hub, and content otherwise.",
     )
 
 
 class Columns(Group):
     text_columns: Names | None = Field(
-        None, min_length=1, description="The text: one column or a pair, by name or by position from 1. Unset: as fits."
+        None,
+        min_length=1,
+        description="Read the text from this column or pair of columns, by name or by position from 1. They are "
+        "detected from the file unless you set them.",
     )
     label_column: Text | None = Field(
-        None, description="The labels, by name or by position from 1; or several 0/1 columns. Unset: as fits."
+        None,
+        description="Read the labels from this column, or from several 0/1 columns. It is detected from the file "
+        "unless you set it.",
     )
-    kind: DataKind | None = Field(None, description="The kind of task. Unset: from the columns and the labels.")
-    label_separator: Separator | None = Field(None, description="What stands between the labels of one row.")
-    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark of regression targets.")
+    kind: DataKind | None = Field(
+        None,
+        description="Treat the data as this kind of task. It is detected from the columns and the labels unless you "
+        "set it.",
+    )
+    label_separator: Separator | None = Field(
+        None, description="This character separates the labels of a row that has several."
+    )
+    decimal: Literal["point", "comma"] | None = Field(
+        None, description="Regression targets use this decimal mark. It is detected from the file unless you set it."
+    )
 
 
 class TagNames(Group):
     tag_names: Names | None = Field(
-        None, description="What tags that are numbers stand for, from 0 on, as in O,B-PER,I-PER. Unset: from the file."
+        None,
+        description="If the tags are numbers, list their names from 0 on, as in O,B-PER,I-PER. By default, they "
+        "come from the file.",
     )
 
 
 class Dialect(Group):
     encoding: Annotated[Text, AfterValidator(_encoding)] | None = Field(
-        None, description="The file's encoding, such as cp1250. Unset: UTF-8, UTF-16 or Windows-1252, as fits."
+        None, description="Read the file in this encoding, such as cp1250. UTF-8, UTF-16 and Windows-1252 are detected."
     )
     separator: Separator | None = Field(
-        None, description="Between cells: comma, semicolon, tab, pipe, or another character. Unset: as fits."
+        None,
+        description="Cells are separated by comma, semicolon, tab, pipe or another character. It is detected from "
+        "the file unless you set it.",
     )
     quote: Annotated[str, BeforeValidator(_quote)] | None = Field(
-        None, description="Around cells: double, single, another character, or none if quotes are text. Unset: as fits."
+        None,
+        description="Cells are quoted with double, single or another character, or none if quotes are part of the "
+        "text. It is detected from the file unless you set it.",
     )
-    header: bool | None = Field(None, description="Whether the table's first row names its columns. Unset: as fits.")
-    skip_rows: int | None = Field(None, ge=0, description="Rows to ignore above the table.")
-    sheet: Text | None = Field(None, description="The sheet of a workbook that has several.")
+    header: bool | None = Field(
+        None, description="Say whether the first row names the columns. It is detected from the file unless you set it."
+    )
+    skip_rows: int | None = Field(None, ge=0, description="Ignore this many rows above the table.")
+    sheet: Text | None = Field(None, description="Read this sheet of a workbook that has several.")
 
 
 class Reading(Dialect, TagNames, Columns, SplitColumns):
@@ -112,7 +152,7 @@ class Reading(Dialect, TagNames, Columns, SplitColumns):
 
 
 class GlueSource(Location):
-    task: GlueTask = Field("mrpc", description="The GLUE task.")
+    task: GlueTask = Field("mrpc", description="Train on this GLUE task.")
 
 
 class OwnSource(Reading, Splitting, Location):
@@ -122,50 +162,66 @@ class OwnSource(Reading, Splitting, Location):
 class InstructSource(Dialect, Splitting, Location):
     data: Data = Field(...)
     text_columns: Names | None = Field(
-        None, min_length=1, description="The columns that make the prompt. Unset: from a known layout."
+        None,
+        min_length=1,
+        description="Join these columns to make the prompt. They are detected from the file unless you set them.",
     )
-    label_column: Text | None = Field(None, description="The column of answers. Unset: from a known layout.")
+    label_column: Text | None = Field(
+        None, description="Read the answers from this column. It is detected from the file unless you set it."
+    )
 
 
 class PreferenceSource(InstructSource):
     label_column: Text | None = Field(
-        None, description="The columns of the better and the worse answer, as in good,bad. Unset: from a known layout."
+        None,
+        description="Read the better and the worse answer from these columns, as in good,bad. They are detected "
+        "from the file unless you set them.",
     )
 
 
 class TokensSource(TagNames, InstructSource):
     text_columns: Names | None = Field(
-        None, min_length=1, description="The column of tokens or of text. Unset: from a known layout."
+        None,
+        min_length=1,
+        description="Read the tokens or the text from this column. It is detected from the file unless you set it.",
     )
-    label_column: Text | None = Field(None, description="The column of tags or of spans. Unset: from a known layout.")
+    label_column: Text | None = Field(
+        None, description="Read the tags or the spans from this column. It is detected from the file unless you set it."
+    )
 
 
 class Seq2SeqSource(InstructSource):
     text_columns: Names | None = Field(
-        None, min_length=1, description="The columns that make the source. Unset: from a known layout."
+        None,
+        min_length=1,
+        description="Join these columns to make the source. They are detected from the file unless you set them.",
     )
-    label_column: Text | None = Field(None, description="The column of targets. Unset: from a known layout.")
+    label_column: Text | None = Field(
+        None, description="Read the targets from this column. It is detected from the file unless you set it."
+    )
 
 
 class EmbeddingsSource(InstructSource):
     text_columns: Names | None = Field(
-        None, min_length=1, description="The columns that make the query. Unset: from a known layout."
+        None,
+        min_length=1,
+        description="Join these columns to make the query. They are detected from the file unless you set them.",
     )
     label_column: Text | None = Field(
         None,
-        description="The column of positives and then any of negatives, as in good,bad; or a column of labels. "
-        "Unset: from a known layout.",
+        description="Read the positives and then any negatives from these columns, as in good,bad, or give a column "
+        "of labels. They are detected from the file unless you set them.",
     )
 
 
 class PredictSource(Dialect, Subset, Location):
     data: Data = Field(...)
     text_columns: Names | None = Field(
-        None, min_length=1, description="The columns that the model reads, by name or by position from 1."
+        None, min_length=1, description="The model reads these columns, given by name or by position from 1."
     )
 
 
 class DataSource(Reading, Splitting, Location):
     task: GlueTask | None = Field(
-        None, description="A GLUE task, whose labels and metrics then apply. Unset: mrpc for GLUE, none for other data."
+        None, description="Apply the labels and metrics of this GLUE task. The default is mrpc for GLUE's own data."
     )

@@ -115,6 +115,8 @@ class Reference(Record):
 
 class DatasetRef(Reference):
     info: DatasetInfo
+    source: str = ""
+    """Where this run read it from. Other files may have given the same rows before."""
     other_columns: str | None = None
     """The key under which the store has the scored rows' other columns."""
     lines: str | None = None

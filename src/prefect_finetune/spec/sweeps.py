@@ -30,19 +30,30 @@ def _grid(value: Any) -> Any:
 
 class Sweep(Group):
     deployment: Literal[*FORMS] = Field(  # type: ignore[valid-type]
-        "glue", description="The kind of each trial. Parameters that are left unset take its defaults."
+        "glue", description="Each trial is a run of this deployment, with its defaults for whatever you leave empty."
     )
     grid: Annotated[dict[str, list[Any]], BeforeValidator(_grid)] | None = Field(
-        None, description='Values to try in all combinations: {"lr": [1e-5, 3e-5]}, or after --param, lr=1e-5,3e-5.'
+        None,
+        description='Try every combination of these values, as in {"lr": [1e-5, 3e-5]}. On a command line you can '
+        "write lr=1e-5,3e-5.",
     )
-    seeds: Annotated[list[int], Listed] | None = Field(None, description="Each combination runs with each of these.")
-    tasks: Annotated[list[GlueTask], Listed] | None = Field(None, description="GLUE tasks, each ranked by itself.")
-    metric: Text | None = Field(None, description="The metric that ranks. Unset: the task's first.")
+    seeds: Annotated[list[int], Listed] | None = Field(
+        None, description="Run each combination with each of these seeds."
+    )
+    tasks: Annotated[list[GlueTask], Listed] | None = Field(
+        None, description="Run each combination on each of these GLUE tasks. Every task is ranked by itself."
+    )
+    metric: Text | None = Field(
+        None, description="Rank the trials by this metric. The default is the task's main metric."
+    )
     search: Literal["grid", "halving"] = Field(
-        "grid", description="halving pauses the trials up to three times, and goes on with the better half each time."
+        "grid",
+        description="With halving, the trials pause up to three times, and only the better half goes on each time.",
     )
-    concurrency: int = Field(1, ge=1, le=64, description="The most trials that run at once.")
-    max_cost: float | None = Field(None, gt=0, description="The most dollars for all trials together, by estimate.")
+    concurrency: int = Field(1, ge=1, le=64, description="Run at most this many trials at once.")
+    max_cost: float | None = Field(
+        None, gt=0, description="Stop once the estimated cost of all trials together reaches this many dollars."
+    )
 
 
 class SweepParameters(Preset, Outcome, Sweep):

@@ -1,11 +1,13 @@
 """Ways to find an artifact: by the key of the work that made it, by id, by tag, or by a flow run's name."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from prefect_finetune.errors import DamagedArtifact, InputError
+from prefect_finetune.errors import DamagedArtifact, HubError, InputError
 from prefect_finetune.formatting import show_value
 from prefect_finetune.keys import candidates
 from prefect_finetune.spec.fields import is_tag
@@ -14,6 +16,8 @@ from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, 
 from prefect_finetune.store.tags import read_tag
 
 _NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction", "export")
+_REMEMBERED = 50
+"""A cache miss is explained against this many of a step's latest results."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,16 @@ def _pointed_at(record: dict[str, Any] | None) -> str | None:
     return target if ARTIFACT_PATH.fullmatch(target) else None
 
 
+def _recent_inputs(store: Store, key: Key) -> list[dict[str, Any]]:
+    latest = store.read_record(_latest_path(key)) or {}
+    return [each for each in (latest.get("inputs"), *latest.get("earlier", ())) if isinstance(each, dict)]
+
+
 def point(store: Store, key: Key, artifact: Artifact, run_id: str | None = None) -> None:
-    for path in (_key_path(key), _latest_path(key)):
-        store.write_record(path, {"artifact": artifact.path, "inputs": key.inputs, "run_id": run_id})
+    record = {"artifact": artifact.path, "inputs": key.inputs, "run_id": run_id}
+    store.write_record(_key_path(key), record)
+    earlier = [each for each in _recent_inputs(store, key) if each != key.inputs]
+    store.write_record(_latest_path(key), record | {"earlier": earlier[: _REMEMBERED - 1]})
 
 
 def key_target(store: Store, key: Key) -> str | None:
@@ -82,17 +93,18 @@ def find_cached(store: Store, key: Key, execution: Execution) -> Lookup:
 
 
 def _miss_reason(store: Store, key: Key) -> str:
-    before = (store.read_record(_latest_path(key)) or {}).get("inputs")
-    if not isinstance(before, dict):
+    def differences(other: dict[str, Any]) -> list[str]:
+        return [name for name in key.inputs | other if other.get(name) != key.inputs.get(name)]
+
+    if not (recent := _recent_inputs(store, key)):
         return "the store holds no earlier result of this step"
-    changes = [
-        f"{name} ({_show(before.get(name))} -> {_show(key.inputs.get(name))})"
-        for name in {**key.inputs, **before}
-        if before.get(name) != key.inputs.get(name)
-    ]
-    if changes and before.get("rehearsal") and {**key.inputs, "rehearsal": True} == before:
+    if not (related := [each for each in recent if not {"dataset", "model"} <= set(differences(each))]):
+        return "no recent result of this step has this dataset or this model"
+    nearest = min(related, key=lambda each: len(differences(each)))
+    if differences(nearest) == ["rehearsal"] and nearest.get("rehearsal"):
         return "the stored result is a rehearsal on emulated GPUs, which never serves a real run"
-    return f"it differs from the latest result in {', '.join(changes)}" if changes else "its key is gone"
+    changes = [f"{name} ({_show(nearest.get(name))} -> {_show(key.inputs.get(name))})" for name in differences(nearest)]
+    return f"it differs from the nearest result in {', '.join(changes)}" if changes else "its key is gone"
 
 
 def _show(value: Any) -> str:
@@ -123,6 +135,22 @@ def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
         return store.load(wanted[0])
     except DamagedArtifact as error:
         raise DamagedArtifact(f"{error}. Repeat the run that made it, and it will be rebuilt.") from None
+
+
+@contextmanager
+def suggesting_at(store: Store | None, parameter: str, name: str, kind: Kind) -> Iterator[None]:
+    """Around looking for `name` on the Hub. If that fails and the store knows the name, an @ was left out."""
+    try:
+        yield
+    except (InputError, HubError):
+        stored = None
+        with suppress(InputError, DamagedArtifact):
+            stored = resolve(store, name, kind) if store else None
+        if stored:
+            raise InputError(
+                f'{parameter}: "{name}" is a stored {kind}, which needs an @. Write {parameter}=@{name}.'
+            ) from None
+        raise
 
 
 def _with_prefix(store: Store, prefix: str) -> list[str]:

@@ -30,12 +30,12 @@ class Target(Block, ABC):
     is_remote: ClassVar[bool] = False
     """Whether its attempts may be flow runs on a work pool. Otherwise they are made in the coordinator's process."""
 
-    max_gpus: int | None = Field(default=None, ge=0, description="The most GPUs that one run may ask for.")
+    max_gpus: int | None = Field(default=None, ge=0, description="One run may ask for at most this many GPUs.")
     egress_price: float | None = Field(
         default=None,
         ge=0,
-        description="Dollars for each GB that a job reads from the store. "
-        "Unset: Amazon's price on a sky target with a store on Amazon S3, and otherwise nothing.",
+        description="Reading a GB from the store costs a job this many dollars. The default is Amazon's price for a "
+        "sky target with a store on Amazon S3, and nothing otherwise.",
     )
 
     @property
@@ -130,7 +130,7 @@ class FixedPriceTarget(Target, ABC):
     """A machine that is there whether or not a job runs."""
 
     price_per_hour: float | None = Field(
-        default=None, ge=0, description="What an hour of this machine costs you, in dollars. max_cost needs it."
+        default=None, ge=0, description="An hour of this machine costs you this many dollars. max_cost needs it."
     )
 
     def _offer(self, instance: str, **shape: Any) -> Offer:
@@ -146,17 +146,24 @@ class RemoteTarget(Target, ABC):
     worker_starts_nodes: ClassVar[bool] = False
     """Whether a job's flow run stays with the worker, and only its engine goes to the machines."""
 
-    default_for_gpus: bool = Field(default=False, description="Take runs that ask for GPUs and name no target.")
-    work_pool: str | None = Field(default=None, description="Unset: finetune- and the target's name.")
-    env: dict[str, str] = Field(default_factory=dict, description="Variables for the job. No secrets.")
+    default_for_gpus: bool = Field(default=False, description="Send runs here if they ask for GPUs and name no target.")
+    work_pool: str | None = Field(
+        default=None,
+        description="Jobs go through this work pool. The default is finetune- followed by the target's name.",
+    )
+    env: dict[str, str] = Field(
+        default_factory=dict, description="Give jobs these environment variables. Do not put secrets here."
+    )
     capacity_seconds: float = Field(
-        default=600, gt=0, description="How long to wait for a machine before trying the next offer."
+        default=600, gt=0, description="Wait this many seconds for a machine before trying the next offer."
     )
     startup_seconds: float = Field(
-        default=1800, gt=0, description="How long a machine may take to pull the image and start the job."
+        default=1800, gt=0, description="A machine may take this many seconds to pull the image and start the job."
     )
     silence_seconds: float = Field(
-        default=120, ge=10, description="After this long without a sign of life, a job or its coordinator is dead."
+        default=120,
+        ge=10,
+        description="A job or its coordinator counts as dead after this many seconds without a heartbeat.",
     )
 
     @field_validator("env")

@@ -53,13 +53,13 @@ def is_loopback(url: str | None) -> bool:
 
 
 class ContainerTarget(RemoteTarget, ABC):
-    image: str = Field(description="An image with this version of prefect-finetune.")
-    shared_memory_mib: int = Field(default=8192, ge=64, description="The size of /dev/shm.")
+    image: str = Field(description="Jobs run in this image, which must have this version of prefect-finetune.")
+    shared_memory_mib: int = Field(default=8192, ge=64, description="A container gets this many MiB of /dev/shm.")
 
 
 class FlowContainerTarget(ContainerTarget, ABC):
     """A target whose containers may run a job's flow, and so need the Prefect API."""
 
     api_url: str | None = Field(
-        default=None, description="The Prefect API as the container reaches it. Unset: the worker's."
+        default=None, description="A container reaches the Prefect API at this URL. The default is the worker's own."
     )

@@ -8,7 +8,7 @@ import click
 from prefect_finetune.cli.output import json_option, reporting
 
 name_option = click.option("--name", default="aws", show_default=True, help="The target; the stack is finetune-NAME.")
-region_option = click.option("--region", help="Unset: where the stack is or, for a new one, that of your AWS profile.")
+region_option = click.option("--region", help="[default: the stack's region, or that of your AWS profile]")
 
 
 @click.group()
@@ -30,8 +30,8 @@ def aws() -> None:
 @click.option("--service/--no-service", default=None, help="Run the workers on Fargate, so schedules need no laptop.")
 @click.option("--image", help="Use this image instead of building one.")
 @click.option("--build/--no-build", default=True, help="Build and push the image if the repository lacks it.")
-@click.option("--source", type=click.Path(path_type=Path), help="The checkout to build. Unset: the installed one.")
-@click.option("--api-url", help="The Prefect API as the service reaches it. Unset: PREFECT_API_URL.")
+@click.option("--source", type=click.Path(path_type=Path), help="Build this checkout. [default: the installed one]")
+@click.option("--api-url", help="The service reaches the Prefect API here. [default: PREFECT_API_URL]")
 @click.option("--disk-gib", type=click.IntRange(50, 16384), help="Each machine's disk. [default: 200]")
 @click.option("--idle-minutes", type=click.IntRange(1, 15), help="How long an idle machine is kept. [default: 5]")
 @click.option(

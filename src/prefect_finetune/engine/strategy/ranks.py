@@ -26,6 +26,8 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 def has_bf16(device: str) -> bool:
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if sys.platform == "darwin":  # whose fast products, those of Accelerate, are in fp32 alone
+        return False
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 

@@ -28,7 +28,8 @@ class ClusterTarget(RemoteTarget, ABC):
     spans_nodes = worker_starts_nodes = True
 
     setup: Lines = Field(
-        default_factory=list, description="Shell lines to run first, such as `module load cuda`. They are run as given."
+        default_factory=list,
+        description="Run these shell lines first, such as `module load cuda`. They are run as given.",
     )
 
     def request(self, token: str, store: FinetuneStore, **asked: Any) -> AllocationRequest:
@@ -50,20 +51,41 @@ class ClusterTarget(RemoteTarget, ABC):
 
 
 class LoginTarget(FixedPriceTarget, ClusterTarget, ABC):
-    gpus_per_node: int = Field(default=1, ge=0, description="For a run that names no number. 0 for a CPU cluster.")
-    gpu: str | None = Field(default=None, description="The model of GPU, such as A100, for plans.")
+    gpus_per_node: int = Field(
+        default=1,
+        ge=0,
+        description="A run that does not set gpus gets this many on each node. Use 0 for a CPU cluster.",
+    )
+    gpu: str | None = Field(
+        default=None, description="The nodes have this model of GPU, such as A100. Plans use it for their estimates."
+    )
     gpu_memory_mib: int | None = Field(
-        default=None, gt=0, description="Of one GPU. With it, plans check that a job fits."
+        default=None, gt=0, description="One GPU has this many MiB. Plans use it to check that a job fits."
     )
     disk_gib: int | None = Field(
-        default=None, gt=0, description="Free in a node's temporary folder. With it, plans check that a job fits."
+        default=None,
+        gt=0,
+        description="A node's temporary folder has this many GiB free. Plans use it to check that a job fits.",
     )
-    port: int = Field(default=0, ge=0, le=65535, description="Where a job's nodes meet. 0: any free port.")
-    user: str | None = Field(default=None, description="For SSH. Unset: as in your SSH configuration.")
-    private_key: SecretStr | None = Field(default=None, description="The key's text. Unset: your keys and agent.")
-    known_hosts: str | None = Field(default=None, description="Lines as in a known_hosts file. Unset: your own file.")
-    ssh_config: str | None = Field(default=None, description="An SSH configuration file on the worker's machine.")
-    capacity_seconds: float = Field(default=_WEEK, gt=0, description="How long a job may wait for its machines.")
+    port: int = Field(
+        default=0,
+        ge=0,
+        le=65535,
+        description="A job's nodes connect to each other on this port. With 0, any free port is used.",
+    )
+    user: str | None = Field(
+        default=None, description="Log in as this user. The default comes from your SSH configuration."
+    )
+    private_key: SecretStr | None = Field(
+        default=None, description="Paste the text of a private key here. The default is your own keys and agent."
+    )
+    known_hosts: str | None = Field(
+        default=None, description="Give lines as in a known_hosts file. The default is your own file."
+    )
+    ssh_config: str | None = Field(default=None, description="Use this SSH configuration file on the worker's machine.")
+    capacity_seconds: float = Field(
+        default=_WEEK, gt=0, description="A job may wait this many seconds for its machines."
+    )
 
     @property
     def default_gpus(self) -> int:

@@ -26,7 +26,9 @@ class DockerTarget(FixedPriceTarget, FlowContainerTarget):
     kind = worker_type = "docker"
 
     gpus: int | None = Field(
-        default=None, ge=0, description="How many GPUs the engine's machine has. Unset: as many as this one."
+        default=None,
+        ge=0,
+        description="The Docker engine's machine has this many GPUs. The default is as many as this machine has.",
     )
 
     def offers(self, store: FinetuneStore) -> list[Offer]:

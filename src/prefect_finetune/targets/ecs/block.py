@@ -43,31 +43,36 @@ class EcsTarget(FlowContainerTarget):
     kind = worker_type = "ecs"
     spans_nodes = True
 
-    cluster: str = Field(description="The cluster's name or ARN.")
+    cluster: str = Field(description="Jobs run on the cluster with this name or ARN.")
     credentials: AwsCredentials | None = Field(
-        default=None, description="A saved credentials block for ECS. Unset: the machine's own."
+        default=None,
+        description="Use the saved AWS credentials block of this name. The default is the machine's own credentials.",
     )
     capacity: list[Capacity] = Field(
         default_factory=list,
-        description="Capacity providers, each with provider, instance_type and optionally spot, limit and zones. "
-        "Empty: the instances that are registered with the cluster.",
+        description="List the capacity providers, each with provider, instance_type and optionally spot, limit and "
+        "zones. Without any, jobs use the instances that are registered with the cluster.",
     )
-    task_role_arn: str | None = Field(default=None, description="The container's role; it needs the store.")
-    execution_role_arn: str | None = Field(default=None, description="The role that pulls the image.")
+    task_role_arn: str | None = Field(
+        default=None, description="The container has this role, which needs access to the store."
+    )
+    execution_role_arn: str | None = Field(default=None, description="ECS pulls the image with this role.")
     secrets: dict[str, str] = Field(
         default_factory=dict,
-        description="Secret variables for the container, such as PREFECT_API_KEY, each as the ARN of an "
-        "SSM parameter or a Secrets Manager secret that the execution role can read.",
+        description="Give the container secret variables such as PREFECT_API_KEY, each as the ARN of an SSM "
+        "parameter or a Secrets Manager secret that the execution role can read.",
     )
-    log_group: str | None = Field(default=None, description="The CloudWatch group for containers' output.")
-    event_queue: str | None = Field(default=None, description="The SQS queue of the cluster's task events.")
+    log_group: str | None = Field(default=None, description="The containers' output goes to this CloudWatch log group.")
+    event_queue: str | None = Field(
+        default=None, description="The worker reads the cluster's task events from this SQS queue."
+    )
     store_only: bool = Field(
         default=False, description="Tasks need only the store, and get neither the Prefect API's address nor its key."
     )
     vpc_id: str | None = Field(
         default=None,
-        description="With store_only: each job of several nodes gets a security group of its own in this VPC, "
-        "whose subnets must reach S3 without a public address. Unset: they use the hosts' network.",
+        description="With store_only, each job of several nodes gets a security group of its own in this VPC, whose "
+        "subnets must reach S3 without a public address. Otherwise jobs use the hosts' network.",
     )
 
     @property

@@ -28,13 +28,21 @@ class Capacity(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    provider: str = Field(description="The capacity provider's name.")
-    instance_type: str = Field(description="Such as g5.12xlarge.")
-    spot: bool = Field(default=False, description="Whether its instances are spot.")
-    limit: int = Field(default=2, ge=1, description="The most machines of this type, spot and on demand together.")
-    zones: list[str] = Field(default_factory=list, description="Where they start. Empty: anywhere in the region.")
-    idle_minutes: int = Field(default=SCALE_IN_MINUTES, ge=0, description="How long a machine outlasts its last job.")
-    disk_gib: int | None = Field(default=None, description="Its disk, unless its instance storage is larger.")
+    provider: str = Field(description="This is the capacity provider's name.")
+    instance_type: str = Field(description="Its machines are of this type, such as g5.12xlarge.")
+    spot: bool = Field(default=False, description="Switch this on if its machines are spot instances.")
+    limit: int = Field(
+        default=2, ge=1, description="At most this many machines of the type may run, spot and on-demand together."
+    )
+    zones: list[str] = Field(
+        default_factory=list, description="Its machines start in these zones. The default is anywhere in the region."
+    )
+    idle_minutes: int = Field(
+        default=SCALE_IN_MINUTES, ge=0, description="A machine is kept for this many minutes after its last job."
+    )
+    disk_gib: int | None = Field(
+        default=None, description="Each machine has a disk of this many GiB, unless its instance storage is larger."
+    )
 
 
 def quota_of(catalog: Catalog, group: Capacity, capacity: list[Capacity]) -> tuple[int, str | None]:

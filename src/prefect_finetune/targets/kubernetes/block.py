@@ -30,24 +30,36 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
     kind = worker_type = "kubernetes"
     spans_nodes = True
 
-    namespace: Text = Field(default="default", pattern="^[a-z0-9-]+$", description="Where the Jobs are created.")
+    namespace: Text = Field(
+        default="default", pattern="^[a-z0-9-]+$", description="Jobs are created in this namespace."
+    )
     cluster_config: Text | None = Field(
-        default=None, description="A kubernetes-cluster-config block's name. Unset: the pod's own, or your kubeconfig."
+        default=None,
+        description="Use the kubernetes-cluster-config block of this name. The default is the pod's own account, or "
+        "your kubeconfig.",
     )
     secret: Text | None = Field(
-        default=None, description="A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID for the store."
+        default=None,
+        description="The keys of this Secret become the pods' variables, such as AWS_ACCESS_KEY_ID for the store.",
     )
     service_account: Text | None = Field(
-        default=None, description="The pods' own, which can give them the store and a private image."
+        default=None,
+        description="Pods run under this service account, which can give them the store and a private image.",
     )
-    gpu_label: str = Field(default=f"{GPU}.product", description="The label that names a node's model of GPU.")
+    gpu_label: str = Field(default=f"{GPU}.product", description="This node label names the model of GPU.")
     gpu_types: Names = Field(
-        default_factory=list, description="Values of that label for which an autoscaler would add a node."
+        default_factory=list, description="List the values of that label for which an autoscaler would add a node."
     )
-    node_selector: dict[str, str] = Field(default_factory=dict, description="Labels that a job's nodes must have.")
-    tolerations: list[dict[str, Any]] = Field(default_factory=list, description="Besides that of the GPUs' taint.")
-    cpu: Text | None = Field(default=None, description="The cores that each pod requests, such as 8.")
-    memory: Text | None = Field(default=None, description="The RAM that each pod requests and may use, such as 64Gi.")
+    node_selector: dict[str, str] = Field(
+        default_factory=dict, description="Jobs run only on nodes that have these labels."
+    )
+    tolerations: list[dict[str, Any]] = Field(
+        default_factory=list, description="Pods get these tolerations, besides the one for the GPU taint."
+    )
+    cpu: Text | None = Field(default=None, description="Each pod requests this many cores, such as 8.")
+    memory: Text | None = Field(
+        default=None, description="Each pod requests this much RAM and may use no more, such as 64Gi."
+    )
 
     @cached_property
     def api(self) -> Kubernetes:

@@ -45,23 +45,41 @@ class SkyTarget(ClusterTarget):
     kind = "sky"
     worker_type = "finetune-sky"
 
-    clouds: Names = Field(min_length=1, description="As SkyPilot names them, such as gcp, azure, lambda, vast, runpod.")
-    regions: Names = Field(default_factory=list, description="Names, or patterns such as europe-*. Empty: any.")
-    idle_minutes: int = Field(default=5, ge=1, description="How long a machine waits for another job before it ends.")
-    max_hours: float = Field(
-        default=12, gt=0, description="Of one job, after which it saves and stops. A longer run goes on in the next."
+    clouds: Names = Field(
+        min_length=1,
+        description="Rent from these clouds, by SkyPilot's names, such as gcp, azure, lambda, vast or runpod.",
     )
-    disk_gib: int = Field(default=256, ge=64, description="Each machine's disk.")
-    role_arn: str | None = Field(default=None, description="A role that can use the store, for the machines' keys.")
+    regions: Names = Field(
+        default_factory=list, description="Rent only in these regions, given as names or as patterns such as europe-*."
+    )
+    idle_minutes: int = Field(
+        default=5, ge=1, description="A machine waits this many minutes for another job before it removes itself."
+    )
+    max_hours: float = Field(
+        default=12,
+        gt=0,
+        description="A job saves a checkpoint and stops after this many hours. A longer run continues in a new job.",
+    )
+    disk_gib: int = Field(default=256, ge=64, description="Each machine gets a disk of this many GiB.")
+    role_arn: str | None = Field(
+        default=None, description="The machines get short-lived keys of this role, which needs access to the store."
+    )
     python: str | None = Field(
-        default=None, description="On the machines, with this version of prefect-finetune. Unset: one is installed."
+        default=None,
+        description="Use this interpreter on the machines. It must have this version of prefect-finetune. By "
+        "default, one is installed.",
     )
     torch_index_url: str | None = Field(
-        default=None, description="The package index that machines install torch from, to suit an older driver."
+        default=None,
+        description="Machines install torch from this package index, for a build that suits an older driver.",
     )
-    sky_command: str = Field(default="sky", description="SkyPilot's program, which has an environment of its own.")
+    sky_command: str = Field(
+        default="sky", description="This is the path of SkyPilot's program, which has an environment of its own."
+    )
     capacity_seconds: float = Field(
-        default=1800, gt=0, description="How long one offer may take to be rented and set up, before the next is tried."
+        default=1800,
+        gt=0,
+        description="If a machine is not rented and set up within this many seconds, the next offer is tried.",
     )
 
     @field_validator("clouds")

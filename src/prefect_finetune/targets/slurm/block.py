@@ -26,30 +26,51 @@ class SlurmTarget(LoginTarget):
     kind = "slurm"
     worker_type = "finetune-slurm"
 
-    login_host: str | None = Field(default=None, description="[USER@]HOST[:PORT]. Unset: the worker's own machine.")
-    partition: Text | None = Field(default=None, description="Unset: the cluster's default.")
-    account: Text | None = Field(default=None, description="The account to charge.")
-    qos: Text | None = Field(default=None, description="The quality of service.")
+    login_host: str | None = Field(
+        default=None,
+        description="Submit jobs on this host, given as [USER@]HOST[:PORT]. The default is the worker's own machine.",
+    )
+    partition: Text | None = Field(
+        default=None, description="Submit jobs to this partition. The default is the cluster's."
+    )
+    account: Text | None = Field(default=None, description="Charge jobs to this account.")
+    qos: Text | None = Field(default=None, description="Ask for this quality of service.")
     time_limit: Text | None = Field(
-        default=None, description="Of one Slurm job, such as 4:00:00. A longer run goes on in the next."
+        default=None,
+        description="One Slurm job may take this long, such as 4:00:00. A longer run continues in a new job.",
     )
     warning_seconds: int = Field(
-        default=180, ge=1, le=65535, description="How long before the time limit a job saves a checkpoint and stops."
+        default=180,
+        ge=1,
+        le=65535,
+        description="A job saves a checkpoint and stops this many seconds before its time limit.",
     )
-    memory: Text | None = Field(default=None, description="For each node, such as 200G. Unset: the cluster's default.")
+    memory: Text | None = Field(
+        default=None, description="Ask for this much RAM on each node, such as 200G. The default is the cluster's."
+    )
     cpus_per_process: int | None = Field(
-        default=None, ge=1, description="Unset: the share of a node that the job has of its GPUs, or all of it."
+        default=None,
+        ge=1,
+        description="Ask for this many CPUs for each process. By default, a job gets the same share of a node's "
+        "CPUs as of its GPUs.",
     )
-    extra_flags: Words = Field(default_factory=list, description="More options for sbatch, such as --constraint=ib.")
-    launcher: Literal["srun", "mpirun"] = Field(default="srun", description="What starts one process on each node.")
-    mpirun_arguments: Words = Field(default_factory=list, description="More arguments for Open MPI's mpirun.")
+    extra_flags: Words = Field(
+        default_factory=list, description="Pass these further options to sbatch, such as --constraint=ib."
+    )
+    launcher: Literal["srun", "mpirun"] = Field(
+        default="srun", description="This program starts one process on each node."
+    )
+    mpirun_arguments: Words = Field(
+        default_factory=list, description="Pass these further arguments to Open MPI's mpirun."
+    )
     python: str | None = Field(
         default=None,
-        description="On the nodes, with this version of prefect-finetune. "
-        "Unset: the worker's own; with login_host or setup, `python`.",
+        description="Use this interpreter on the nodes. It must have this version of prefect-finetune. The default "
+        "is the worker's own, or python if you set login_host or setup.",
     )
     log_folder: str = Field(
-        default="~/.prefect-finetune/logs", description="The nodes must share it with the login node."
+        default="~/.prefect-finetune/logs",
+        description="Slurm writes its logs into this folder, which the nodes must share with the login node.",
     )
 
     @property

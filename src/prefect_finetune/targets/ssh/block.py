@@ -22,16 +22,20 @@ class SshTarget(LoginTarget):
     kind = "ssh"
     worker_type = "finetune-ssh"
 
-    hosts: Names = Field(min_length=1, description="Each is [USER@]HOST[:PORT], or a name in your SSH configuration.")
+    hosts: Names = Field(
+        min_length=1, description="Give each host as [USER@]HOST[:PORT], or by its name in your SSH configuration."
+    )
     python: str | None = Field(
         default=None,
-        description="On the hosts, with this version of prefect-finetune. Unset: one is installed on first use.",
+        description="Use this interpreter on the hosts. It must have this version of prefect-finetune. By default, "
+        "one is installed on first use.",
     )
-    folder: str = Field(default="~/.prefect-finetune", description="On each host, for the environment and the logs.")
+    folder: str = Field(
+        default="~/.prefect-finetune", description="The environment and the logs go into this folder on each host."
+    )
     torch_index_url: str | None = Field(
         default=None,
-        description="The package index that hosts install torch from, for a build that suits an older driver or GPU. "
-        "Unset: pip's own.",
+        description="Hosts install torch from this package index, for a build that suits an older driver or GPU.",
     )
 
     @property
