@@ -25,9 +25,9 @@ def _shown_type(field: FieldInfo) -> Any:
     return field.annotation
 
 
-def _shown_limits(field: FieldInfo) -> list[Any]:
+def _shown_limits(metadata: list[Any]) -> list[Any]:
     """An empty list means unset, so the UI must not ask for an item."""
-    return [each for each in field.metadata if not hasattr(each, "min_length")]
+    return [each for each in metadata if not hasattr(each, "min_length")]
 
 
 def _without_none(annotation: Any) -> Any:
@@ -35,7 +35,7 @@ def _without_none(annotation: Any) -> Any:
     if get_origin(annotation) is not Annotated:
         return annotation
     inner, *metadata = get_args(annotation)
-    return Annotated[_shown_type(FieldInfo(annotation=inner, default=None)), *metadata]
+    return Annotated[_shown_type(FieldInfo(annotation=inner, default=None)), *_shown_limits(metadata), Field()]
 
 
 def signature_of(form: type[Group]) -> Signature:
@@ -46,7 +46,9 @@ def signature_of(form: type[Group]) -> Signature:
                 name,
                 Parameter.KEYWORD_ONLY,
                 default=Parameter.empty if field.is_required() else field.default,
-                annotation=Annotated[_shown_type(field), *_shown_limits(field), Field(description=field.description)],
+                annotation=Annotated[
+                    _shown_type(field), *_shown_limits(field.metadata), Field(description=field.description)
+                ],
             )
             for name, field in ({name: fields[name] for name in _FIRST if name in fields} | fields).items()
         ]

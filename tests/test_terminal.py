@@ -45,6 +45,7 @@ def test_the_light_commands_import_no_torch_and_start_no_server(data, tmp_path, 
     assert not (tmp_path / "prefect.db").exists()
 
 
+@pytest.mark.skipif("FINETUNE_TEST_POSTGRES" in os.environ, reason="this is about the SQLite file")
 def test_ls_finds_the_default_stores_block_without_a_server(tmp_path):
     home = {"PREFECT_HOME": tmp_path / "home", "PREFECT_API_URL": None, STORE: None, "PYTHONPROFILEIMPORTTIME": 1}
     rows, folder = Shelf(open_store(str(tmp_path / "elsewhere"))).dataset(), tmp_path / "home/finetune"

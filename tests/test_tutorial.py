@@ -48,7 +48,7 @@ def test_the_tutorial(folder, tmp_path):
             (schedule,) = api.read_deployment_by_name("finetune/tickets").schedules
 
     assert (schedule.active, schedule.schedule.cron) == (True, "0 3 * * 1")
-    assert re.search(r"Promotion: +Promoted", "".join(said))
+    assert re.search(r"Promotion: +production moves to", "".join(said))
     assert "Neither the data nor the model has changed" in log.read_text()
     assert "all-MiniLM-L6-v2" in (folder / "report.html").read_text()
     assert said[-1].split()[0] == "billing"

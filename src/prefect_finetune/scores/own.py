@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
+import scipy  # which loads scipy.sparse on first use
 
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.formatting import show_value
@@ -38,7 +38,7 @@ class _Whole(Outcomes):
     metric: "Metric"
 
     def terms(self, metric: str, models: Sequence[Self]) -> Any:
-        return sparse.eye_array(len(self.metric.examples), format="csr")[self.guess]
+        return scipy.sparse.eye_array(len(self.metric.examples), format="csr")[self.guess]
 
     def value(self, metric: str, sums: Array) -> Array:
         examples = list(self.metric.examples.values())

@@ -7,10 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice, tee
 
-from clevercsv.cparser_util import field_size_limit, parse_string
-from clevercsv.detect_pattern import pattern_score
-from clevercsv.dialect import SimpleDialect
-
 from prefect_finetune.data.names import known_names
 from prefect_finetune.data.reader.layout import lay_out
 from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, cell_too_long, file_error
@@ -42,6 +38,11 @@ def _parse(name: str, lines: Iterator[str], separator: str, quote: str) -> Itera
 
 def _fit(separator: str, sample: str, options: Reading) -> tuple[int, float]:
     """Return the column names that a separator finds, and the share of the rows that it gives one width."""
+    # Imported here, since a run whose data is cached would spend a fifth of a second on it.
+    from clevercsv.cparser_util import field_size_limit, parse_string
+    from clevercsv.detect_pattern import pattern_score
+    from clevercsv.dialect import SimpleDialect
+
     field_size_limit(2**31 - 1)  # a wrong dialect may take all the sample for one cell
     dialects = [SimpleDialect(separator, quote, "") for quote in ('"', "'", "")]
     rows = list(parse_string(sample, max(dialects, key=partial(pattern_score, sample, eps=0))))

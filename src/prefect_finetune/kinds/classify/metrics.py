@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
+import scipy  # which loads scipy.sparse on first use
 
 from prefect_finetune.kinds.classify.records import ClassFigures
 from prefect_finetune.scores.outcomes import Array, Outcomes, mean_of
@@ -68,7 +68,7 @@ _VALUES: dict[str, Callable[[Array], Array]] = {
 def one_hot(labels: Sequence[Sequence[Any]], classes: dict[Any, int]) -> Any:
     columns = [classes[name] for names in labels for name in names]
     starts = np.cumsum([0, *map(len, labels)])
-    return sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(labels), len(classes)))
+    return scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(labels), len(classes)))
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Classes(Outcomes):
         guessed = sorted({name for each in models for guess in set(each.guess) for name in guess})
         classes = {name: index for index, name in enumerate(dict.fromkeys([*self.names, *guessed]))}
         true, predicted = one_hot(self.truth, classes), one_hot(self.guess, classes)
-        return sparse.hstack([sparse.csr_array(ones), true * predicted, predicted, true])
+        return scipy.sparse.hstack([scipy.sparse.csr_array(ones), true * predicted, predicted, true])
 
     def value(self, metric: str, sums: Array) -> Array:
         return _VALUES[metric](sums)

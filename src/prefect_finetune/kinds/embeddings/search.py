@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import scipy  # which loads scipy.sparse on first use
 from numpy.typing import NDArray
-from scipy import sparse
 
 Indices = NDArray[np.int64]
 QUERY, POSITIVE, NEGATIVE = range(3)
@@ -56,7 +56,7 @@ class Search:
     @cached_property
     def _positives(self) -> Any:
         own, size = self.roles == POSITIVE, max(self.texts.max(), self.groups.max()) + 1
-        return sparse.csr_array((np.ones(own.sum(), bool), (self.groups[own], self.texts[own])), (size, size))
+        return scipy.sparse.csr_array((np.ones(own.sum(), bool), (self.groups[own], self.texts[own])), (size, size))
 
     def judge(self, queries: Indices, documents: Indices) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Return [queries, documents] twice: whether each is relevant, and whether it is the query's own text."""
