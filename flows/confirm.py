@@ -21,7 +21,7 @@ class Confirmation(RunInput):
 
 
 def ask_in_the_ui(plan: Plan) -> bool:
-    log("The run is paused. Resume it in the Prefect UI to approve its plan.")
+    log("The run is paused. To approve its plan, choose Resume in its menu in the Prefect UI.")
     form = Confirmation.with_initial_data(description=cost_markdown(plan))
     try:
         answer = pause_flow_run(wait_for_input=form, timeout=_PAUSE_SECONDS, poll_interval=1)
