@@ -75,6 +75,7 @@ def _command(path, command):
     own = [each for each in command.params if isinstance(each, click.Option) and each.name not in shared]
     options = [each.get_help_record(context) for each in own]
     listed = "\n".join(f"- `{flag}`: {' '.join(text.split())}" for flag, text in filter(None, options))
+    listed = listed.replace("] [", "; ")  # or Markdown takes it for a link
     also = f" Takes {', '.join(f'`{flag}`' for flag in flags)}." * bool(flags)
     return f"### `{usage}`\n\n{words}{also}\n\n{listed}".strip()
 

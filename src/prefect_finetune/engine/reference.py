@@ -6,6 +6,7 @@ from accelerate.utils import broadcast_object_list
 from prefect_finetune.engine.inputs import Inputs
 from prefect_finetune.engine.loop import Loop
 from prefect_finetune.errors import NonFiniteLoss
+from prefect_finetune.formatting import counted
 from prefect_finetune.keys import reference_key, tokens_key
 from prefect_finetune.store import Store
 from prefect_finetune.store.artifacts import fetched
@@ -31,7 +32,7 @@ def attach_references(loop: Loop, inputs: Inputs, store: Store) -> None:
         if rows.reference is not None:
             session.note(f"Using the stored reference outputs for {split}.")
             continue
-        session.note(f"Running the base model over the {len(rows):,} rows of {split}, as the reference.")
+        session.note(f"Running the base model over the {counted(len(rows), 'row')} of {split}, as the reference.")
         rows.reference = loop.model.row_outputs(strategy, rows, session.counting(len(rows))).numpy()
         if not np.isfinite(rows.reference).all():
             raise NonFiniteLoss.in_outputs("The base model")

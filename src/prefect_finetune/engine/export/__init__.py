@@ -15,7 +15,7 @@ from prefect_finetune.spec.references import is_weights
 
 def run(job: ExportJob, session: Session) -> dict[str, Any]:
     found: dict[str, Any] = import_module(f"{__name__}.{job.exporting.format}").export(job, session)
-    models = filter(None, [job.model, job.model.adapter and job.model.base])
+    models = filter(None, [job.model, job.model.base if job.model.adapter else None])
     weights = [file for model in models for file in folder_of(model, session).iterdir() if is_weights(file.name)]
     for name, files in {"original": weights, "export": Path(job.folder).glob("files/model.*")}.items():
         found[name]["bytes"] = sum(file.stat().st_size for file in files)

@@ -30,7 +30,7 @@ class _AddProduct(torch.autograd.Function):
         context.layer = layer
         rows, matrix = rows.to(addend.dtype), _matrix(layer).to(addend.dtype)
         if suits_onednn(rows, matrix):
-            result = product(rows, matrix.T).add_(addend)
+            result: torch.Tensor = product(rows, matrix.T).add_(addend)
         else:
             result = torch.addmm(addend, rows, matrix)
         return result if layer.bias is None else result.add_(layer.bias)
