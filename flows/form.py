@@ -61,7 +61,7 @@ def final_state(body: Callable[[FinetuneStore], dict[str, Any]], store: Finetune
             name = "Completed" if result.get("complete", True) else "Incomplete"
             return completed(result, store, name, result.get("headline"))
     except KeyboardInterrupt as stop:
-        return Cancelled(message=describe_stop(stop), data=stop)
+        return Cancelled(message=describe_stop(stop), data=errors.Interrupted.by_the_user())
     except errors.Cancelled as error:
         return Cancelled(message=str(error), data=error)
     except errors.FinetuneError as error:

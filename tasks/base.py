@@ -52,6 +52,8 @@ class Step(Task[P, R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
+        if isinstance(result, State) and isinstance(result.data, STOPS):
+            raise result.data  # here, since `result` would raise it within Prefect's event loop, and end that
         return result.result() if isinstance(result, State) and not kwargs.get("return_state") else result
 
 

@@ -77,6 +77,10 @@ class TooLarge(FinetuneError):
 class Interrupted(FinetuneError):
     """The job was stopped by a signal. Running it again resumes it."""
 
+    @classmethod
+    def by_the_user(cls) -> "Interrupted":
+        return cls("Stopped. The same command continues from where it got to.")
+
 
 class Cancelled(FinetuneError):
     """A person cancelled the run, or declined its plan."""

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import os
 import signal
 import sys
@@ -78,7 +79,7 @@ def _expected(error: BaseException) -> FinetuneError | None:
     from prefect.exceptions import TerminationSignal
 
     if isinstance(error, KeyboardInterrupt | TerminationSignal):
-        return Interrupted("Stopped. The same command continues from where it got to.")
+        return Interrupted.by_the_user()
     for cause in causes(error):
         if isinstance(cause, httpx.HTTPStatusError) and cause.response.status_code in (401, 403):
             return TargetError(
@@ -127,6 +128,7 @@ def silence_libraries(verbose: bool) -> None:
     """Keep libraries' warnings and bars out of the output, here and in child processes. The user's variables win."""
     if not (verbose or sys.warnoptions):
         warnings.simplefilter("ignore")
+        logging.getLogger("EventsWorker").setLevel(logging.ERROR)  # Prefect's, which reports its queue at the exit
     quiet = {} if verbose else dict(_QUIET)
     if not sys.stderr.isatty():
         quiet |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}

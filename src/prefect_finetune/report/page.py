@@ -89,9 +89,11 @@ def publish(result: Result, sections: list[Section], store: Store, origin: dict[
     facts = {"Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **(origin or {}), **result.facts()}
     text = bullets(facts)
     summary = Section(key="summary", description=result.headline, kind="markdown", data=text)
-    leading = sum(each.key in ("promotion", "metrics", "leaderboard") for each in sections)
+    scores = [each for each in sections if each.key in ("metrics", "leaderboard")]
     about = summary.model_copy(update={"description": "About this run"})
-    html = page(result.run, result.headline, [*sections[:leading], about, *sections[leading:]]).encode(errors="replace")
+    html = page(
+        result.run, result.headline, [*scores, about, *(each for each in sections if each not in scores)]
+    ).encode(errors="replace")
     for name in _run_names(result):
         store.backend.write(report_path(name), html)
     for section in reversed(sections):  # the UI shows the newest first
@@ -99,4 +101,4 @@ def publish(result: Result, sections: list[Section], store: Store, origin: dict[
     # The UI gives each artifact a page, so the one that is opened first has the scores too.
     command = printable(f"prefect-finetune report {shlex.quote(result.run)} -o report.html").replace("\n", " ")
     how = f"To read the whole report, save it with this command and open the file in a browser:\n\n    {command}"
-    _create_artifact(summary.model_copy(update={"data": f"{table(result.table())}\n\n{text}\n\n{how}".strip()}))
+    _create_artifact(summary.model_copy(update={"data": f"{table(result.table())}\n\n{how}\n\n{text}".strip()}))

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 for _name in ("sched_getaffinity", "sched_setaffinity", "pidfd_open", "posix_fallocate"):
-    delattr(os, _name)
+    vars(os).pop(_name, None)
 _libc_ver = platform.libc_ver
 
 
