@@ -29,6 +29,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 STOPS = (KeyboardInterrupt, TerminationSignal)
 """How Ctrl-C and a cancel arrive. Prefect would show a task that they end as Crashed."""
+_stops: list[BaseException] = []
+"""One on its way past Prefect to the task's caller. As a state's data, it would end Prefect's own event loop."""
 
 
 def describe_stop(stop: BaseException) -> str:
@@ -52,8 +54,8 @@ class Step(Task[P, R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
-        if isinstance(result, State) and isinstance(result.data, STOPS):
-            raise result.data  # here, since `result` would raise it within Prefect's event loop, and end that
+        if isinstance(result, State) and result.is_cancelled():
+            raise _stops.pop()
         return result.result() if isinstance(result, State) and not kwargs.get("return_state") else result
 
 
@@ -74,7 +76,8 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
                     value = function(*args, **kwargs)
             except STOPS as stop:
                 log(message := describe_stop(stop))
-                return Cancelled(message=message, data=stop)
+                _stops.append(stop)
+                return Cancelled(message=message)
             return completed(value, store, "Cached" if isinstance(value, Reference) and value.cached else "Completed")
 
         return Step(
