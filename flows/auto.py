@@ -43,7 +43,7 @@ def prepare(p: AutoParameters, store: FinetuneStore) -> Run[Train]:
     form, asked = FORMS[kind.task], p.model_dump(exclude_defaults=True, exclude={"preset"})
     values = {name: value for name, value in asked.items() if name in form.model_fields}
     if dataset.was_split and not (p.split_by or p.time_column):
-        reason = "A row then stays on its side as the data grows, so that later models compare fairly."
+        reason = "A row then stays in its split as the data grows, so that later models compare fairly."
         choices.append(Choice(name="split_by", value="content", reason=reason))
     values |= {choice.name: choice.value for choice in choices}
     choices.insert(0, Choice(name="deployment", value=f"finetune/{kind.task}", reason=f"The data holds {kind.holds}."))

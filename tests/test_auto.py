@@ -71,7 +71,7 @@ def test_auto_explains_itself_and_its_command_does_the_same(glue, api, tiny_mode
     result = auto.auto(**values)
 
     assert result["training"]["steps"] == {each["name"]: each["value"] for each in result["choices"]}["max_steps"]
-    assert "A row then stays on its side" in artifacts(api, result)["choices"]
+    assert "A row then stays in its split" in artifacts(api, result)["choices"]
     program, _, deployment, *words = shlex.split(result["command"])
     explicit = finetune.text(**parse_parameters(words[1::2]))
     assert (program, deployment, explicit["model"]) == ("prefect-finetune", "text", result["model"] | {"cached": True})

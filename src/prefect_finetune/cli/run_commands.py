@@ -15,8 +15,8 @@ commands = click.Group()
 def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) -> None:
     """Run a deployment's flow here and now, with no server to set up.
 
-    NAME is auto, glue, text, instruct, preference, demo, dataset, evaluate, predict or sweep, or a parameter file.
-    `prefect-finetune parameters NAME` lists what -p can set.
+    NAME is auto, glue, text, instruct, preference, tokens, seq2seq, embeddings, demo, dataset, evaluate, predict,
+    export or sweep, or a parameter file. `prefect-finetune parameters NAME` lists what -p can set.
 
     \b
     prefect-finetune run demo
