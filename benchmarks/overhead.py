@@ -1,6 +1,6 @@
 """What a run costs besides its training, beside empty flows on the same server and workers.
 
-    python -m benchmarks.overhead [cached]
+    python -m benchmarks.overhead [cached|dispatched]
 
 Each time runs from creating the flow run to its final state. A dispatched run goes to Prefect's Docker worker and a
 stand-in for the engine, whose containers are processes.
@@ -64,8 +64,9 @@ def measure(site: Site, values: dict[str, Any]) -> None:
         options = {"work_pool_name": "finetune-local", "entrypoint_type": EntrypointType.MODULE_PATH}
         RunnerDeployment.from_flow(flow, name="empty", **options).apply()
     print(f"{'median seconds':<44}{'ours':>8}{'empty':>9}{'ratio':>8}")
-    show("cached, as a deployment", *_medians(lambda: run("finetune/glue", **values), lambda: run("empty/empty")))
-    show("cached, called in a warm process", *_medians(lambda: glue(**values), empty.empty))
+    if "dispatched" not in sys.argv:
+        show("cached, as a deployment", *_medians(lambda: run("finetune/glue", **values), lambda: run("empty/empty")))
+        show("cached, called in a warm process", *_medians(lambda: glue(**values), empty.empty))
     if "cached" in sys.argv:
         return
     seeds = itertools.count()
