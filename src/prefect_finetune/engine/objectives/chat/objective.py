@@ -48,7 +48,7 @@ class ChatObjective(Objective[Conversations]):
     def unpack(self) -> None:
         if not self.padded:
             self.network.set_attn_implementation(STOCK)
-            self.padded, self.fuses_head = True, False
+            self.padded = True
 
     def targets(self, rows: Conversations, batch: Indices) -> int:
         return sum(int(rows.row(index, "answers").sum()) for index in batch)
@@ -59,14 +59,13 @@ class ChatObjective(Objective[Conversations]):
         ids = [rows.row(index) for index in batch]
         answers = np.flatnonzero(np.concatenate([rows.row(index, marks) for index in batch]))
         truth, wanted = send(np.stack([np.concatenate(ids)[answers], answers - 1]), device)
-        forward, head = (
-            packing.padded_logits if self.padded else packing.packed_logits,
-            self.network.get_output_embeddings(),
-        )
+        if self.padded:
+            return token_losses(packing.padded_logits(module, ids, wanted), truth)
+        head = self.network.get_output_embeddings()
         if self.fuses_head and not (head.weight.requires_grad and torch.is_grad_enabled()):
             with losses_for_logits(head, truth):
-                return forward(module, ids, wanted).squeeze(1)
-        return token_losses(forward(module, ids, wanted), truth)
+                return packing.packed_logits(module, ids, wanted).squeeze(1)
+        return token_losses(packing.packed_logits(module, ids, wanted), truth)
 
     def loss(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
         return self._token_losses(module, rows, batch, device).sum()
