@@ -19,6 +19,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from prefect.client.schemas.objects import FlowRun
 from prefect.deployments.runner import RunnerDeployment
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.types.entrypoint import EntrypointType
@@ -29,6 +30,7 @@ from tests.support.docker import Engine
 from tests.support.site import Site
 
 _ROUNDS = 5
+_STAGES = ("parent starts", "parent plans and submits", "child starts", "child works", "parent ends")
 _IMPORTS = "import os, prefect_finetune.engine.{}, prefect_finetune.engine.objectives.classify.evaluation; os._exit(0)"
 
 
@@ -45,13 +47,24 @@ def _medians(*works: Callable[[], object], rounds: int = _ROUNDS) -> list[float]
     return [median(column) for column in zip(*times[1:], strict=True)]
 
 
+def _stages(site: Site, runs: list[FlowRun]) -> list[float]:
+    """Return the median seconds of each of `_STAGES`, by the server's own timestamps."""
+    rows = []
+    for run in runs:
+        (child,) = site.children(run.id)
+        moments = run.created, run.start_time, child.created, child.start_time, child.end_time, run.end_time
+        rows.append([(end - start).total_seconds() for start, end in itertools.pairwise(moments)])
+    return [median(column) for column in zip(*rows, strict=True)]
+
+
 def measure(site: Site, values: dict[str, Any]) -> None:
     from prefect_finetune.flows.finetune import glue
 
-    def run(name: str, **parameters: Any) -> None:
+    def run(name: str, **parameters: Any) -> FlowRun:
         deployment = site.api.read_deployment_by_name(name)
         run = site.finished(site.api.create_flow_run_from_deployment(deployment.id, parameters=parameters).id)
         assert run.state.is_completed(), run.state
+        return run
 
     def imports() -> None:
         for module in ("train", "evaluate"):
@@ -69,14 +82,17 @@ def measure(site: Site, values: dict[str, Any]) -> None:
         show("cached, called in a warm process", *_medians(lambda: glue(**values), empty.empty))
     if "cached" in sys.argv:
         return
-    seeds = itertools.count()
+    ours: list[FlowRun] = []
+    empties: list[FlowRun] = []
     own, both, loading = _medians(
-        lambda: run("finetune/glue", **values, target="box", seed=next(seeds)),
-        lambda: run("parent/empty"),
+        lambda: ours.append(run("finetune/glue", **values, target="box", seed=len(ours))),
+        lambda: empties.append(run("parent/empty")),
         imports,
         rounds=3,
     )
     show("dispatched, one step of a tiny model", own - loading, both, f"after taking off {loading:.1f} s of imports")
+    for stage, *seconds in zip(_STAGES, _stages(site, ours[1:]), _stages(site, empties[1:]), strict=True):
+        show(f"  {stage}", *seconds)
 
 
 def main(folder: Path) -> None:

@@ -4,7 +4,7 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.flows.form import form_flow
-from prefect_finetune.report.page import name_output, publish
+from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import DatasetResult, RunResult
 from prefect_finetune.spec.forms import DownloadParameters
 from prefect_finetune.spec.parameters import Sampling

@@ -7,7 +7,7 @@ from prefect_finetune.data.models import stored_model
 from prefect_finetune.data.scratch import filling, require_unused
 from prefect_finetune.flows.form import form_flow
 from prefect_finetune.report.export import ExportResult
-from prefect_finetune.report.page import name_output, publish
+from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.forms import ExportParameters

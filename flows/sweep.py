@@ -16,8 +16,8 @@ from prefect_finetune.flows.trials import Trial, run_trials
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.gate import choose_metric
 from prefect_finetune.planning.plan import require_feasible
-from prefect_finetune.report.page import name_output, publish
 from prefect_finetune.report.progress import log
+from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.sweep import DATA, SweepResult, TrialResult, leaderboard
 from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.sweeps import SweepForm, SweepParameters

@@ -17,8 +17,8 @@ from prefect_finetune.lineage.notes import Origin, add_notes
 from prefect_finetune.lineage.rows import RunHistory
 from prefect_finetune.remote.run import Run
 from prefect_finetune.report.card import CARD, model_card
-from prefect_finetune.report.page import name_output, publish
 from prefect_finetune.report.progress import log
+from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import (
     DatasetResult,
     EvaluationResult,

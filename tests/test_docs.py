@@ -61,3 +61,8 @@ def test_every_field_of_a_target_is_in_the_manual():
         for name in ("targets", "docker", "clusters", "aws", "clouds", "kubernetes")
     )
     assert [field for kind in KINDS.values() for field in kind.model_fields if f"`{field}`" not in text] == []
+
+
+def test_the_manual_shows_each_example():
+    shown = re.findall(r'^--8<-- "(.*)"$', (ROOT / "docs/examples.md").read_text(), re.MULTILINE)
+    assert {ROOT / path for path in shown} == set(ROOT.glob("examples/*.py"))

@@ -1,23 +1,9 @@
-"""Publishing a run's report: as artifacts in the Prefect UI, and as a page that needs nothing else."""
+"""A run's report as an HTML page that needs nothing else."""
 
-import shlex
-from collections.abc import Callable
-from datetime import UTC, datetime
 from html import escape
 
-from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
-from prefect.runtime import flow_run
-
-from prefect_finetune.errors import printable
-from prefect_finetune.formatting import bullets, table
-from prefect_finetune.lineage.notes import Origin, add_notes
-from prefect_finetune.report.progress import log
-from prefect_finetune.report.result import Result
+from prefect_finetune.formatting import table
 from prefect_finetune.spec.records import Section
-from prefect_finetune.spec.run_names import short_name
-from prefect_finetune.store import Store
-from prefect_finetune.store.index import name_run, report_path
-from prefect_finetune.store.tags import set_tag
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -32,17 +18,6 @@ th, td { padding: .25rem .7rem; text-align: left; vertical-align: top } tbody tr
 """
 # Rows are users' text. They are escaped, and this keeps the page from loading or running anything besides.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-
-
-_CREATE: dict[str, Callable[..., object]] = {
-    "markdown": create_markdown_artifact,
-    "table": create_table_artifact,
-    "image": create_image_artifact,
-}
-
-
-def _create_artifact(section: Section) -> None:
-    _CREATE[section.kind](section.data, key=section.key, description=section.description)
 
 
 def _html(section: Section) -> str:
@@ -64,41 +39,3 @@ def page(title: str, headline: str, sections: list[Section]) -> str:
         f"<title>{escape(title)}</title><style>{_STYLE}</style>\n"
         f"<h1>{escape(title)}</h1>\n<p>{escape(headline)}</p>\n{''.join(map(_html, sections))}</html>\n"
     )
-
-
-def _run_names(result: Result) -> set[str]:
-    """`prefect deployment run` prints the short one."""
-    return {result.run, short_name(result.run)}
-
-
-def name_output(result: Result, path: str, tag: str | None, store: Store) -> None:
-    """Let the run's name, and its tag, stand for its main output."""
-    for name in _run_names(result):
-        name_run(store, name, path)
-    if not path.startswith("models/"):
-        add_notes(store, path, Origin(run=result.run, run_id=flow_run.id))
-    if tag:
-        result.tag = tag
-        if (before := set_tag(store, tag, path, result.run)) not in (None, path):
-            log(f"The tag {tag} has moved from {before} to {path}.")
-
-
-def publish(result: Result, sections: list[Section], store: Store, origin: dict[str, str] | None = None) -> None:
-    """`origin` says what the run started from, which a terminal has shown already."""
-    result.report, result.headline = f"{store.uri}/{report_path(result.run)}", result.summary()
-    facts = {"Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **(origin or {}), **result.facts()}
-    text = bullets(facts)
-    summary = Section(key="summary", description=result.headline, kind="markdown", data=text)
-    scores = [each for each in sections if each.key in ("metrics", "leaderboard")]
-    about = summary.model_copy(update={"description": "About this run"})
-    html = page(
-        result.run, result.headline, [*scores, about, *(each for each in sections if each not in scores)]
-    ).encode(errors="replace")
-    for name in _run_names(result):
-        store.backend.write(report_path(name), html)
-    for section in reversed(sections):  # the UI shows the newest first
-        _create_artifact(section)
-    # The UI gives each artifact a page, so the one that is opened first has the scores too.
-    command = printable(f"prefect-finetune report {shlex.quote(result.run)} -o report.html").replace("\n", " ")
-    how = f"To read the whole report, save it with this command and open the file in a browser:\n\n    {command}"
-    _create_artifact(summary.model_copy(update={"data": f"{table(result.table())}\n\n{how}\n\n{text}".strip()}))
