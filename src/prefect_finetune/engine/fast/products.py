@@ -20,9 +20,8 @@ def _mkl_is_slow() -> bool:
 
 
 def rounded_up(tokens: int, device: torch.device) -> int:
-    """oneDNN, which also does a CPU's products in bf16, builds a kernel for each new shape. So it gets few of them."""
-    through_onednn = device.type == "cpu" and (torch.is_autocast_enabled("cpu") or _mkl_is_slow())
-    return tokens + -tokens % _SIZE_STEP if through_onednn else tokens
+    """oneDNN, which does a CPU's products in bf16, builds a kernel for each new shape. So it gets few of them."""
+    return tokens + -tokens % _SIZE_STEP if device.type == "cpu" and torch.is_autocast_enabled("cpu") else tokens
 
 
 def suits_onednn(rows: torch.Tensor, matrix: torch.Tensor) -> bool:
