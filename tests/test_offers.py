@@ -78,6 +78,15 @@ def test_estimates_learn_from_earlier_runs(tmp_path):
     assert seconds(work, offer=SPOT.model_copy(update={"gpu": "L4"}))[1] == "rule of thumb"
 
 
+@pytest.mark.parametrize(("times", "basis"), [(0.005, "rule of thumb"), (0.25, "1 other run"), (80, "rule of thumb")])
+def test_only_a_model_of_like_size_tells_another_ones_speed(tmp_path, times, basis):
+    store, work = open_store(str(tmp_path)), make_work()
+    other = work.model_copy(update={"model": work.model.model_copy(update={"version": "other"})})
+    size = BERT.model_copy(update={"active_parameters": round(times * BERT.active_parameters)})
+    record_timing(store, other, "aws", SPOT, trained(3), size)
+    assert estimate(work, BERT, 3000, "aws", SPOT, read_timings(store))[1] == basis
+
+
 @pytest.fixture
 def three_gpus(tmp_path, monkeypatch):
     listing = (

@@ -12,6 +12,8 @@ from prefect_finetune.work import ModelWork, Predict, Train
 
 _TIMINGS = "timings.json"
 _TIMINGS_KEPT = 200
+_COMPARABLE_SIZE = 10
+"""A far smaller model, such as the demo's, leaves the hardware mostly idle, and so says nothing about its speed."""
 
 # NVIDIA's published peaks for dense 16-bit arithmetic, in TFLOP/s, and the share of them that is assumed.
 _PEAKS = {"T4": 65, "A10G": 70, "L4": 121, "A100": 312, "L40S": 362, "H100": 989, "H200": 989, "B200": 2250}
@@ -57,6 +59,7 @@ class Timing(Record):
     gpus: int
     model: str
     flops_per_second: float
+    active_parameters: int = 0
 
 
 def read_timings(store: Store) -> list[Timing]:
@@ -74,6 +77,7 @@ def record_timing(store: Store, work: Train, target: str, offer: Offer, model: M
         gpus=training.world_size if training.device == "cuda" else 0,
         model=work.model.version,
         flops_per_second=_training_flops(work, workload, training.steps) / training.seconds,
+        active_parameters=workload.active_parameters,
     )
     timings = [*read_timings(store), timing][-_TIMINGS_KEPT:]
     store.write_record(_TIMINGS, {"runs": [entry.model_dump() for entry in timings]})
@@ -91,7 +95,11 @@ def estimate(
             same_gpu or (timing.target, timing.instance) == (target, offer.instance)
         )
 
-    similar = list(filter(same_hardware, timings))
+    def comparable(timing: Timing) -> bool:
+        small, large = sorted((timing.active_parameters, workload.active_parameters))
+        return timing.model == work.model.version or large <= _COMPARABLE_SIZE * small
+
+    similar = [timing for timing in timings if same_hardware(timing) and comparable(timing)]
     alike = [timing for timing in similar if (timing.model, timing.gpus) == (work.model.version, gpus)]
     floor = 0.0
     if runs := alike or similar:
