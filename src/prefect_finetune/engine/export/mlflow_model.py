@@ -11,6 +11,8 @@ import transformers
 
 
 class Model(mlflow.pyfunc.PythonModel):  # type: ignore[misc]
+    _skip_type_hint_validation = True  # the signature checks the input, and MLflow would ask for hints at every load
+
     def load_context(self, context: Any) -> None:
         path, self.settings = context.artifacts["model"], context.model_config
         self.task, trust = self.settings["task"], {"trust_remote_code": self.settings["trust_remote_code"]}
@@ -26,7 +28,7 @@ class Model(mlflow.pyfunc.PythonModel):  # type: ignore[misc]
         else:
             self.model = transformers.pipeline(self.settings["pipeline"], model=path, **trust)
 
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would act on hints
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         answer = getattr(self, f"_{self.task}")
         return pd.DataFrame([answer(row, **params or {}) for row in model_input.to_dict("records")])
 
