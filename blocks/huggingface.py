@@ -12,7 +12,7 @@ class HuggingFaceCredentials(Block):
     _block_type_name = "Hugging Face Credentials"
     _block_type_slug = "huggingface-credentials"
 
-    token: SecretStr = Field(description="An access token from huggingface.co/settings/tokens.")
+    token: SecretStr = Field(description="Paste an access token from huggingface.co/settings/tokens.")
 
 
 def hub_token() -> str | None:

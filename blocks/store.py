@@ -25,18 +25,21 @@ PLAIN_JSON = JSONSerializer[object](object_encoder="pydantic_core.to_jsonable_py
 
 
 class FinetuneStore(WritableFileSystem):
-    """Where prefect-finetune keeps datasets, models, scores, checkpoints and results.
+    """prefect-finetune keeps its datasets, models, scores, checkpoints and results here.
 
-    Runs use the block named `default`, unless PREFECT_INTEGRATIONS_FINETUNE_STORE names another place.
+    Runs use the block named `default`, unless the `store` setting names another place.
     """
 
     _block_type_name = "Finetune Store"
     _block_type_slug = "finetune-store"
 
     folder: str | None = Field(
-        default=None, description="An absolute path. With no bucket either: a folder in the Prefect home."
+        default=None,
+        description="Give a folder's absolute path. Without a folder or a bucket, the store is in the Prefect home.",
     )
-    bucket: S3Bucket | None = Field(default=None, description="An S3 bucket, in place of the folder.")
+    bucket: S3Bucket | None = Field(
+        default=None, title="Bucket", description="Use this S3 bucket in place of a folder."
+    )
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:

@@ -36,6 +36,14 @@ def test_the_ui_has_help_for_every_field(name):
     block = getattr(blocks, name)
     assert block.get_description()
     assert [field for field, info in block.model_fields.items() if not info.description] == []
+    assert all("title" in field for field in block.model_json_schema()["properties"].values())
+
+
+def test_a_targets_form_opens_with_its_own_fields():
+    fields = sorted(
+        blocks.KubernetesTarget.model_json_schema()["properties"].values(), key=lambda each: each["position"]
+    )
+    assert [each["title"] for each in (*fields[:2], fields[-1])] == ["image", "namespace", "egress_price"]
 
 
 def test_a_store_is_one_absolute_place():

@@ -134,9 +134,17 @@ def cost_markdown(plan: Plan) -> str:
     return f"{bullets(lines | {'Machine': machine})}\n\nThe run's plan artifact has the details and the other offers."
 
 
+def _narrow(row: dict[str, str]) -> dict[str, str]:
+    """The UI lets a wide table run over the text beside it, so all but the figures share a cell."""
+    figures = {name: row[name] for name in ("instance", "est. total", "est. time", "per hour")}
+    return figures | {
+        "details": "; ".join(f"{name}: {cell}" for name, cell in row.items() if cell and name not in figures)
+    }
+
+
 def plan_markdown(plan: Plan) -> str:
     notes = "\n".join(f"- {literal(note)}" for note in plan_notes(plan))
-    return "\n\n".join(filter(None, [bullets(plan_facts(plan)), table(offer_rows(plan)), notes]))
+    return "\n\n".join(filter(None, [bullets(plan_facts(plan)), table(list(map(_narrow, offer_rows(plan)))), notes]))
 
 
 def publish_plan(plan: Plan, with_offers: bool) -> None:

@@ -1,5 +1,6 @@
 """Targets: a work pool and its limits. A run's `target` parameter is the name of one of these blocks."""
 
+import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -37,6 +38,15 @@ class Target(Block, ABC):
         description="Reading a GB from the store costs a job this many dollars. The default is Amazon's price for a "
         "sky target with a store on Amazon S3, and nothing otherwise.",
     )
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Give the UI's form the fields under the manual's names: first the required ones, then this kind's own."""
+        schema = super().model_json_schema(*args, **kwargs)
+        inherited = [name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in cls.model_fields]
+        for position, name in enumerate(dict.fromkeys([*schema.get("required", ()), *inherited])):
+            schema["properties"][name] |= {"title": name, "position": position}
+        return schema
 
     @property
     def name(self) -> str:
