@@ -57,6 +57,9 @@ def _fit(features: Any, targets: Any, balanced: bool) -> Callable[[Any], Array]:
     """`targets` is [rows] of numbers, or sparse [rows, classes] of 0 and 1. The result gives a score for each."""
     if not sparse.issparse(targets):
         return Ridge().fit(features, targets).predict  # type: ignore[no-any-return]
+    if targets.shape[1] == 2 and (targets.sum(axis=1) == 1).all():  # one class's machine mirrors the other's
+        second = _fit(features, targets[:, [1]], balanced)
+        return lambda rows: second(rows) * [-1, 1]
     weights, biases = np.zeros((features.shape[1], targets.shape[1]), np.float32), np.zeros(targets.shape[1])
     for index, column in enumerate(targets.T.tocsr()):
         if len(set(marks := column.toarray().ravel())) == 1:
