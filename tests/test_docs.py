@@ -43,6 +43,7 @@ def test_every_command_in_the_manual_is_valid():
     lines = [line for line in lines if "finetune/tickets" not in line]  # the tutorial's own deployment
     ours = [shlex.split(line, comments=True) for line in lines if line.startswith("prefect-finetune ")]
     assert len(ours) > 40
+    assert [line for line in lines if re.search(r"\S# ", line)] == [], "a shell needs a space before a comment"
     for words in ours:
         path, command = next(each for each in commands_of(main) if f"{' '.join(words)} ".startswith(f"{each[0]} "))
         given = command.make_context(path, words[len(path.split()) :]).params

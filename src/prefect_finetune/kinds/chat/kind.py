@@ -92,7 +92,8 @@ class ChatKind(Kind):
     def generated_tokens(self, options: Scoring | Predicting, info: DatasetInfo) -> int:
         if isinstance(options, Predicting):
             return info.rows * options.samples * options.max_new_tokens
-        return len(info.held_out) * options.answers * options.answer_tokens * (1 + (calls.METRICS[0] in info.metrics))
+        answers = sum(min(info.splits[split].rows, options.answers) for split in info.held_out)
+        return answers * options.answer_tokens * (1 + (calls.METRICS[0] in info.metrics))
 
     def question(self, texts: Sequence[str], earlier: list[dict[str, Any]], system: str | None) -> dict[str, Any]:
         if not (earlier or system):
