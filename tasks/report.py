@@ -27,7 +27,7 @@ from prefect_finetune.report.result import (
     RunResult,
 )
 from prefect_finetune.report.sections import loss_section, suspects_section, verdict_section
-from prefect_finetune.report.warnings import divergence, loss_to_tfidf
+from prefect_finetune.report.warnings import divergence, leak, loss_to_tfidf
 from prefect_finetune.scores.judge import Judge
 from prefect_finetune.spec.parameters import Classifying, Outcome, Promotion, Tuning
 from prefect_finetune.spec.plans import Spend
@@ -125,6 +125,8 @@ def _add_evaluation(result: RunResult, run: Run[ModelWork], evaluation: Evaluati
         result.constant_baseline = evaluation.baseline
         result.baseline = {split: {name: each["score"] for name, each in tfidf[split].items()} for split in tfidf}
     _add_own_metrics(result, run, artifact)
+    if run.work.model.kind == "stored" and (given := store.peek(f"models/{run.work.model.version}")):
+        result.warnings |= cached_note(store, artifact.path, f"leak-{given.id}", lambda: leak(store, given, artifact))
     for metric in _deciding_metrics(run):
         result.warnings |= loss_to_tfidf(kind.tfidf_title, result.tfidf, str(dataset.info.decision_split), metric)
     for name, value in kind.result_fields(store, artifact).items():

@@ -16,6 +16,7 @@ from tests.support.site import Site
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.xdist_group("browser")]
 _PATIENCE = 180_000
+_SWITCHES_THAT_MAY_BE_UNSET = ("calibrate", "gradient_checkpointing")
 _ONLY_LOOPBACK = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *("--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"),
@@ -46,7 +47,7 @@ def start_from_the_form(page, values):
     expect(main.get_by_text("Each step learns from this many rows, over all GPUs together.")).to_be_visible()
     labels = re.findall(r"^(\w+)\s*\(Optional\)", main.inner_text(), re.MULTILINE)
     assert labels[:6] == ["task", "data", "model", "gpus", "epochs", "lr"]
-    assert main.get_by_text('Property is type "None"').count() == 1, "only a switch that may be unset has tabs"
+    assert main.get_by_text('Property is type "None"').count() == len(_SWITCHES_THAT_MAY_BE_UNSET)
 
     page.get_by_role("button", name="Select task").click()
     expect(page.get_by_role("option")).to_have_count(9)

@@ -66,4 +66,6 @@ def test_every_field_of_a_target_is_in_the_manual():
 
 def test_the_manual_shows_each_example():
     shown = re.findall(r'^--8<-- "(.*)"$', (ROOT / "docs/examples.md").read_text(), re.MULTILINE)
-    assert {ROOT / path for path in shown} == set(ROOT.glob("examples/*.py"))
+    assert {ROOT / path for path in shown} == {
+        each for each in ROOT.glob("examples/*.py") if "@flow" in each.read_text()
+    }

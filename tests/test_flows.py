@@ -132,6 +132,13 @@ def test_download_and_evaluate_run_alone(glue, data):
     assert scored["evaluation"]["cached"] is False
     assert scored["metrics"] == trained["metrics"]
     assert "model" not in scored
+    assert "Trained on these rows" not in scored["warnings"]
+
+    (known,) = data.rglob("train*")
+    flattered = evaluate.model(model=f"@{trained['run']}", data=str(known), model_labels="0,1", gpus=0)
+    assert flattered["headline"].startswith("Trained on these rows. ")
+    assert "was trained on 35 of the 35 rows" in (warning := flattered["warnings"]["Trained on these rows"])
+    assert warning.endswith(f"data=@{stored['id']}.")
 
 
 def test_training_needs_a_train_split(glue, tmp_path):

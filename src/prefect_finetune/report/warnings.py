@@ -1,9 +1,12 @@
-"""What a run says before its scores: that training diverged, or that a far simpler model did better."""
+"""What a run says before its scores: that training diverged, that the rows were known, or that TF-IDF did better."""
 
 from statistics import median
 
+from prefect_finetune.data.tables import dataset_of
 from prefect_finetune.formatting import describe_interval
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.gate import describe_leak
+from prefect_finetune.lineage.rows import rows_trained_on
 from prefect_finetune.spec.references import TRAINING_FILE, DatasetInfo, Rivals, direction
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import read_json
@@ -19,6 +22,18 @@ def divergence(store: Store, model: Artifact, info: DatasetInfo) -> dict[str, st
     return {
         "Diverged": f"Training diverged: the loss rose from {losses[0]:,.2f} to {last:,.2f}. "
         f"Do not use this model; lower lr (it is {model.details['recipe']['lr']:g}) and train again."
+    }
+
+
+def leak(store: Store, model: Artifact, evaluation: Artifact) -> dict[str, str]:
+    """Warn if a stored model has learned over one in a hundred of the scored rows. Many datasets repeat a few."""
+    dataset, info = dataset_of(store, evaluation)
+    rows = rows_trained_on(store, model, dataset, split := str(info.decision_split))
+    if not rows or len(rows) <= info.splits[split].rows / 100:
+        return {}
+    return {
+        "Trained on these rows": f"The {describe_leak(f'model {model.id}', rows, info)}, so the scores are too good. "
+        f"Use other rows, such as those that it held out, with data=@{model.details['dataset']}."
     }
 
 
