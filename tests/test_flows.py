@@ -157,8 +157,9 @@ def test_what_the_ui_gets(glue, api):
         named = filters.FlowRunFilter(name={"any_": [result["run"]]})
 
         def finished_tasks():
-            runs = api.read_task_runs(flow_run_filter=named)
-            return len(runs) == 5 and all(run.state.is_final() for run in runs) and {run.name: run for run in runs}
+            # On SQLite, the server stores a task run a moment before its state.
+            ended = [run for run in api.read_task_runs(flow_run_filter=named) if run.state and run.state.is_final()]
+            return len(ended) == 5 and {run.name: run for run in ended}
 
         return wait_for(finished_tasks, "task runs"), api.read_artifacts(flow_run_filter=named)
 
