@@ -124,19 +124,9 @@ def test_a_start_that_rows_share_is_computed_once(family, changes, precision):
     fast.get_input_embeddings().register_forward_pre_hook(lambda _, ids: given.append(ids[0].numel()))
     with strategy.autocast():
         found = language.packed_logits(fast, rows, torch.arange(len(expected)))
-        assert given == [products.rounded_up(40 + 5 + 7 + 8, strategy.device)]
+        assert given == [40 + 5 + 7 + 8]
 
     assert_same(precision, fast, found, stock, expected)
-
-
-def test_products_in_bf16_come_in_few_shapes():
-    strategy, (_, network) = strategy_on("bf16"), build(AutoModelForCausalLM, "llama", {})
-    assert language.start_packing(network, strategy, 64) is None
-    with torch.profiler.profile(record_shapes=True) as profile, strategy.autocast():
-        for length in range(33, 65, 4):
-            language.packed_logits(network, rows_of([length]), torch.arange(4))
-    shapes = [each.input_shapes for each in profile.events() if each.name in ("aten::mm", "aten::bmm")]
-    assert {size for each in shapes for shape in each for size in shape if SIZES["vocab_size"] < size <= 64} == {64}
 
 
 @pytest.mark.parametrize(

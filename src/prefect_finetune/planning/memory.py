@@ -19,8 +19,8 @@ KEPT_ATTENTION_TOKENS = 512
 _MIB = 2**20
 _PROCESS = 800 * _MIB
 """With torch's default build. Its CPU build takes about 180 MiB less."""
-_BF16_KERNELS = 600 * _MIB
-"""What one run took besides on a CPU with bf16, where oneDNN keeps kernels for every micro-batch size."""
+_BF16_KERNELS = 950 * _MIB
+"""On a CPU with bf16, oneDNN keeps a kernel for each of the last 1,024 shapes of a product."""
 _CUDA_CONTEXT = 1024 * _MIB
 _CUDA_PROCESS = 2048 * _MIB
 _NF4_BYTES = 0.52

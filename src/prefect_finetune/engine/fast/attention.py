@@ -13,7 +13,6 @@ from transformers import AttentionInterface
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.dropout import drop
-from prefect_finetune.engine.fast.products import rounded_up
 from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.planning.memory import KEPT_ATTENTION_TOKENS
 
@@ -74,13 +73,9 @@ class Rule:
     def attend(self, query: Any, key: Any, value: Any, real: torch.Tensor | None = None) -> torch.Tensor:
         """Each is [rows, heads, places, size], and `real` is [rows, places]."""
         by_products = not query.is_cuda and (bool(self.dropout) or _products_are_faster(query))
-        length = query.shape[2]
-        if by_products and self.causal and (filler := rounded_up(length, query.device) - length):
-            longer = (functional.pad(each, (0, 0, 0, filler)) for each in (query, key, value))
-            return self.attend(*longer)[:, :, :length]
         allowed = None if real is None or self.causal else real[:, None, None]
         if self.reach is not None or (self.causal and by_products):
-            places = torch.arange(length, device=query.device)
+            places = torch.arange(query.shape[2], device=query.device)
             distance = places[:, None] - places
             near = (distance.abs() <= (len(places) if self.reach is None else self.reach)) & (
                 (distance >= 0) | (not self.causal)

@@ -11,17 +11,11 @@ from prefect_finetune.launch.hardware import cpu_is_amd_with_avx512
 _FEWEST_WEIGHTS = 2**16
 _FEWEST_ROWS = 32
 """Below these, oneDNN's preparation for each new shape costs more than it saves."""
-_SIZE_STEP = 32
 
 
 @cache
 def _mkl_is_slow() -> bool:
     return torch.backends.mkl.is_available() and cpu_is_amd_with_avx512()
-
-
-def rounded_up(tokens: int, device: torch.device) -> int:
-    """oneDNN, which does a CPU's products in bf16, builds a kernel for each new shape. So it gets few of them."""
-    return tokens + -tokens % _SIZE_STEP if device.type == "cpu" and torch.is_autocast_enabled("cpu") else tokens
 
 
 def suits_onednn(rows: torch.Tensor, matrix: torch.Tensor) -> bool:

@@ -8,7 +8,6 @@ import torch
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import PACKED, Pack
-from prefect_finetune.engine.fast.rows import pack_rows
 from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.strategy import Strategy
 
@@ -48,10 +47,10 @@ def token_states(module: Any, ids: Indices, lengths: Indices, device: torch.devi
     network = getattr(module, "module", module)
     options = {"use_cache": False} if getattr(network.config, "use_cache", False) else {}
     if network.config._attn_implementation == PACKED:
-        pack = pack_rows(lengths.tolist(), device)
+        pack = Pack(lengths.tolist(), device)
         inputs, positions = pack.inputs(ids, positions_in(pack, ids, network.base_model))
         states: torch.Tensor = module(input_ids=inputs, position_ids=positions, pack=pack, **options)[0]
-        return states.squeeze(0)[: pack.tokens]
+        return states.squeeze(0)
     inputs, mask, cells = padded(ids, lengths, network.config.pad_token_id or 0, device)
     rows: torch.Tensor = module(input_ids=inputs, attention_mask=mask, **options)[0]
     return rows.flatten(0, 1).index_select(0, cells)

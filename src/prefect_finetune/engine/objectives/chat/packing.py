@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import Pack
-from prefect_finetune.engine.fast.rows import pack_rows, shared_prefixes
+from prefect_finetune.engine.fast.prefixes import pack_sharing_prefixes
 from prefect_finetune.engine.fast.states import logits_at, padded
 from prefect_finetune.engine.strategy import Strategy
 
@@ -21,9 +21,8 @@ _TRIAL_TOKENS = 16
 
 
 def _pack(module: Any, rows: Sequence[NDArray[Any]], device: torch.device) -> Pack:
-    """A start that rows share, such as a system prompt or the prompt of a pair, is computed once."""
     is_trace = is_fake(next(module.parameters()))  # which must count the memory of rows that share nothing
-    return pack_rows(list(map(len, rows)), device, None if is_trace else shared_prefixes(rows))
+    return Pack(list(map(len, rows)), device) if is_trace else pack_sharing_prefixes(rows, device)
 
 
 def packed_logits(module: Any, rows: Sequence[NDArray[Any]], wanted: torch.Tensor) -> torch.Tensor:

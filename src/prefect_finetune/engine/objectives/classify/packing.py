@@ -9,7 +9,6 @@ import torch
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import Pack
-from prefect_finetune.engine.fast.rows import pack_rows
 from prefect_finetune.engine.fast.states import positions_in
 from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.strategy import Strategy
@@ -53,7 +52,7 @@ class Packer:
         states = (output[0] if isinstance(output, tuple) else output).squeeze(0)
         if self._averages:
             sums = states.new_zeros(len(self._pack.lengths), states.shape[1], dtype=torch.float32)
-            sums = sums.index_add(0, self._read, states[: self._pack.tokens].float())
+            sums = sums.index_add(0, self._read, states.float())
             rows = (sums / self._pack.bounds.diff()[:, None]).to(states.dtype)
         else:
             rows = states.index_select(0, self._read)
@@ -73,7 +72,7 @@ class Packer:
             arrays = {
                 name: np.insert(each, empty, self._pad if name == "input_ids" else 0) for name, each in arrays.items()
             }
-        pack = pack_rows(np.maximum(lengths, 1).tolist(), device)
+        pack = Pack(np.maximum(lengths, 1).tolist(), device)
         positions, counted = positions_in(pack, arrays["input_ids"], self._body), arrays["input_ids"] != self._pad
         read = pack.owners if self._averages else pack.starts
         if self._decoder:
