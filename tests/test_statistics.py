@@ -85,9 +85,15 @@ def test_a_language_models_loss_is_weighted_by_tokens():
     assert difference("loss", own, own).candidate == 2.5
 
 
+@pytest.mark.parametrize(("right", "rows"), [(341, 408), (0, 1), (1, 1), (0, 7), (1, 7), (7, 7), (9_999, 10_000)])
+def test_an_accuracys_interval_is_scipys_wilson_interval(right, rows):
+    low, high = interval("accuracy", outcomes([1] * rows, [1] * right + [0] * (rows - right), 2))
+    assert (low, high) == pytest.approx(stats.binomtest(right, rows).proportion_ci(method="wilson"), rel=1e-12, abs=0)
+    assert low <= right / rows <= high <= 1
+
+
 def test_on_mrpcs_408_rows_the_interval_is_about_3_6_points_either_way():
     low, high = interval("accuracy", outcomes([1] * 408, [1] * 341 + [0] * 67, 2))
-    assert (low, high) == pytest.approx(stats.binomtest(341, 408).proportion_ci(method="wilson"))
     assert (high - low) / 2 == pytest.approx(0.036, abs=0.0005)
 
 

@@ -10,6 +10,7 @@ from prefect_finetune.data.tables import info_of
 from prefect_finetune.errors import DamagedArtifact, ExportRefused, InputError
 from prefect_finetune.formatting import describe_interval
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.scores.resampling import difference
 from prefect_finetune.spec.exports import RUNTIMES, Exporting, ExportScores, Measured
 from prefect_finetune.spec.references import DatasetRef, Split, direction
 from prefect_finetune.store import Artifact, Store
@@ -35,8 +36,6 @@ def held_out_rows(store: Store, model: Artifact, count: int, scratch: Store) -> 
 
 def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, found: dict[str, Any]) -> ExportScores:
     """`folder` and `found` are what the export job left and returned."""
-    from prefect_finetune.scores.resampling import difference  # SciPy is slow to load
-
     kind, split = kind_of(rows.info.task), str(rows.info.decision_split)
     kind, metrics = (kind_of("instruct"), ["loss"]) if kind.generates else (kind, rows.info.metrics)
     names = ("export", "original")

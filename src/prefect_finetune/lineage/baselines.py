@@ -7,14 +7,13 @@ from prefect_finetune.keys import digest
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.scores.outcomes import Outcomes
 from prefect_finetune.scores.own import Metric
+from prefect_finetune.scores.resampling import difference, interval
 from prefect_finetune.spec.references import Rivals
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 
 
 def _beside(metric: str, own: Outcomes, rival: Outcomes) -> dict[str, Any]:
-    from prefect_finetune.scores.resampling import difference  # SciPy's statistics are slow to load
-
     found = difference(metric, own, rival) if own.is_defined(metric) and rival.is_defined(metric) else None
     return {
         "score": rival.score(metric),
@@ -48,8 +47,6 @@ def own_scores(store: Store, evaluation: Artifact, metric: Metric, refresh: bool
     """Return each split's `rows`, `score`, `interval` and `baseline`. They are kept under the metric's source."""
 
     def of_split(split: str) -> dict[str, Any]:
-        from prefect_finetune.scores.resampling import interval
-
         kind = kind_of(dataset_of(store, evaluation)[1].task)
         own, rival = metric.outcomes(kind.outputs(store, evaluation, split)), None
         if not kind.scored_beside_base and (other := kind.tfidf(store, evaluation, split, "")):

@@ -15,6 +15,7 @@ from prefect_finetune.lineage.gate import describe_leak, paired
 from prefect_finetune.lineage.listing import outline, tags_by_artifact
 from prefect_finetune.lineage.notes import Origin, evaluations_of, read_notes
 from prefect_finetune.lineage.rows import rows_trained_on
+from prefect_finetune.scores.resampling import difference, interval
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.forms import FORMS
 from prefect_finetune.spec.reading import GlueTask
@@ -29,8 +30,6 @@ def intervals_of(store: Store, evaluation: Artifact, remember: bool = True) -> I
     """A command that only reads does not `remember`, so it needs no write access."""
 
     def make() -> Intervals:
-        from prefect_finetune.scores.resampling import interval  # SciPy is slow to load
-
         _, info = dataset_of(store, evaluation)
         kind, made = kind_of(info.task), Intervals()
         for split, figures in evaluation.details["metrics"].items():
@@ -127,8 +126,6 @@ def _settings(found: dict[str, Any]) -> dict[str, Any]:
 
 def _paired(store: Store, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """Return the paired difference in each metric of the deciding split, where both were scored on the same rows."""
-    from prefect_finetune.scores.resampling import difference
-
     found = {}
     with suppress(DamagedArtifact):
         evaluations = [store.load(f"evaluations/{each['evaluation']}") for each in (second, first)]

@@ -14,6 +14,7 @@ from prefect_finetune.lineage.notes import add_notes
 from prefect_finetune.lineage.rows import rows_trained_on
 from prefect_finetune.scores.outcomes import Outcomes
 from prefect_finetune.scores.own import Metric
+from prefect_finetune.scores.resampling import difference
 from prefect_finetune.spec.parameters import Promotion
 from prefect_finetune.spec.records import ChangedRow, Verdict
 from prefect_finetune.spec.references import DatasetInfo, direction
@@ -90,8 +91,6 @@ def _changed_rows(own: Outcomes, other: Outcomes, gains: Any) -> list[ChangedRow
 
 def judge(metric: str, own: Outcomes, other: Outcomes, rules: Promotion, rival: str, unit: str = "") -> dict[str, Any]:
     """The fields of a verdict that follow from the rows."""
-    from prefect_finetune.scores.resampling import difference  # SciPy is slow to load, and few runs need it
-
     if not own.is_defined(metric):
         return {"outcome": "rejected", "reason": f"its {metric} is undefined"}
     found, gains = (

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from scipy import sparse, stats
+import scipy  # which loads scipy.sparse on first use
 
 from prefect_finetune.scores.outcomes import Array, Outcomes
 from prefect_finetune.spec.references import direction
@@ -21,8 +22,8 @@ class _Rows:
 
     def __init__(self, metric: str, *models: Outcomes) -> None:
         self.value, self.rng = partial(models[0].value, metric), np.random.default_rng(0)
-        terms = [sparse.csr_array(each.terms(metric, models)) for each in models]
-        both = sparse.hstack(terms)
+        terms = [scipy.sparse.csr_array(each.terms(metric, models)) for each in models]
+        both = scipy.sparse.hstack(terms)
         hashes = both @ self.rng.random(both.shape[1])
         _, first, self.counts = np.unique(hashes, return_index=True, return_counts=True)
         self.terms = [each[first] for each in terms]
@@ -50,14 +51,21 @@ def _ends(draws: Array, confidence: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def _wilson(right: int, rows: int) -> tuple[float, float]:
+    """SciPy has this too, but its statistics take most of a second to load."""
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    margin = z * (right * (rows - right) / rows + z**2 / 4) ** 0.5
+    low, high = ((right + z**2 / 2 + each) / (rows + z**2) for each in (-margin, margin))
+    return low if right else 0.0, high if right < rows else 1.0
+
+
 def interval(metric: str, outcomes: Outcomes) -> tuple[float, float] | None:
     """Return the 95% interval, or None where resampling shows no spread, which is not the same as certainty."""
     if not outcomes.is_defined(metric):
         return None
     if outcomes.is_a_share(metric):
         right = np.abs(outcomes.row_scores(metric))
-        wilson = stats.binomtest(int(right.sum()), len(right)).proportion_ci(CONFIDENCE, method="wilson")
-        return float(wilson.low), float(wilson.high)
+        return _wilson(int(right.sum()), len(right))
     low, high = _ends(_Rows(metric, outcomes).bootstrap(min(_INTERVAL_DRAWS, outcomes.most_draws))[0], CONFIDENCE)
     return (low, high) if high - low > 1e-12 else None
 
