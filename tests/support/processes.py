@@ -1,5 +1,6 @@
 """Running the product as a person would, and servers that end with their fixture."""
 
+import itertools
 import json
 import os
 import re
@@ -20,12 +21,21 @@ from tests.support.environment import FORK_SERVERS
 CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f]")
 
 
+def _unused_ports():
+    """Each worker has its own, below those that the kernel gives out, so none is taken before its server starts."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for port in itertools.count(12_000 + 500 * worker):
+        with suppress(OSError):
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+            yield port
+
+
+_PORTS = _unused_ports()
+
+
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    return list(itertools.islice(_PORTS, count))
 
 
 def wait_for(condition, what, seconds=240):
