@@ -2,7 +2,9 @@
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 
-ENV PATH=/opt/venv/bin:$PATH \
+# GKE mounts the driver's libraries and nvidia-smi under /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
@@ -11,8 +13,8 @@ ENV PATH=/opt/venv/bin:$PATH \
 ARG TORCH_INDEX_URL=
 COPY constraints.txt /opt/source/
 RUN python3 -m venv /opt/venv \
-    && pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} \
-        "$(grep ^torch== /opt/source/constraints.txt)"
+    && grep ^torch== /opt/source/constraints.txt > /opt/source/torch.txt \
+    && pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} --requirement /opt/source/torch.txt
 
 COPY pyproject.toml /opt/source/
 RUN python -c "import tomllib; project = tomllib.load(open('/opt/source/pyproject.toml', 'rb'))['project']; \
@@ -26,6 +28,7 @@ RUN pip install --no-cache-dir --no-deps /opt/source \
     && rm -r /opt/source \
     && useradd --create-home --uid 1000 finetune
 
-USER finetune
+# By number, which a cluster that requires runAsNonRoot can check.
+USER 1000
 WORKDIR /home/finetune
 CMD ["prefect-finetune", "--help"]

@@ -3,7 +3,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 SKYPILOT := 0.14.1
-MARKED := sharded or ecs or docker or slurm or ssh or sky or kubernetes or llama or browser or install
+IAM_SIMULATE := 0.1.173
+MARKED := sharded or ecs or boot or docker or slurm or ssh or sky or kubernetes or llama or browser or install
 MARKS ?= $(MARKED)
 
 .PHONY: demo quick test test-marked test-slow record bench lint docs constraints
@@ -57,6 +58,17 @@ bench: .venv/.installed-dev .venv/aws/bin/aws
 .venv/sky-node/wheels: | $(BIN)/python
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 pip uv
 	$(@D)/bin/python -m pip wheel --quiet --wheel-dir $@ 'skypilot[slurm,remote]==$(SKYPILOT)' pip wheel 'setuptools<70'
+
+# A Debian system, which the `boot` tests start in a virtual machine. Making it takes root.
+.tools/machine:
+	rm -rf $@.part && mkdir -p $@.part
+	mmdebstrap --quiet --variant=essential --include=linux-image-cloud-amd64,tiny-initramfs,systemd-sysv,udev,dbus \
+		--include=cloud-init,busybox,curl,mdadm,xfsprogs bookworm $@.part
+	mv $@.part $@
+
+# An IAM simulator, for the `iam` tests.
+.tools/iam/node_modules:
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) @cloud-copilot/iam-simulate@$(IAM_SIMULATE)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ from prefect_finetune.targets.base import Target
 from prefect_finetune.targets.saved import choose_target
 from prefect_finetune.tasks.own_metrics import own_metrics, try_metrics
 from prefect_finetune.tasks.report import record_lineage
-from prefect_finetune.tasks.stage import stage
+from prefect_finetune.tasks.stage import merge, stage
 from prefect_finetune.work import ModelWork, Results, ScoredWork, Train, Work
 
 M = TypeVar("M", bound=ModelWork)
@@ -139,6 +139,8 @@ def _on_work_pool(run: Run[M], plan: Plan, do: Callable[[M, FinetuneStore], Resu
         end_orphan(work, store)
         if is_done(hits := work.cache_hits(store.opened)):
             return _from_cache(run, do)
+        if isinstance(work, Train) and work.model.adapter and not hits["model"]:
+            merge(work.model, store)  # here, where no GPU waits for it. The job then finds it in the store
         if not hits.get("model"):
             work = work.model_copy(update={"model": stage(work.model, store)})
         return supervise(replace(run, work=work), plan, do)

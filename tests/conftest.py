@@ -1,9 +1,11 @@
 from tests.support.environment import FORK_SERVERS, HOME, STORE  # isort: skip
 
 import gc
+import json
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
@@ -42,6 +44,22 @@ def pytest_configure(config):
     if sys.platform == "linux" and FORK_SERVERS not in os.environ:
         config.add_cleanup((stack := ExitStack()).close)
         os.environ.update(stack.enter_context(fork_servers(HOME)))
+
+
+@pytest.fixture(autouse=True)
+def last_collectives(monkeypatch):
+    """Gives, for each rank that has ended well, its last collectives. Every test requires a barrier at their end.
+
+    gloo's collectives block and NCCL's only enqueue, so on GPUs a rank that left after any other would hang its peers.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("FINETUNE_TEST_COLLECTIVES", folder)
+
+        def read():
+            return [json.loads(file.read_text()) for file in Path(folder).iterdir()]
+
+        yield read
+        assert [names[-5:] for names in read() if names[-1:] != ["gloo:barrier"]] == []
 
 
 @pytest.fixture(scope="session")

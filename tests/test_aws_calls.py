@@ -2,8 +2,10 @@
 
 import json
 import re
+import time
 from ast import literal_eval
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
 from botocore.stub import ANY, Stubber
@@ -12,19 +14,22 @@ from prefect.settings import PREFECT_CLIENT_CUSTOM_HEADERS, temporary_settings
 from prefect_finetune import __version__
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
 from prefect_finetune.errors import NoCapacity, TargetError
+from prefect_finetune.remote.child_run import ChildRun
 from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute, Tracking
 from prefect_finetune.store import AwsAccess, open_store
 from prefect_finetune.targets.base import finding
 from prefect_finetune.targets.container import API_SECRETS
-from prefect_finetune.targets.ecs import checks
+from prefect_finetune.targets.ecs import checks, network
 from prefect_finetune.targets.ecs.api import Aws
 from prefect_finetune.targets.ecs.block import api_secrets
-from prefect_finetune.targets.ecs.capacity import Capacity, launch_failure, quota_of, require_room, scaling_offers
+from prefect_finetune.targets.ecs.capacity import Capacity, quota_of, require_room, scaling_offers
 from prefect_finetune.targets.ecs.catalog import Catalog, quota_code
 from prefect_finetune.targets.ecs.job import OUR_REASON, EcsJob
+from prefect_finetune.targets.ecs.scaling import Scaling
 from prefect_finetune.targets.ecs.stack import Stack
 from prefect_finetune.targets.ecs.stack_template import Choices
+from prefect_finetune.targets.job import JobStatus
 from tests.support.aws import price_list_entry
 from tests.support.environment import ROOT
 from tests.support.http import Handler, serving
@@ -296,17 +301,89 @@ def test_the_quota_that_is_advised_covers_the_limits(aws, catalog):
         assert (count, advice.endswith("--desired-value 192`")) == (machines, True)
 
 
-def test_a_launch_that_failed_before_the_task_came_is_not_held_against_it(aws):
-    hours = [datetime(2026, 1, 1, hour, tzinfo=UTC) for hour in range(3)]
+def test_only_a_type_with_no_quota_at_all_fails_the_check(aws):
+    capacity = [Capacity(provider="a", instance_type="g5.12xlarge", limit=1, spot=spot) for spot in (False, True)]
+    for values, status in [((48, 48), "ok"), ((48, 0), "warning"), ((0, 48), "warning"), ((0, 0), "failed")]:
+        for value in values:
+            for _ in range(2):
+                aws.answers("ec2", "describe_instance_types", {"InstanceTypes": [SHAPE]})
+            aws.answers("service-quotas", "get_service_quota", {"Quota": {"QuotaName": "G", "Value": value}})
+        assert outcome(checks.quotas, aws, capacity).startswith(status)
+
+
+def minutes_ago(minutes):
+    return datetime.now(UTC) - timedelta(minutes=minutes)
+
+
+def activity(code, minutes=1):
+    fields = {"ActivityId": "1", "AutoScalingGroupName": "gpus", "Cause": "Alarm.", "StatusMessage": "No quota."}
+    return fields | {"StatusCode": code, "StartTime": minutes_ago(minutes)}
+
+
+def scaling_status(aws, waited=5, machines=(), members=(), activities=None):
+    """`machines` are the ages of i-0, i-1 and so on, and `members` the status and tasks of those that have joined."""
     group = {"autoScalingGroupArn": "arn:aws:autoscaling:::autoScalingGroup:1:autoScalingGroupName/gpus"}
-    activity = {"ActivityId": "1", "AutoScalingGroupName": "gpus", "Cause": "Alarm.", "StatusMessage": "No quota."}
-    for hour, code, expected in [(0, "Failed", None), (2, "InProgress", None), (2, "Failed", "No quota.")]:
-        aws.answers("ecs", "describe_capacity_providers", {"capacityProviders": [{"autoScalingGroupProvider": group}]})
-        answer = {"Activities": [activity | {"StartTime": hours[hour], "StatusCode": code}]}
-        aws.answers(
-            "autoscaling", "describe_scaling_activities", answer, {"AutoScalingGroupName": "gpus", "MaxRecords": 1}
-        )
-        assert launch_failure(aws, "provider", hours[1]) == expected
+    aws.answers("ecs", "describe_capacity_providers", {"capacityProviders": [{"autoScalingGroupProvider": group}]})
+    started = [{"InstanceId": f"i-{n}", "LaunchTime": minutes_ago(age)} for n, age in enumerate(machines)]
+    aws.answers("ec2", "describe_instances", {"Reservations": [{"Instances": started}]})
+    for status in ("ACTIVE", "DRAINING"):
+        arns = ["arn" for own, _ in members if own == status]
+        aws.answers("ecs", "list_container_instances", {"containerInstanceArns": arns})
+    if members:
+        joined = [
+            {"ec2InstanceId": f"i-{n}", "status": status, "runningTasksCount": tasks, "pendingTasksCount": 0}
+            for n, (status, tasks) in enumerate(members)
+        ]
+        aws.answers("ecs", "describe_container_instances", {"containerInstances": joined})
+    if activities is not None:
+        aws.answers("autoscaling", "describe_scaling_activities", {"Activities": activities})
+    return Scaling(aws, "gpus", "provider", minutes_ago(waited)).status()
+
+
+@pytest.mark.parametrize(
+    ("situation", "error", "is_coming"),
+    [
+        ({"activities": [activity("Failed")]}, "NoCapacity", False),
+        ({"activities": [activity("Failed", minutes=9)]}, None, False),  # before the task came
+        ({"activities": [activity("Failed"), activity("PreInService")]}, None, False),
+        ({"activities": [activity("Successful"), activity("Failed", minutes=2)]}, None, False),
+        ({"machines": [2]}, None, True),  # whatever became of the second that ECS asked for
+        ({"machines": [4], "members": [("ACTIVE", 0)]}, None, False),
+        ({"machines": [4], "members": [("ACTIVE", 1)], "activities": [activity("Failed")]}, "NoCapacity", False),
+        ({"machines": [50], "members": [("DRAINING", 0)], "waited": 20, "activities": []}, None, False),
+        ({"machines": [14]}, None, True),  # it was broken before the task came, and is about to end itself
+        ({"machines": [14, 2], "waited": 20}, None, True),
+        ({"machines": [13], "waited": 14}, "TargetError", False),
+    ],
+)
+def test_a_task_waits_for_as_long_as_a_machine_is_on_its_way(aws, monkeypatch, situation, error, is_coming):
+    monkeypatch.setattr("prefect_finetune.targets.ecs.scaling._OTHER_ZONES_SECONDS", 0)
+    status = scaling_status(aws, **situation)
+    assert (status.error and status.error.kind) == error
+    assert status.machine_is_coming == is_coming
+
+
+def test_a_machine_that_never_joins_is_named(aws):
+    error = scaling_status(aws, waited=14, machines=[13]).error
+    assert str(error).startswith("The machine i-0 has started, and has not joined the cluster gpus in 12 minutes.")
+
+
+def test_the_wait_for_capacity_starts_again_while_a_machine_boots():
+    child = ChildRun(None, None, Mock(**{"status.return_value": JobStatus("waiting", machine_is_coming=True)}))
+    child.run, child._claimed = Mock(), time.time() - 900
+    child.poll_job()
+    assert child.provisioning < 60
+
+
+@pytest.mark.parametrize("code", [None, "RulesPerSecurityGroupLimitExceeded"])
+def test_a_new_security_group_is_waited_for_and_is_not_left_behind(aws, monkeypatch, code):
+    monkeypatch.setattr(network.time, "sleep", lambda _: None)
+    aws.answers("ec2", "describe_subnets", {"Subnets": [{"SubnetId": "subnet-1"}]})
+    aws.answers("ec2", "create_security_group", {"GroupId": "sg-1"})
+    for refusal in filter(None, ["InvalidGroup.NotFound", "InvalidGroup.NotFound", code]):
+        aws.refuses("ec2", "authorize_security_group_ingress", refusal)
+    aws.answers("ec2", "delete_security_group" if code else "authorize_security_group_ingress", {})
+    assert outcome(network.create_group, aws, "vpc-1", "token").startswith("failed" if code else "ok")
 
 
 @pytest.mark.parametrize(("disk_gib", "local_gb", "free_gib"), [(200, 3800, 3509), (200, 125, 170), (None, 3800, None)])

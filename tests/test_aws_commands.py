@@ -120,6 +120,21 @@ def test_another_processor_builds_with_buildx_and_a_failed_push_is_one_line(tmp_
     assert engine.logins == [{"username": "AWS", "password": "fresh"}]
 
 
+@pytest.mark.parametrize("config", [{"credsStore": "absent"}, {"credHelpers": {"gcr.io": "locked"}}])
+def test_a_broken_credential_helper_is_found_before_the_stack_and_its_remedy_works(tmp_path, monkeypatch, config):
+    (tmp_path / "docker-credential-locked").write_text("#!/bin/sh\necho The keychain is locked.; exit 1\n")
+    (tmp_path / "docker-credential-locked").chmod(0o755)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with Engine(tmp_path).serving() as url:
+        monkeypatch.setenv("DOCKER_HOST", url.replace("http", "tcp"))
+        with pytest.raises(TargetError, match=r"credential helper does not work \(.*docker-credential-.* holds \{\}"):
+            image.require_engine()
+        (tmp_path / "config.json").write_text("{}")
+        image.require_engine()
+
+
 @pytest.mark.ecs
 @pytest.mark.slow
 def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_path, data, tiny_model):

@@ -2,25 +2,30 @@
 
 import json
 import math
+import os
 import time
+from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 
-from prefect_finetune.blocks import FinetuneStore, LocalTarget, SkyTarget
+from prefect_finetune.blocks import FinetuneStore, KubernetesTarget, LocalTarget, SkyTarget
 from prefect_finetune.errors import NoCapacity, TargetError
-from prefect_finetune.launch.node_group import node_name
-from prefect_finetune.planning.offers import cheapest_first, quote
+from prefect_finetune.launch.node_group import UNUSABLE_GPUS, node_name
+from prefect_finetune.planning.offers import cheapest_first, quote, rejection_reason
 from prefect_finetune.remote.retries import RetryPolicy
 from prefect_finetune.spec.jobs import Channel, Execution, nodes_folder
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, Offer
 from prefect_finetune.store.heartbeat import COORDINATOR, Heartbeat
 from prefect_finetune.targets.cheapest import Cheapest
+from prefect_finetune.targets.cluster.allocation import AllocationRequest
 from prefect_finetune.targets.kubernetes.job import pod_status
+from prefect_finetune.targets.sky.command import Sky
 from prefect_finetune.targets.sky.keys import issue_keys
+from prefect_finetune.targets.sky.task import MachineSettings, launch_arguments
 from tests.support.processes import wait_for
 
 SPOT = Offer(instance="big", cloud="gcp", region="eu", gpus=2, spot=True, price=2, placement={"accelerators": "A100:2"})
@@ -101,6 +106,7 @@ def test_an_old_skypilot_and_one_that_would_copy_the_hub_token_are_refused(made_
     [
         ("sky.exceptions.ResourcesUnavailableError: Failed to provision", 1, False, "NoCapacity", True),
         ("Job submitted\n(finetune, pid=7) No space left on device\nJob finished", 100, False, "TargetError", True),
+        (f"Job submitted\n(finetune, pid=7) {UNUSABLE_GPUS} No space left on device", 100, False, "NoCapacity", True),
         ("Job submitted", 103, True, "Cancelled", True),
         ("Job submitted", 0, True, "MachineLost", False),
         ("Job submitted\nConnection closed", 255, True, None, True),
@@ -108,7 +114,7 @@ def test_an_old_skypilot_and_one_that_would_copy_the_hub_token_are_refused(made_
 )
 def test_what_becomes_of_a_launch_and_its_machine(made_up, tmp_path, output, status, started, error, removed):
     target, store = (
-        made_up(f'[ "$1" = down ] && exit\necho "{output}"; exit {status}'),
+        made_up(f'[ "$1" != launch ] && echo [] && exit\necho "{output}"; exit {status}'),
         FinetuneStore(folder=str(tmp_path / "store")),
     )
     channel = Channel(folder="jobs/a", token="a", silence_seconds=60)
@@ -124,10 +130,74 @@ def test_what_becomes_of_a_launch_and_its_machine(made_up, tmp_path, output, sta
     assert (found.state, found.error and found.error.kind) == ("stopped" if error else "placed", error)
     assert status != 100 or str(found.error).endswith(": No space left on device")
     assert allocation.release()
-    assert (tmp_path / "calls").read_text().split() == ["launch", "down"][: 1 + removed]
+    assert (tmp_path / "calls").read_text().split() == (["launch", "down", "status"] if removed else ["launch"])
     if status == 255:
         with pytest.raises(NoCapacity, match="has just been taken away"):
             target.reserve(SPOT, Compute(gpus=2), channel, store)
+
+
+@pytest.mark.parametrize("tries_needed", [2, 9])
+def test_a_machine_is_ended_only_once_it_is_gone(made_up, tmp_path, monkeypatch, tries_needed):
+    monkeypatch.setattr("prefect_finetune.targets.sky.command._PAUSE_SECONDS", 0)
+    is_gone = f'[ "$(grep -c down {tmp_path}/calls)" -ge {tries_needed} ]'
+    sky = made_up(f"""{is_gone} && echo [] || echo '{json.dumps([{"name": "a"}], indent=1)}'""").sky
+    with pytest.raises(TargetError, match="could not end a") if tries_needed > 3 else nullcontext():
+        sky.end(["a"])
+    assert (tmp_path / "calls").read_text().split() == ["down", "status"] * min(3, tries_needed)
+
+
+def test_a_machine_with_no_timer_and_no_job_is_a_stray(tmp_path, monkeypatch):
+    target, store, ended = named(SkyTarget(clouds="gcp")), FinetuneStore(folder=str(tmp_path)), []
+    claimed = {}
+    for token in ("alive", "dead"):
+        channel = Channel(folder=f"jobs/{token}", token=token, silence_seconds=60)
+        Heartbeat(store.opened, channel, COORDINATOR).beat()
+        claimed[token] = target.reserve(SPOT, Compute(gpus=2), channel, store).placement["cluster"]
+    long_ago = time.time() - 3600
+    os.utime(tmp_path / "jobs/dead/coordinator.json", (long_ago, long_ago))
+    untimed = {"autostop": -1, "launched_at": long_ago}
+    clusters = dict.fromkeys([*claimed.values(), "forgotten"], untimed)
+    clusters |= {"timed": untimed | {"autostop": 5}, "being set up": untimed | {"launched_at": time.time()}}
+    monkeypatch.setattr(SkyTarget, "_clusters", lambda _: clusters)
+    monkeypatch.setattr(Sky, "end", lambda _, names: ended.extend(names))
+
+    assert target.end_strays(store) == ended == [claimed["dead"], "forgotten"]
+
+
+def settings_for(folder, **placement):
+    request = AllocationRequest("a", "s3://team", placement={"cluster": "a"} | placement)
+    words = launch_arguments(request, MachineSettings(5, 256), 0, folder)
+    return {word.removeprefix("--config=") for word in words if word.startswith("--config=")}
+
+
+@pytest.mark.parametrize("own", ["aws", "gcp", "azure", "nebius", "oci", "vast", "lambda"])
+def test_a_machine_gets_the_keys_that_it_needs_to_remove_itself_and_no_others(tmp_path, own):
+    withheld = {setting.partition(".")[0] for setting in settings_for(tmp_path, infra=f"{own}/north")}
+    assert withheld == {"aws", "gcp", "kubernetes"} | {"azure", "nebius", "oci", "vast"} - {own}
+
+
+def test_a_cap_passes_over_the_machines_whose_price_skypilot_does_not_hold(tmp_path, monkeypatch):
+    listed = {
+        cloud: [SPOT.model_copy(update={"cloud": cloud, "spot": spot}) for spot in (False, True)]
+        for cloud in ("aws", "gcp", "vast")
+    }
+    monkeypatch.setattr("prefect_finetune.targets.sky.block.read_catalog", lambda *_: listed)
+    offers = SkyTarget(clouds=list(listed)).offers(FinetuneStore(folder=str(tmp_path)))
+
+    def passed_over(**cap):
+        return [each.name for each in offers if rejection_reason(each, Compute(gpus=2), Budget(**cap))]
+
+    assert passed_over(max_price=9) == passed_over(max_cost=99) == ["aws eu big (spot)", "vast eu big"]
+    assert passed_over() == []
+    assert "vast.create_instance_kwargs.price=0.45" in settings_for(tmp_path, infra="vast", spot="True", price="0.45")
+
+
+@pytest.mark.parametrize(("gpus", "pods"), [(1, 7), (2, 2), (4, 0)])
+def test_a_pod_does_not_span_nodes(monkeypatch, gpus, pods):
+    nodes = [{"metadata": {}, "status": {"allocatable": {"nvidia.com/gpu": count}}} for count in "331"]
+    monkeypatch.setattr(KubernetesTarget, "_gpu_nodes", lambda _: nodes)
+    (offer,) = named(KubernetesTarget(image="i")).offers_for(Compute(gpus=gpus), FinetuneStore())
+    assert (offer.gpus, offer.most_nodes) == (3, pods)
 
 
 def test_two_jobs_never_share_a_machine_and_a_later_one_takes_the_first(tmp_path):

@@ -7,8 +7,9 @@ import torch
 
 from prefect_finetune.engine.strategy.ranks import claim_machine
 from prefect_finetune.errors import InputError
-from prefect_finetune.launch import cuda, local_hardware
+from prefect_finetune.launch import cuda, local_hardware, node
 from prefect_finetune.launch.node import probe
+from prefect_finetune.launch.node_group import UNUSABLE_GPUS, all_started
 from prefect_finetune.planning.offers import offer_notes
 from prefect_finetune.spec.jobs import Hardware
 from prefect_finetune.spec.parameters import Budget, Compute
@@ -57,6 +58,15 @@ def test_a_run_and_a_targets_check_refuse(machine, bench, found, problem):
 def test_a_build_that_suits_is_let_through(machine, found):
     machine(*found)
     assert local_hardware(Compute(gpus=1), emulated=False).device == "cuda"
+
+
+def test_a_rented_machine_with_an_old_driver_leaves_before_it_joins_the_job(machine, bench, monkeypatch):
+    machine("NVIDIA A100", "8.0", "12.4", "13.0")
+    with probing(bench.store) as token:
+        monkeypatch.setattr("sys.argv", ["node", f"--store={bench.store.uri}", f"--token={token}", "--rented-gpus=1"])
+        with pytest.raises(SystemExit, match=f"^{UNUSABLE_GPUS} torch is built for CUDA 13, which needs driver 580"):
+            node.main()
+        assert not all_started(bench.store, token, 1)
 
 
 def test_the_engine_asks_torch_itself(monkeypatch):

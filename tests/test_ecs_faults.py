@@ -51,7 +51,6 @@ def test_a_spot_notice_a_signal_a_kill_and_a_cancel(site, cloud, job):
     assert newest_checkpoint(site, cancelled) >= last_step_seen(site, cancelled)
 
 
-@pytest.mark.slow
 def test_an_orphan_stops_by_itself_and_a_retry_resumes_up_to_its_cost_cap(site, cloud, job, tmp_path):
     values = params(job | ENDLESS | {"spot": "never"})
     with running(["prefect-finetune", "run", "glue", *values], tmp_path / "log", **site.settings) as coordinator:

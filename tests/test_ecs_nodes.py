@@ -14,8 +14,7 @@ pytestmark = [pytest.mark.ecs, pytest.mark.xdist_group("ecs nodes")]
 
 @pytest.fixture(scope="module")
 def target(site, _cloud):
-    vpc = _cloud.client("ec2").describe_vpcs()["Vpcs"][0]["VpcId"]
-    site.add_target("ecs", "aws", capacity=[group | {"limit": 2} for group in CAPACITY], vpc_id=vpc)
+    site.add_target("ecs", "aws", capacity=[group | {"limit": 2} for group in CAPACITY], vpc_id=_cloud.vpc)
     return {"target": "aws", "nodes": 2, "gpus": 1}
 
 

@@ -14,7 +14,7 @@ from prefect_finetune.blocks import EcsTarget
 from prefect_finetune.store.heartbeat import last_beat
 from tests.support.aws import NO_CAPACITY
 from tests.support.drills import TARGET, attempts_of, child_of, provider_of
-from tests.support.processes import params, running, wait_for
+from tests.support.processes import command, params, running, wait_for
 from tests.support.samples import make_data
 
 pytestmark = [pytest.mark.ecs, pytest.mark.xdist_group("ecs runs")]
@@ -34,7 +34,8 @@ def test_two_gpus_then_none_then_one(site, cloud, job, mrpc, tiny_model, tmp_pat
     # The container has its own home and no Hub. Once it starts, the coordinator's inputs are gone as well.
     cloud.before_start = lambda: shutil.rmtree(tmp_path / "inputs", ignore_errors=True)
 
-    run_id = site.start("finetune/glue", gpus=2, **inputs)
+    words = ["prefect", "deployment", "run", "finetune/glue", *params({"gpus": 2} | inputs, "--param")]
+    run_id = re.search(r"UUID: (\S+)", command(*words, **site.settings).out)[1]
 
     result, (task,) = site.result(run_id), cloud.tasks
     assert task.override["resourceRequirements"] == [{"type": "GPU", "value": "2"}]
@@ -102,7 +103,7 @@ def test_a_task_stuck_in_provisioning_is_stopped_and_the_next_offer_runs(site, c
     assert result["spend"]["estimated_dollars"] == pytest.approx(6 * hours, abs=1e-3)
 
 
-@pytest.mark.parametrize("delivered", [True, False])
+@pytest.mark.parametrize("delivered", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_a_task_that_stops_with_no_container_ends_the_run_at_once(site, cloud, job, monkeypatch, delivered):
     cloud.fates = ["CannotPullContainerError: pull access denied for trainer"]
     if not delivered:
@@ -195,6 +196,7 @@ def test_a_retry_first_stops_the_task_that_a_dead_coordinator_left(site, cloud, 
     assert "has taken its work over" in site.api.read_flow_run(record["run"]).state.message
 
 
+@pytest.mark.slow
 def test_confirm_waits_for_a_yes(site, cloud, job):
     cloud.fates = ["CannotPullContainerError: far enough"]
     for start, ending in [(False, "The plan was declined"), (True, "The ECS task stopped")]:

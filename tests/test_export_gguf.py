@@ -9,9 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune import api as finetune
+from prefect_finetune.engine import lora
 from prefect_finetune.engine.export import gguf
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.networks import Loading
 from prefect_finetune.errors import ExportRefused, InputError
 from prefect_finetune.exports.scores import require_faithful
 from prefect_finetune.flows.export import model as export
@@ -92,16 +92,14 @@ def test_a_quantised_export_answers_and_stops_in_llama_server_and_ollama(here, m
             assert chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"] == wanted
 
 
-def without_adapter(files):
-    network, adapter = files.stored_network(Loading())
-    adapter.unload()
-    return network
+def no_change(layer):
+    return 0 * layer.get_delta_weight("default")
 
 
 @pytest.mark.parametrize(
     "fault",
     [
-        (ModelFiles, "merged_network", without_adapter),
+        (lora, "change_of", no_change),
         (gguf, "with_fixed_date", lambda template: template.replace("message['content']", "'?'")),
     ],
     ids=["a lost adapter", "a wrong template"],

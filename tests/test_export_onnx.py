@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 
 from prefect_finetune import api as finetune
-from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.networks import Loading
 from prefect_finetune.errors import ExportRefused, InputError
 from prefect_finetune.flows.export import model as export
 from prefect_finetune.report.card import model_card
@@ -100,13 +98,8 @@ def test_entities_come_back(here, tiny_model, tmp_path):
 
 
 def test_a_lost_adapter_is_refused_by_its_score_and_not_stored(here, tiny_model, monkeypatch):
-    def without_adapter(files):
-        network, adapter = files.stored_network(Loading())
-        adapter.unload()
-        return network.eval()
-
     model = trained(here, tiny_model, lora_rank=4)
-    monkeypatch.setattr(ModelFiles, "merged_network", without_adapter)
+    monkeypatch.setattr("prefect_finetune.engine.lora.change_of", lambda layer: 0 * layer.get_delta_weight("default"))
     with pytest.raises(
         ExportRefused, match=r"in onnxruntime, its accuracy is 0\.\d+ against the model's .* max_loss is"
     ):

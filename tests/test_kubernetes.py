@@ -1,10 +1,19 @@
 """Runs through the stock Kubernetes worker, on a real API server, scheduler and job controller."""
 
+import asyncio
 import json
 import uuid
 
+import kubernetes_validate
 import pytest
+from kubernetes_asyncio.client import ApiClient
+from prefect.client.schemas.objects import FlowRun
+from prefect_kubernetes import KubernetesWorker
 
+from prefect_finetune.blocks import FinetuneStore, KubernetesTarget
+from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.plans import Offer
+from prefect_finetune.targets.kubernetes.api import Kubernetes
 from tests.support.contract import TargetContract, assert_trained_as_one_process, flashcards, own_work, wait_for_steps
 from tests.support.drills import attempts_of
 from tests.support.environment import EMULATE_GPUS, STORE
@@ -135,3 +144,32 @@ def test_the_check_names_the_gpus_and_what_credentials_lack(site, cluster):
 
     assert found()["GPUs"] == "NVIDIA-L4, NVIDIA-A100-SXM4-40GB"
     assert "may not create jobs, list jobs" in found(KUBECONFIG=cluster.kubeconfig("nobody"))["permissions"]
+
+
+def test_a_login_that_has_expired_is_made_again(cluster, tmp_path, monkeypatch):
+    """As on EKS, a program gives the token. Its first is one that the server no longer takes."""
+    version = "client.authentication.k8s.io/v1beta1"
+    answer = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": {"token": "%s"}})
+    script = f"token=expired; [ -s {tmp_path}/logins ] && token=admin; echo >> {tmp_path}/logins"
+    login = {"exec": {"apiVersion": version, "command": "sh", "args": ["-c", f"{script}; printf '{answer}' $token"]}}
+    file = cluster.kubeconfig("eks", login)
+    monkeypatch.setattr("kubernetes_asyncio.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(file))
+    api = Kubernetes(None)
+
+    assert [len(api.items("/api/v1/nodes")) for _ in range(3)] == [3] * 3
+    assert (tmp_path / "logins").read_text() == "\n\n"
+
+
+def test_the_job_that_is_sent_fits_kubernetess_schema(api):
+    """An API server drops a field that it does not know, such as a misspelt one, without a word."""
+    fields = {"cpu": "8", "memory": "64Gi", "service_account": "jobs", "node_selector": {"pool": "gpus"}}
+    target = KubernetesTarget(**TARGET | fields)
+    offer = Offer(instance="large", placement={target.gpu_label: "NVIDIA-L4"})
+    variables = target.job_variables(Compute(gpus=2), offer, FinetuneStore.at("s3://tests"), "token")
+    made = KubernetesWorker.job_configuration.from_template_and_values(target.job_template(), variables)
+    configuration = asyncio.run(made)
+    configuration.prepare_for_flow_run(FlowRun(flow_id=uuid.uuid4(), name="run-job-1"))
+
+    assert "nvidia.com/gpu" in json.dumps(configuration.job_manifest)
+    sent = ApiClient.sanitize_for_serialization(object.__new__(ApiClient), configuration.job_manifest)
+    kubernetes_validate.validate(sent, kubernetes_validate.utils.latest_version(), strict=True)

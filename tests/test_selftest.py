@@ -20,6 +20,7 @@ from prefect_finetune.launch.selftest import SelfTestRunner
 from prefect_finetune.spec.jobs import CheckResult, CheckStarted, SelfTestJob
 from tests.support.bench import needs_gpus
 from tests.support.environment import ROOT
+from tests.support.language import FACT_ROWS
 from tests.support.processes import command
 from tests.support.public import assert_public_json
 
@@ -68,8 +69,8 @@ def test_each_check_on_cuda(on_the_gpus, name):
 def test_it_needs_no_optional_package(tmp_path):
     absent = ["prefect", "boto3", "botocore", "datasets", "evaluate", "sklearn", "peft", "bitsandbytes", "deepspeed"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")
-    checks = self_test("--gpus=0", "--only=fp32", "--only=lora", "--only=zero2", PYTHONPATH=tmp_path)
-    assert checks["fp32"]["status"] == "passed"
+    checks = self_test("--gpus=0", "--only=fp32", "--only=job", "--only=lora", "--only=zero2", PYTHONPATH=tmp_path)
+    assert [checks[name]["status"] for name in ("fp32", "job")] == ["passed", "passed"]
     assert [checks[name]["detail"] for name in ("lora", "zero2")] == [
         "peft is not installed",
         "deepspeed is not installed",
@@ -133,6 +134,7 @@ def test_a_crash_fails_its_check_and_the_rest_are_still_made(monkeypatch, capsys
             if name == "second":
                 raise EngineCrash("An illegal memory access.")
             listen(CheckResult(name=name, status="passed", detail="fine"))
+        return {"jobs": {}}
 
     monkeypatch.setattr(command_line, "run_engine", engine)
     monkeypatch.setattr(sys, "argv", ["selftest", "--gpus=0"])
@@ -143,6 +145,19 @@ def test_a_crash_fails_its_check_and_the_rest_are_still_made(monkeypatch, capsys
         "passed third fine",
         "2 passed, 1 failed",
     ]
+
+
+def test_a_whole_job_that_hangs_at_its_end_fails_its_check(bench, tiny_lm, monkeypatch):
+    whole = bench.train_job(bench.conversations(FACT_ROWS), tiny_lm).model_dump(mode="json")
+
+    def engine(job, listen, reason_to_stop):
+        if job.kind == "selftest":
+            return {"jobs": {"fsdp-job": whole, "zero3-job": whole}}
+        raise reason_to_stop()
+
+    monkeypatch.setattr("prefect_finetune.launch.selftest._SILENT_SECONDS", -1)
+    (result,) = SelfTestRunner(print).run(SelfTestJob(store=""), engine)
+    assert (result.name, result.status) == ("fsdp-job", "failed")
 
 
 def test_a_check_that_hangs_ends_the_test(monkeypatch):

@@ -59,7 +59,8 @@ def test_the_clouds_stand_in_one_table_by_price(plan):
 
 
 def test_spot_and_max_price_select(plan):
-    assert prices(plan("--json", spot="never", max_price=3.3)) == [("vast", 0.8), ("lambda", 2.6), ("runpod", 3.3)]
+    assert prices(plan("--json", spot="never", max_price=3.3)) == [("lambda", 2.6), ("runpod", 3.3)]
+    assert prices(plan("--json", spot="never"))[0] == ("vast", 0.8), "a cap would not bind there"
 
 
 def test_several_nodes_and_a_gpu_that_nobody_has(plan):
@@ -75,6 +76,7 @@ def test_several_nodes_and_a_gpu_that_nobody_has(plan):
         ("lambda", False, 1, "Lambda (us-east-1) gpu_1x_a100"),
         ("runpod", True, 1, "2x_A100-80GB_SECURE[Spot]"),
         ("vast", False, 1, "2x-RTX_4090-32-65536"),
+        ("vast", True, 1, "2x-RTX_4090-32-65536[Spot]"),
     ],
 )
 def test_skypilots_dry_run_accepts_the_task(sky, tmp_path, cloud, spot, nodes, shown):

@@ -73,6 +73,21 @@ def test_it_is_active_survives_a_kill_and_trains_the_same_model(bench, tmp_path,
     assert_is_the_textbook_model(elsewhere.train(elsewhere.conversations(ROWS), tiny_lm, **RECIPE), textbook)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the fork servers keep the record")
+@pytest.mark.parametrize("how", [way("ddp"), way("fsdp"), way("zero3")])
+def test_no_rank_of_any_job_leaves_with_a_collective_after_its_last_barrier(bench, tiny_lm, last_collectives, how):
+    dataset = bench.conversations(FACT_ROWS)
+    job = bench.train_job(dataset, tiny_lm, ranks=2, max_steps=2, **how)
+    bench.result(job.model_copy(update={"pause_at": 0.5}))
+    model = bench.run(job)
+    if how["strategy"] != "zero3":  # which only trains
+        bench.evaluate(dataset, model, ranks=2, strategy=how["strategy"], max_new_tokens=2)
+        bench.predict([{"prompt": "Hello"}], model, ranks=2, strategy=how["strategy"], max_new_tokens=2)
+
+    ranks = 4 if how["strategy"] == "zero3" else 8
+    assert [names[-1] for names in last_collectives()] == ["gloo:barrier"] * ranks
+
+
 @pytest.mark.deepspeed
 def test_a_checkpoint_moves_between_strategies_and_to_ranks_that_divide_no_tensor(bench, tiny_lm, textbook):
     kill(bench, tiny_lm, ranks=3, strategy="fsdp", gradient_checkpointing=True, **RECIPE)

@@ -51,6 +51,28 @@ def test_a_lost_machine_resumes_for_as_long_as_checkpoints_advance():
         run.fails(MachineLost, checkpoint_step=400)
 
 
+def test_a_stored_model_is_progress_though_its_checkpoints_are_gone():
+    run = Run()
+    for _ in range(3):
+        run.fails(MachineLost, checkpoint_step=400, stored=["dataset"])
+    for _ in range(3):
+        assert "only scoring is left" in run.fails(MachineLost, stored=["dataset", "model"]).reason
+    with pytest.raises(MachineLost, match=r"3 losses in a row while scoring\. The model is stored"):
+        run.fails(MachineLost, stored=["dataset", "model"])
+
+
+def test_a_run_that_loses_its_machine_before_and_after_training_finishes(glue, monkeypatch):
+    losses = ["train", "train", "evaluate", "evaluate"]
+
+    def spot_machine(job, *arguments):
+        if losses[:1] == [job.kind]:
+            raise MachineLost(f"It was taken away in {losses.pop(0)}.")
+        return run_here(job, *arguments)
+
+    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", spot_machine)
+    assert ["model" in attempt["stored"] for attempt in glue()["attempts"][:4]] == [False, False, True, True]
+
+
 def test_no_capacity_moves_on_and_waits_out_the_deadline_on_the_last_offer():
     run = Run()
     assert (run.fails(NoCapacity, waited=5).offer, run.upcoming.delay) == (ON_DEMAND, 0)

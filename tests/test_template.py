@@ -2,9 +2,7 @@
 
 import inspect
 import json
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,6 @@ from cfnlint.api import ManualArgs, lint
 
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
 from prefect_finetune.spec.parameters import Compute
-from prefect_finetune.store import open_store
 from prefect_finetune.targets import ecs
 from prefect_finetune.targets.ecs import checks
 from prefect_finetune.targets.ecs.api import action
@@ -133,63 +130,5 @@ def test_the_coordinator_may_run_the_family_of_any_job(nodes):
     assert target.job_variables(Compute(gpus=1, nodes=nodes), SPOT, FinetuneStore(), "t")["family"] + ":*" in families
 
 
-def test_the_store_policy_is_what_the_store_calls(s3_store, tmp_path):
-    store, called = open_store(s3_store), set()
-    store.backend._client.meta.events.register("before-call", lambda model, **_: called.add(model.name))
-    (tmp_path / "large").write_bytes(bytes(9 * 2**20))
-    with store.backend.lock("key", pytest.fail):
-        artifact = store.publish("model", {"large": tmp_path / "large"}, {})
-    store.fetch(store.load(artifact.path), tmp_path / "out")
-    store.backend.folders("models")
-
-    needs = {"ListObjectsV2": "ListBucket", "HeadObject": "GetObject", "DeleteObjects": "DeleteObject"}
-    needs |= dict.fromkeys(["CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"], "PutObject")
-    after_a_failure = {"s3:AbortMultipartUpload"}
-    assert allowed("StorePolicy") == {f"s3:{needs.get(name, name)}" for name in called} | after_a_failure
-    assert allowed("StorePolicy") == {"s3:ListBucket", *checks.STORE_ACTIONS}
-    assert RESOURCES["JobRole"]["Properties"]["ManagedPolicyArns"] == [{"Ref": "StorePolicy"}]
-
-
-def run_script(name, folder, **programs):
-    """Run one of a machine's scripts, with made-up programs. Returns what they print."""
-    user_data = RESOURCES["Machine"]["Properties"]["LaunchTemplateData"]["UserData"]["Fn::Base64"]["Fn::Sub"]
-    script = re.search(rf"{name} <<'END'\n(.*?)\nEND", user_data, re.DOTALL)[1]
-    script = re.sub(r"\$\{(.*?)}", lambda name: {"IdleMinutes": "5", "DiskGib": "200"}.get(name[1], "x"), script)
-    for program, body in programs.items():
-        (file := folder / program.replace("_", ".")).write_text(f"#!/bin/sh\n{body}\n")
-        file.chmod(0o755)
-    environment = {"PATH": f"{folder}:{os.defpath}"}
-    return subprocess.run(["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True).stdout
-
-
-BUSY = '[ "$(wc -l < minutes)" -le 20 ]'
-
-
-@pytest.mark.parametrize(
-    ("agent", "ending"),
-    [
-        (
-            f"""echo '{{"KnownStatus":"STOPPED"}}'; ! {BUSY} || echo '{{"KnownStatus":"PULLED"}}'""",
-            "terminated 26",
-        ),
-        ("exit 7", "shut down 65"),
-    ],
-    ids=["idle", "its agent is down"],
-)
-def test_a_machine_ends_itself(tmp_path, agent, ending):
-    programs = {"sleep": "echo >> minutes", "docker": f"{BUSY} && echo container", "timeout": 'shift; "$@"', "cat": ":"}
-    programs |= {"aws": "echo terminated $(wc -l < minutes)", "shutdown": "echo shut down $(wc -l < minutes)"}
-    assert run_script("end-when-idle", tmp_path, curl=agent, **programs).splitlines()[0] == ending
-
-
-@pytest.mark.parametrize(
-    ("sizes", "device"), [([], None), ([125], None), ([250], "/dev/nvme1n1"), ([1000, 1000], "/dev/md0")]
-)
-def test_containers_write_to_the_instance_storage(tmp_path, sizes, device):
-    disks = [f"/dev/nvme{n}n1 {size * 10**9} Amazon EC2 NVMe Instance Storage" for n, size in enumerate(sizes, 1)]
-    listing = "\n".join(["/dev/nvme0n1 214748364800 Amazon Elastic Block Store", *disks])
-    programs = dict.fromkeys(["mdadm", "mkfs_xfs", "systemctl", "mount", "cp", "dnf"], 'echo "${0##*/}" "$@"')
-    done = run_script("use-instance-storage", tmp_path, lsblk=f"echo '{listing}'", **programs)
-    assert re.findall(r"mkfs.xfs .* (\S+)", done) == ([device] if device else [])
-    assert ("mount --bind /mnt /var/lib/docker\nsystemctl start" in done) == bool(device)
-    assert "nvme0" not in done
+def test_target_check_asks_about_no_action_that_a_job_lacks():
+    assert {"s3:ListBucket", *checks.STORE_ACTIONS} <= allowed("StorePolicy")

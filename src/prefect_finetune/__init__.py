@@ -5,7 +5,7 @@ from typing import Any
 
 from prefect_finetune.targets import BLOCKS as _TARGETS
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _BLOCKS = ("FinetuneStore", "HuggingFaceCredentials", *_TARGETS.values())
 

@@ -32,6 +32,10 @@ class Work(Spec, ABC):
         """The key that it writes under, which names its checkpoints too. A rehearsal's differs from `key`."""
         return candidates(self.key, self.execution.rehearsal)[0]
 
+    def cache_hits(self, store: Store) -> dict[str, bool]:
+        """Return, for the dataset and each output, whether the store has it."""
+        return {}
+
     def executed_with(self, **changes: Any) -> Self:
         return self.model_copy(update={"execution": self.execution.model_copy(update=changes)})
 
@@ -64,10 +68,6 @@ class ModelWork(Work):
     @abstractmethod
     def engine_job(self, store: Store, **fields: Any) -> TrainJob | EvaluateJob | PredictJob:
         """Return the job of its first task. `fields` replace the job's own."""
-
-    @abstractmethod
-    def cache_hits(self, store: Store) -> dict[str, bool]:
-        """Return, for the dataset and each output, whether the store has it."""
 
     def cached(self, store: Store) -> Artifact | None:
         """Return the output of its first task, if the store has it."""

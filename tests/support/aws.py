@@ -7,6 +7,7 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from urllib.parse import parse_qs
 
 import boto3
@@ -14,6 +15,7 @@ import httpx
 
 from tests.support.containers import Container
 from tests.support.http import Handler, serving
+from tests.support.iam import needs_of, s3_needs
 from tests.support.servers import moto_server
 
 # Made up, and round, so that sums can be checked by eye.
@@ -86,10 +88,20 @@ class Cloud:
         self.task_role = {}
         self.quota = 1000
         self.queue = None
+        self.requests = []
         self._lock = threading.Lock()
 
     def client(self, service):
         return boto3.Session().client(service, endpoint_url=self.moto)
+
+    @cached_property
+    def vpc(self):
+        return self.client("ec2").describe_vpcs()["Vpcs"][0]["VpcId"]
+
+    @property
+    def needs(self):
+        """The permissions that the requests so far have needed."""
+        return {need for request in self.requests for need in needs_of(*request, self.vpc)}
 
     def make_cluster(self, name, providers=(), instance_type="g5.12xlarge"):
         ecs, ec2 = self.client("ecs"), self.client("ec2")
@@ -214,6 +226,7 @@ def aws(folder):
         class Front(Handler):
             def answer(self):
                 body, operation = self.body(), self.headers.get("X-Amz-Target", "").rpartition(".")[2]
+                cloud.requests.append((self.headers, body))
                 if body.startswith(b"Action=DeleteStack"):
                     cloud.prepare_for_deletion()
                 if body.startswith(b"Action=DescribeScalingActivities"):
@@ -241,15 +254,16 @@ def aws(folder):
 
 
 class Outage:
-    """A front for an S3 server that can answer 503 instead."""
+    """A front for an S3 server that can answer 503 instead, and notes the permissions that its calls need."""
 
     def __init__(self, url):
-        self.on, self.refusals = False, []
+        self.on, self.refusals, self.needs = False, [], set()
         outage = self
 
         class Front(Handler):
             def answer(self):
                 body = self.body()
+                outage.needs.update(s3_needs(self.command, self.path, body))
                 if not outage.on:
                     return self.reply(*self.forward(url, body))
                 outage.refusals.append(self.path)

@@ -7,18 +7,25 @@ import uuid
 import pytest
 
 from prefect_finetune.store.checkpoints import Checkpoints
+from prefect_finetune.targets.ecs.stack_template import Choices
 from prefect_finetune.work import WORK
 from tests.support.aws import Outage, aws
 from tests.support.environment import EMULATE_GPUS, STORE
+from tests.support.iam import denied
 from tests.support.processes import wait_for
 from tests.support.samples import make_data
+from tests.support.stack import Deployed, role_arn
 
 CAPACITY = [
     {"provider": "big-spot", "instance_type": "g5.12xlarge", "spot": True, "limit": 1},
     {"provider": "big", "instance_type": "g5.12xlarge", "limit": 1},
 ]
-TARGET = {"cluster": "gpus", "image": "trainer:1", "capacity": CAPACITY, "event_queue": "gpus"}
+STACK = Choices(name="aws", bucket="tests")
+TARGET = {"cluster": STACK.stack, "event_queue": STACK.stack, "log_group": STACK.stack, "capacity": CAPACITY}
+TARGET |= {"image": "trainer:1", "task_role_arn": role_arn("JobRole"), "execution_role_arn": role_arn("ExecutionRole")}
 TARGET |= {"capacity_seconds": 20, "silence_seconds": 30, "store_only": True}
+_OPTIONAL = ("iam:GetRole", "iam:SimulatePrincipalPolicy")
+"""Without them, `target check` says that it cannot tell."""
 _seeds = itertools.count()
 
 
@@ -31,14 +38,19 @@ def outage(s3_url):
 
 @pytest.fixture(scope="module")
 def _cloud(tmp_path_factory, outage):
+    """The stack's roles must allow every call that the drills have made."""
     with aws(tmp_path_factory.mktemp("aws")) as cloud:
-        cloud.make_cluster("gpus", [group["provider"] for group in CAPACITY])
+        cloud.make_cluster(STACK.stack, [group["provider"] for group in CAPACITY])
         cloud.task_role = {
             "AWS_ACCESS_KEY_ID": "testkey",
             "AWS_SECRET_ACCESS_KEY": "testsecret",
             "AWS_ENDPOINT_URL": outage.url,
         }
         yield cloud
+    deployed = Deployed(STACK, Network=cloud.vpc)
+    refused = denied(deployed.policies("ServiceRole"), cloud.needs | outage.needs)
+    assert [need for need in refused if need.action not in _OPTIONAL] == []
+    assert denied(deployed.policies("JobRole"), outage.needs) == []
 
 
 @pytest.fixture

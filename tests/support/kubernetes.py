@@ -27,11 +27,11 @@ class Cluster:
         """Each pod that has run, as it was then, with its container."""
         self._signalled, self._stopping = set(), threading.Event()
 
-    def kubeconfig(self, user="admin"):
+    def kubeconfig(self, user="admin", login=None):
         config = {
             "current-context": "test",
             "clusters": [{"name": "test", "cluster": {"server": self.url, "insecure-skip-tls-verify": True}}],
-            "users": [{"name": user, "user": {"token": user}}],
+            "users": [{"name": user, "user": login or {"token": user}}],
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": user}}],
         }
         (file := self.folder / f"{user}.json").write_text(json.dumps(config))

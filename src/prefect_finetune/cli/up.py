@@ -2,6 +2,7 @@
 
 import logging
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +13,7 @@ from prefect.client.schemas.objects import BlockDocument
 from prefect.context import SyncClientContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
+from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.cli.output import Output
 from prefect_finetune.client.server import answers, loopback_api, own_server, require_configured_api
 from prefect_finetune.deployments.catalog import deployments
@@ -26,6 +28,7 @@ from prefect_finetune.targets.saved import saved_targets, target_documents, targ
 _DEFAULT_PORT = 4200
 _WATCH_SECONDS = 5
 _STOP_SECONDS = 30
+_STRAY_SECONDS = 300
 _TASK_LOG_LEVEL = "PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL"
 
 
@@ -77,11 +80,21 @@ class Workers:
         self._keep_running(LOCAL_POOL, {})
         with self._warning_once():
             if (documents := target_documents()) != self._documents:  # each loading of a block is an event in the UI
-                self._targets, self._documents = with_pools(targets_in(documents)), documents
+                saved = with_pools(targets_in(documents))
+                self._targets = [target for target in saved if not self.only or target.name in self.only]
+                self._documents = documents
             for target in self._targets:
-                if not self.only or target.name in self.only:
-                    with self._warning_once():
-                        self._reconcile_target(target)
+                with self._warning_once():
+                    self._reconcile_target(target)
+
+    def end_strays(self, store: FinetuneStore) -> None:
+        """Asking the clouds can take minutes, so this runs in a thread of its own."""
+        while True:
+            for target in self._targets:
+                with self._warning_once():
+                    for name in target.end_strays(store):
+                        self.output.line(f"Ended the machine {name}, which had no job and would not have ended itself.")
+            time.sleep(_STRAY_SECONDS)
 
     def stop(self) -> None:
         stop_trees(list(self.running.values()), _STOP_SECONDS)
@@ -118,6 +131,7 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
         workers = Workers(targets, output)
         stack.callback(workers.stop)
         workers.reconcile()
+        threading.Thread(target=workers.end_strays, args=[store], daemon=True).start()
 
         api_url = str(get_current_settings().api.url)
         output.line(f"Store:        {store.uri}")

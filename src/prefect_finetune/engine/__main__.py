@@ -4,7 +4,6 @@ import gc
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,17 @@ from prefect_finetune.errors import EngineCrash, FinetuneError, OutOfMemory, is_
 from prefect_finetune.spec.jobs import JOB, Done, Failure, Job
 
 
-def _runner(job: Job) -> Callable[[Any, Session], dict[str, Any]]:
+def _run(job: Job, session: Session) -> dict[str, Any]:
     # These imports make millions of objects and no garbage; collecting meanwhile only costs time.
     gc.disable()
     module = import_module(f"prefect_finetune.engine.{job.kind}")
+    from prefect_finetune.engine.strategy import ranks
+
     gc.freeze()
     gc.enable()
-    return module.run  # type: ignore[no-any-return]
+    result: dict[str, Any] = module.run(job, session)
+    ranks.leave()
+    return result
 
 
 def describe(error: Exception) -> Failure:
@@ -40,7 +43,7 @@ def main() -> None:
     session = Session.attach(job_file.parent)
     try:
         with naming_full_disks(f"the working folder, {session.folder} (TMPDIR moves it)"):
-            result = _runner(job)(job, session)
+            result = _run(job, session)
     except Exception as error:
         session.send(describe(error))
         os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective

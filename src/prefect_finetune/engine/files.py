@@ -14,11 +14,11 @@ from typing import Any, ClassVar, Generic
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
-from prefect_finetune.engine import lora
-from prefect_finetune.engine.networks import Loading, head_of, is_within, towers_of
+from prefect_finetune.engine import lora, quantization
+from prefect_finetune.engine.networks import Loading, is_within, towers_of
 from prefect_finetune.engine.objectives.base import Objective, R
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
@@ -219,13 +219,7 @@ class ModelFiles(ABC, Generic[R]):
         if loading.device or loading.quantized or self.is_quantized:  # unasked, bitsandbytes takes the first GPU
             options["device_map"] = {"": loading.device or "cpu"}
         if loading.quantized and not self.is_quantized:
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=loading.dtype,
-                llm_int8_skip_modules=head_of(self.skeleton),
-            )
+            options["quantization_config"] = quantization.nf4(self.skeleton, loading.dtype)
         with self._explained():
             network, report = self.auto_class.from_pretrained(
                 self._weights,
@@ -257,11 +251,14 @@ class ModelFiles(ABC, Generic[R]):
             network.get_submodule(tower).requires_grad_(False)
         return lora.attach(network, recipe, self.peft_task, self.trained_head(network)) if recipe.lora_rank else None
 
-    def stored_network(self, loading: Loading, dequantize: bool = False) -> tuple[Any, Any]:
+    def empty_network(self, dtype: torch.dtype = torch.float32) -> Any:
+        """A new network without weights, which is not quantised even if the files are."""
+        with torch.device("meta"):
+            return self._network(Loading(dtype, empty=True))[0]
+
+    def stored_network(self, loading: Loading) -> tuple[Any, Any]:
         """The network as it was stored, and its adapter if it has one."""
         network, missing = self._network(loading)
-        if dequantize and getattr(network, "is_quantized", False):
-            network = network.dequantize(dtype=loading.dtype)
         supplied = self.trained_head(network) if self.source.adapter else []
         self._require([name for name in missing if not is_within(name, supplied)])
         return network, lora.load(network, self.folder) if self.source.adapter else None
@@ -274,15 +271,6 @@ class ModelFiles(ABC, Generic[R]):
         network, adapter = self.stored_network(strategy.loading(frozen=True, quantized=self.source.quantize != "none"))
         strategy.place(network)
         return network, adapter
-
-    def merged_network(self) -> Any:
-        """The network in fp32 with its adapter added in, where small changes are not rounded away."""
-        # An adapter that was trained on 4-bit weights belongs to those, so they are rounded in the same way first.
-        loading = Loading(device=torch.device("cpu"), quantized=self.source.quantize != "none")
-        network, adapter = self.stored_network(loading, dequantize=True)
-        if adapter:
-            adapter.merge_and_unload()
-        return network.eval()
 
     def save_beside_weights(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)

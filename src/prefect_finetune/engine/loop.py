@@ -21,12 +21,21 @@ from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import Interrupted, NonFiniteLoss, is_out_of_memory
-from prefect_finetune.formatting import describe_figures
+from prefect_finetune.formatting import counted, describe_figures
 from prefect_finetune.spec.jobs import Fallbacks, Note, Progress, TrainJob
-from prefect_finetune.spec.records import SET_ASIDE, EpochRecord, StepRecord, best_step
+from prefect_finetune.spec.records import (
+    SET_ASIDE,
+    EpochRecord,
+    StepRecord,
+    best_step,
+    is_mostly_skipped,
+    skipped_steps,
+)
 from prefect_finetune.spec.references import Figures
 
 NON_FINITE_PATIENCE = 3
+OVERFLOW_PATIENCE = 15
+"""fp16's loss scale starts at 2**16 and is halved by each overflow, so after this many no scale will do."""
 STEPS_AHEAD = {"cpu": 0, "cuda": 1}
 """A step's numbers are read after the next step has been queued, so a GPU never waits for the host."""
 
@@ -83,11 +92,11 @@ class Loop:
         for step in range(self.state.done + 1, self.last_step + 1):
             if self.is_out_of_patience:
                 return
-            counted = bool(every.checkpoint_steps) and step % (every.checkpoint_steps or 1) == 0
+            numbered = bool(every.checkpoint_steps) and step % (every.checkpoint_steps or 1) == 0
             timed = not every.checkpoint_steps and self.checkpointer.is_due(every.checkpoint_seconds)
-            unread.append(self._step(step - 1, save=counted or timed))
+            unread.append(self._step(step - 1, save=numbered or timed))
             save = stop = False
-            pausing = counted or self.schedule.evaluates_after(step) or step == self.last_step
+            pausing = numbered or self.schedule.evaluates_after(step) or step == self.last_step
             while len(unread) > (0 if pausing or save or stop else STEPS_AHEAD[self.strategy.device.type]):
                 loss, wants_save, wants_stop, grad_norm = unread.popleft().wait()
                 save, stop = save or wants_save > 0, stop or wants_stop > 0
@@ -125,12 +134,28 @@ class Loop:
         self.checkpointer.finish(wait=False)
 
         # In fp16 an overflowing gradient is routine: the scaler skips that step and lowers its scale.
-        sound = math.isfinite(loss) and (math.isfinite(grad_norm) or self.strategy.dtype == torch.float16)
+        is_scaled = self.strategy.dtype == torch.float16
+        sound = math.isfinite(loss) and (math.isfinite(grad_norm) or is_scaled)
         self._failures = 0 if sound else self._failures + 1
         if self._failures >= NON_FINITE_PATIENCE or (self._failures and state.done == total):
             raise self._diverged()
         if self._failures:
             self.session.warn(f"Step {state.done} gave a non-finite loss or gradient and was skipped.")
+        if skipped_steps(state.position.steps[-OVERFLOW_PATIENCE:]) == OVERFLOW_PATIENCE:
+            raise self._untrained(f"{OVERFLOW_PATIENCE} steps in a row, up to step {state.done},")
+
+    def require_trained(self, steps: int) -> int:
+        """Return how many of the first steps were skipped, or refuse a model that has missed most of them."""
+        skipped = skipped_steps(self.state.position.steps[:steps])
+        if is_mostly_skipped(skipped, steps):
+            raise self._untrained(f"{skipped} of {counted(steps, 'step')}")
+        return skipped
+
+    def _untrained(self, steps: str) -> NonFiniteLoss:
+        return NonFiniteLoss(
+            f"In {self.strategy.layout.precision}, {steps} overflowed and had to be skipped, so no model was stored. "
+            "Set precision=fp32, or bf16 on a GPU that has it."
+        )
 
     def _accumulate_within_memory(self, step: int) -> torch.Tensor:
         while True:

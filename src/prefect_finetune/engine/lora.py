@@ -91,6 +91,26 @@ def attach(network: Any, recipe: Recipe, task: str, head: list[str]) -> Any:
     return _wrap(network, config)
 
 
+def detach(network: Any, adapter: Any) -> dict[str, Any]:
+    """Leave the plain network, with its trained head, and return the adapter's layers by their places in it."""
+    from peft.tuners.lora import LoraLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+    for head in network.modules():
+        if isinstance(head, ModulesToSaveWrapper):
+            head.original_module = head.modules_to_save[adapter.active_adapter]
+    adapter.unload()
+    return layers
+
+
+def change_of(layer: Any) -> torch.Tensor:
+    """What an adapter's layer adds to its weight: [outputs, inputs], in fp32."""
+    (name,) = layer.active_adapters
+    change: torch.Tensor = layer.lora_B[name].weight @ layer.lora_A[name].weight
+    return change.mul_(layer.scaling[name])
+
+
 def save(adapter: Any, folder: Path, base: ModelSource) -> None:
     adapter.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form

@@ -1,5 +1,8 @@
 """Noticing a model that 16 bits do not suit, such as a small Pythia in bf16, whose logits are in the thousands."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,9 @@ from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 
-_ROWS = 4
+_SEQUENCES = 4
+_TOKENS = 256
+"""Of each. In fp32, attention may need memory for every pair of tokens, and no plan allows for that."""
 _TOLERANCE = 0.1
 """Of the loss, or of 1 if the loss is lower."""
 
@@ -34,19 +39,43 @@ class _CastWeights(TorchFunctionMode):
         return function(*arguments, **options)
 
 
+@contextmanager
+def _sending_4bit_weights(network: Any, device: torch.device) -> Iterator[None]:
+    """While a 4-bit layer runs, it has a copy of its bytes and their scales on the device."""
+    originals = {}
+
+    def send(layer: Any, _: object) -> None:
+        originals[layer] = layer.weight
+        layer.weight = copy.deepcopy(layer.weight).to(device)
+
+    def restore(layer: Any, *_: object) -> None:
+        layer.weight = originals.pop(layer)
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if any(hasattr(own, "quant_state") and own.device != device for own in layer.parameters(recurse=False)):
+                hooks.enter_context(layer.register_forward_pre_hook(send))
+                hooks.enter_context(layer.register_forward_hook(restore))
+        yield
+
+
 @torch.no_grad()
+def losses_of_first_rows(model: Objective[Any], rows: Tokens, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """In fp32 and in `dtype`. Each takes one pass, since a sharded run's weights are all still in RAM."""
+    network = model.network.eval()
+    batch = rows.sequences(np.arange(min(_SEQUENCES, len(rows))))[:_SEQUENCES]
+    rows = rows.cut(batch, _TOKENS)
+    with _sending_4bit_weights(network, device):
+        with _CastWeights(network, device, torch.float32):
+            exact = model.loss(network, rows, batch, device)
+        with _CastWeights(network, device), torch.autocast(device.type, dtype):
+            rounded = model.loss(network, rows, batch, device)
+    return torch.stack([exact, rounded]) / model.targets(rows, batch) / model.scale**2
+
+
 def warn_of_rounding(model: Objective[Any], rows: Tokens, strategy: Strategy, session: Session) -> None:
     """Warn if 16 bits change the loss. Only the first rank calls this, before a strategy splits the network."""
-    chosen, network = rows.sequences(np.arange(min(_ROWS, len(rows)))), model.network.eval()
-
-    def loss() -> float:
-        summed = sum(model.loss(network, rows, each, strategy.device).item() for each in chosen[:, None])
-        return summed / model.targets(rows, chosen) / model.scale**2
-
-    with _CastWeights(network, strategy.device, torch.float32):
-        exact = loss()
-    with _CastWeights(network, strategy.device), torch.autocast(strategy.device.type, strategy.dtype):
-        rounded = loss()
+    exact, rounded = losses_of_first_rows(model, rows, strategy.device, strategy.dtype).tolist()
     if not abs(rounded - exact) <= _TOLERANCE * max(exact, 1):  # also if it overflows
         session.warn(
             f"precision: {strategy.layout.precision} changes this model's loss on the first rows from {exact:.2f} to "

@@ -1,11 +1,12 @@
 """A split's tokens on disk, all rows end to end. Ranks map them rather than read them."""
 
+import copy
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -71,6 +72,18 @@ class Tokens:
 
     def row(self, index: int, name: str = "input_ids") -> NDArray[Any]:
         return self._arrays[name][self._starts[index] :][: self.lengths[index]]
+
+    def cut(self, sequences: Indices, tokens: int) -> Self:
+        """A copy in which these sequences have at most so many tokens, and still a loss."""
+        cut = copy.copy(self)
+        cut.lengths, cut._starts = self.lengths.copy(), self._starts.copy()
+        for index in sequences[self.lengths[sequences] > tokens]:
+            cut._starts[index] += min(self._start_of_cut(index, tokens), self.lengths[index] - tokens)
+            cut.lengths[index] = tokens
+        return cut
+
+    def _start_of_cut(self, index: int, tokens: int) -> int:
+        return 0
 
     def joined(self, sequences: Indices, name: str = "input_ids") -> Indices:
         """The sequences end to end."""

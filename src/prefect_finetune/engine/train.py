@@ -112,6 +112,9 @@ def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) ->
     if job.pause_at:
         return _pause(loop, job.pause_at, store)
     training = training.model_copy(update={"steps": loop.state.done, "kept_step": _take_best_step(loop)})
+    if skipped := loop.require_trained(training.kept_step or training.steps):
+        session.note(f"Skipped for a gradient that was not finite: {counted(skipped, 'step')}.")
+        training = training.model_copy(update={"skipped_steps": skipped})
     if len(loop.set_aside) and job.recipe.calibrate is not False:
         loop.model.calibrate(loop.strategy, loop.train, loop.set_aside, session)
     measured = {"seconds": round(loop.state.position.seconds, 3), "peak_memory_mib": ranks.peak_memory_mib(accelerator)}

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune import __version__
-from prefect_finetune.errors import FinetuneError, Interrupted, MachineLost, StoreError, TargetError
+from prefect_finetune.errors import FinetuneError, InputError, Interrupted, MachineLost, StoreError, TargetError
 from prefect_finetune.launch import daemon, rendezvous
 from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.launch.hardware import on_this_node, usable_gpus
-from prefect_finetune.launch.node_group import BEAT_SECONDS, DRIVER, node_name
-from prefect_finetune.spec.jobs import JOB, Channel, Event, Note, Progress, nodes_folder
+from prefect_finetune.launch.node_group import BEAT_SECONDS, DRIVER, UNUSABLE_GPUS, node_name
+from prefect_finetune.spec.jobs import JOB, Channel, Event, Hardware, Note, Progress, nodes_folder
 from prefect_finetune.store import Store, open_store
 from prefect_finetune.store.heartbeat import Heartbeat
 
@@ -144,6 +144,14 @@ def _require_store(store: Store, token: str) -> None:
         )
 
 
+def _require_rented(gpus: int) -> None:
+    """A machine that is not what was rented ends before it joins the job, so that the run can try another."""
+    try:
+        on_this_node(Hardware(device="cuda", world_size=gpus))
+    except InputError as error:
+        raise TargetError(f"{UNUSABLE_GPUS} {str(error).removeprefix('gpus: ')}") from None
+
+
 def probe(store: Store, token: str) -> dict[str, Any]:
     found: dict[str, Any] = {"host": _host(), "version": __version__, "gpus": []}
     try:
@@ -170,6 +178,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--gpu-type")
     parser.add_argument("--any-gpu-type", action="store_true", help="The scheduler has chosen the type.")
+    parser.add_argument("--rented-gpus", type=int, default=0, help="Leave at once unless torch can use this many.")
     parser.add_argument("--emulate-gpus", action="store_true")
     return parser.parse_args()
 
@@ -182,6 +191,8 @@ def main() -> None:
     try:
         if not options.patient:  # then it may be the first to arrive
             _require_store(open_store(options.store), options.token)
+        if options.rented_gpus:
+            _require_rented(options.rented_gpus)
         if options.detach:
             daemon.detach(options.detach, options.gpus, options.gpu_type, options.emulate_gpus)
     except FinetuneError as error:

@@ -23,6 +23,8 @@ from prefect_finetune.store.heartbeat import Heartbeat, last_beat
 DRIVER = "driver"
 BEAT_SECONDS = 1
 NODE_MODULE = "prefect_finetune.launch.node"
+UNUSABLE_GPUS = "The machine's GPUs cannot be used:"
+"""How a node's last words begin if another machine might do."""
 _GONE = "gone"
 _START_SECONDS = 900
 _EXIT_SECONDS = 15

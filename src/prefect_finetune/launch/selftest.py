@@ -4,12 +4,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from prefect_finetune.errors import EngineCrash, InputError, OutOfMemory
+from prefect_finetune.errors import EngineCrash, FinetuneError, InputError, NonFiniteLoss, OutOfMemory
+from prefect_finetune.keys import evaluate_key
 from prefect_finetune.launch.engine import Listen, ReasonToStop
-from prefect_finetune.spec.jobs import CheckResult, CheckStarted, Event, Job, SelfTestJob
+from prefect_finetune.spec.jobs import CheckResult, CheckStarted, EvaluateJob, Event, Job, SelfTestJob, TrainJob
+from prefect_finetune.spec.parameters import Scoring
+from prefect_finetune.spec.references import ModelSource
 
 Launch = Callable[[Job, Listen, ReasonToStop], dict[str, Any]]
 
+_CHECK_ERRORS = (EngineCrash, InputError, NonFiniteLoss, OutOfMemory)
 _SILENT_SECONDS = 300
 """A check that takes longer has hung, as one does when NCCL cannot reach its peers."""
 
@@ -36,17 +40,50 @@ class SelfTestRunner:
         return None
 
     def run(self, job: SelfTestJob, launch: Launch) -> list[CheckResult]:
-        going = True
-        while going:
+        for name, whole in self._run_checks(job, launch).items():
+            if not self._run_whole_job(name, TrainJob.model_validate(whole), launch):
+                break
+        return list(self._results.values())
+
+    def _run_checks(self, job: SelfTestJob, launch: Launch) -> dict[str, Any]:
+        """Return the jobs that the engine has left to its launcher, by the name of their check."""
+        while True:
             try:
-                launch(job.model_copy(update={"done": list(self._results)}), self._hear, self._overdue)
-                going = False
-            except (EngineCrash, InputError, OutOfMemory) as error:
+                found = launch(job.model_copy(update={"done": list(self._results)}), self._hear, self._overdue)
+                return dict(found["jobs"])
+            except _CHECK_ERRORS as error:
                 if job.only and not self._current and isinstance(error, InputError):  # a name that is no check's
                     raise
-                going = bool(self._current) and not self._overdue()  # what hangs one check would hang them all
-                self._hear(CheckResult(name=self._current or "engine", status="failed", detail=str(error)))
-        return list(self._results.values())
+                if not self._fail(error):
+                    return {}
+
+    def _run_whole_job(self, name: str, job: TrainJob, launch: Launch) -> bool:
+        """Train in a new engine and, if there are rows to score, score the stored model in another."""
+        self._hear(CheckStarted(name=name, fraction_done=1))
+        try:
+            trained = launch(job, lambda _: None, self._overdue)
+            seen = f"a job stored its model under {trained['training']['strategy']}, and all its ranks ended"
+            if job.dataset.info.validation:
+                launch(_scoring_of(job, trained), lambda _: None, self._overdue)
+                seen += "; another scored it"
+        except _CHECK_ERRORS as error:
+            return self._fail(error)
+        self._hear(CheckResult(name=name, status="passed", detail=seen))
+        return True
+
+    def _fail(self, error: FinetuneError) -> bool:
+        """Return whether to go on. What hangs one check would hang them all."""
+        going = bool(self._current) and not self._overdue()
+        self._hear(CheckResult(name=self._current or "engine", status="failed", detail=str(error)))
+        return going
+
+
+def _scoring_of(job: TrainJob, trained: dict[str, Any]) -> EvaluateJob:
+    model = ModelSource(kind="stored", name=job.model.name, version=trained["id"], artifact=trained["path"])
+    key = evaluate_key(job.dataset.id, model, Scoring())
+    return EvaluateJob(
+        store=job.store, hardware=job.hardware, key=key, dataset=job.dataset, model=model, scoring=Scoring()
+    )
 
 
 def as_json(results: list[CheckResult]) -> dict[str, Any]:

@@ -9,8 +9,6 @@ from prefect_finetune.spec.plans import Offer
 
 _CHECKPOINT_BYTES = 12
 """For each trained weight: itself and AdamW's two moments, in fp32."""
-_MODEL_BYTES = 2
-"""For each weight of a base model's files. Most large ones are stored in 16 bits."""
 _UPLOAD_MIB_PER_SECOND = 500
 """Of one machine. Assumed, not measured."""
 
@@ -20,12 +18,12 @@ def _checkpoint_mib(demand: Demand) -> float:
 
 
 def _model_mib(demand: Demand) -> float:
-    return demand.workload.parameters * (0.5 if demand.workload.quantized else _MODEL_BYTES) / 2**20
+    return demand.workload.parameters * (0.5 if demand.workload.quantized else demand.file_width) / 2**20
 
 
 def transfer_mib(demand: Demand, dataset_bytes: int, nodes: int, resumes: bool) -> int:
     """Each node reads the rows, the base model, a checkpoint to resume from, and the trained weights to score them."""
-    trained = _MODEL_BYTES * demand.trained / 2**20 + (_checkpoint_mib(demand) if resumes else 0)
+    trained = 4 * demand.trained / 2**20 + (_checkpoint_mib(demand) if resumes else 0)
     return math.ceil(nodes * (dataset_bytes / 2**20 + _model_mib(demand) + trained))
 
 

@@ -50,6 +50,8 @@ class Demand:
     recipe: Recipe | None = None
     precision: str = "auto"
     quantized: bool = False
+    file_width: int = 2
+    """The bytes of each weight in the model's files. Most large models are stored in 16 bits, and ours in fp32."""
 
     @property
     def shape(self) -> Shape:

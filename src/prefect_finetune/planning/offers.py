@@ -29,10 +29,10 @@ def rejection_reason(offer: Offer, compute: Compute, budget: Budget) -> str | No
     gpus = compute.gpus or 0
     if offer.obstacle:
         return offer.obstacle
-    if offer.most_nodes is not None and offer.most_nodes < compute.nodes:
-        return f"the target has {offer.most_nodes} of the {compute.nodes} nodes asked for"
     if offer.gpus is not None and offer.gpus < gpus:
         return f"it has {offer.gpus} of the {gpus} GPUs asked for"
+    if offer.most_nodes is not None and offer.most_nodes < compute.nodes:
+        return f"the target has {offer.most_nodes} of the {compute.nodes} nodes asked for"
     if compute.gpu_type and offer.gpu and not (offer.scheduler_names_gpus or is_gpu(compute.gpu_type, offer.gpu)):
         return f"its GPU is {offer.gpu} and gpu_type is {compute.gpu_type}"
     if budget.spot != "auto" and offer.spot is not (budget.spot == "only"):
@@ -42,9 +42,13 @@ def rejection_reason(offer: Offer, compute: Compute, budget: Budget) -> str | No
 
 
 def _price_problem(offer: Offer, budget: Budget) -> str | None:
+    if not (budget.max_cost or budget.max_price):
+        return None
+    cap = "max_cost" if budget.max_cost else "max_price"
     if offer.price is None:
-        cap = "max_cost" if budget.max_cost else "max_price" if budget.max_price else None
-        return f"{cap} cannot be checked, as its price is unknown: {offer.unpriced_because}" if cap else None
+        return f"{cap} cannot be checked, as its price is unknown: {offer.unpriced_because}"
+    if offer.may_cost_more:
+        return f"{cap} would not bind, as it may cost more than its price: {offer.may_cost_more}"
     if budget.max_price and offer.price > budget.max_price:
         return f"it costs {describe_dollars(offer.price)} an hour and max_price is {budget.max_price:g}"
     idle = offer.dollars(offer.idle_seconds) or 0
@@ -82,6 +86,8 @@ def offer_notes(first: Quote, compute: Compute, budget: Budget, max_seconds: flo
     gpus, notes = compute.gpus or 0, []
     if first.warm:
         notes.append(f"{first.instance} is idle and already paid for, so it is used before another is rented.")
+    if first.may_cost_more:
+        notes.append(f"It may cost more: {first.may_cost_more}. With max_price or max_cost it is passed over.")
     if first.idle_seconds and (first.gpus or 0) > gpus:
         notes.append(f"gpus={gpus} rents {first.instance}, a {first.gpus}-GPU machine: all of it is paid for.")
     if first.idle_seconds:

@@ -92,7 +92,9 @@ def make_plan(
     done, timings = Checkpoints(store.opened, work.own_key).newest_step(), read_timings(store.opened)
     steps = max(0, recipe.planned_steps(workload.rows(info, "train")) - done) if recipe else 0
 
-    demand, dataset_bytes = Demand(workload, recipe), sum(file.size for file in dataset.manifest.files.values())
+    is_fp32 = work.model.kind == "stored" and (recipe or not work.model.adapter)  # training merges an adapter first
+    demand = Demand(workload, recipe, file_width=4 if is_fp32 else 2)
+    dataset_bytes = sum(file.size for file in dataset.manifest.files.values())
     transfer = transfer_mib(demand, dataset_bytes, execution.compute.nodes, resumes=bool(done))
 
     def quote_for(offer: Offer) -> Quote:

@@ -67,7 +67,7 @@ class ChildRun:
 
     @property
     def provisioning(self) -> float:
-        """Seconds since a worker took the run."""
+        """Seconds since a worker took the run, or since a machine was last on its way."""
         return time.time() - self._claimed if self._claimed else 0
 
     def refresh(self) -> None:
@@ -93,6 +93,8 @@ class ChildRun:
             self._unreachable = True
             return
         self._unreachable = False
+        if self.status and self.status.machine_is_coming:
+            self._claimed = time.time()
         if self.status and self.status.state == "placed":
             self._placed = self._placed or time.time()
 

@@ -34,7 +34,8 @@ class RetryPolicy:
     budget: Budget
     offers: Sequence[Offer]
     capacity_seconds: float = 0
-    first_step: int = 0
+    first_progress: tuple[int, int] = (0, 0)
+    """As an attempt's `progress`, before the first."""
     longest_row: int | None = None
     """Without it, running out of memory ends the run."""
     batch_size: int | None = None
@@ -106,24 +107,34 @@ class RetryPolicy:
         return upcoming
 
     def _limit_reached(self, offer: Offer) -> LimitReached:
-        limits, spend, step = self._limits(offer), self.spend, self.attempts[-1].checkpoint_step
+        limits, spend, last = self._limits(offer), self.spend, self.attempts[-1]
         cost = "" if spend.estimated_dollars is None else f" and about {describe_dollars(spend.estimated_dollars)}"
         first = min(limits, key=limits.__getitem__)
+        remedy = "Raise it, and run again."
+        if "model" in last.stored:
+            remedy = "The model is stored. Run it again to score it."
+        elif last.checkpoint_step:
+            remedy = f"Run it again to continue from step {last.checkpoint_step:,}."
         return LimitReached(
-            f"Stopped by {first} after {describe_seconds(spend.machine_seconds)}{cost}. "
-            + (f"Run it again to continue from step {step:,}." if step else "Raise it, and run again."),
+            f"Stopped by {first} after {describe_seconds(spend.machine_seconds)}{cost}. {remedy}",
             limit=first.partition("=")[0],
         )
 
     def _after_loss(self, again: NextAttempt, error: MachineLost) -> NextAttempt:
-        steps = [self.first_step, *(a.checkpoint_step for a in self.attempts if a.ended == error.kind)]
-        recent = steps[-LOSSES_WITHOUT_PROGRESS - 1 :]
-        if len(recent) > LOSSES_WITHOUT_PROGRESS and recent[-1] <= recent[0]:
+        last = self.attempts[-1]
+        is_scoring = "model" in last.stored
+        progress = [self.first_progress, *(each.progress for each in self.attempts if each.ended == error.kind)]
+        if len(progress) > LOSSES_WITHOUT_PROGRESS and progress[-1] <= progress[-1 - LOSSES_WITHOUT_PROGRESS]:
+            problem = "without a new checkpoint. Set spot=never or lower checkpoint_seconds"
+            if is_scoring:
+                problem = "while scoring. The model is stored, so set spot=never"
             raise MachineLost(
-                f"{error} That is {LOSSES_WITHOUT_PROGRESS} losses in a row without a new checkpoint. "
-                "Set spot=never or lower checkpoint_seconds, and run again."
+                f"{error} That is {LOSSES_WITHOUT_PROGRESS} losses in a row {problem}, and run again."
             ) from None
-        return replace(again, reason=f"Resuming from step {steps[-1]:,}." if steps[-1] else "Starting again.")
+        if is_scoring:
+            return replace(again, reason="The model is stored, so only scoring is left.")
+        step = last.checkpoint_step
+        return replace(again, reason=f"Resuming from step {step:,}." if step else "Starting again.")
 
     def _after_no_capacity(self, again: NextAttempt, error: NoCapacity) -> NextAttempt:
         if later := self.offers[self.offers.index(again.offer) + 1 :]:

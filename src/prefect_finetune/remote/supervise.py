@@ -43,7 +43,7 @@ def supervise(run: Run[W], plan: Plan, do: Callable[[W, FinetuneStore], Results]
         run.budget,
         plan.offers,
         capacity_seconds=last.capacity_seconds if isinstance(last, RemoteTarget) else 0,
-        first_step=plan.resumes_from_step or plan.resumes_from_row or 0,
+        first_progress=(sum(plan.cached.values()), plan.resumes_from_step or plan.resumes_from_row or 0),
         longest_row=plan.workload.longest_row if plan.workload else None,
         batch_size=run.work.recipe.batch_size if isinstance(run.work, Train) else None,
         attempts=run.attempts,
@@ -88,6 +88,7 @@ def _attempt(
         facts = {"ended": type(error).__name__ if isinstance(error, Exception) else "Stopped", "reason": str(error)}
         if not isinstance(error, StoreError):
             facts["checkpoint_step"] = Checkpoints(run.store.opened, work.own_key).newest_step()
+            facts["stored"] = [name for name, found in work.cache_hits(run.store.opened).items() if found]
         raise
     finally:
         if dispatch is None:

@@ -172,6 +172,7 @@ class RunResult(Result):
         if self.model and (training := self.training):
             resumed = f", resumed from step {training.resumed_from_step:,}" if training.resumed_from_step else ""
             steps = f"{counted(training.steps, 'step')} in {describe_seconds(training.seconds)}"
+            steps += f" ({training.skipped_steps:,} skipped)" if training.skipped_steps else ""
             lines["Training"] = f"{steps} on {training.hardware}{resumed}{_cached(self.model)}"
             if training.kept_step:
                 lines["Kept"] = f"step {training.kept_step:,}, the best on {training.set_aside_rows:,} set-aside rows"

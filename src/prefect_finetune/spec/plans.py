@@ -47,6 +47,8 @@ class Offer(Record):
     price: float | None = None
     """Dollars per hour. Where it differs by zone, the highest."""
     unpriced_because: str | None = None
+    may_cost_more: str | None = Field(None, exclude=True)
+    """Why the price is no upper limit, if it is not."""
     egress_price: float | None = None
     """Dollars for each GB that it reads from the store, where that is counted."""
     start_seconds: float = 0
@@ -187,6 +189,13 @@ class Attempt(Record):
     reason: str = ""
     checkpoint_step: int = 0
     """The newest checkpoint when it ended; in a prediction, the rows that are done."""
+    stored: list[str] = Field(default_factory=list)
+    """What the store had when it failed, by the names in a plan's `cached`."""
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Storing an output removes its checkpoints, so outputs count first."""
+        return len(self.stored), self.checkpoint_step
 
 
 class Spend(Record):

@@ -30,6 +30,15 @@ class StepRecord(Record):
     """Before clipping. None, like the loss, where it was not finite."""
 
 
+def skipped_steps(steps: list[StepRecord]) -> int:
+    """How many of them changed no weight, since their gradient was not finite."""
+    return sum(step.grad_norm is None for step in steps)
+
+
+def is_mostly_skipped(skipped: int, steps: int) -> bool:
+    return skipped > steps / 2
+
+
 class EpochRecord(Record):
     step: int
     epoch: float

@@ -96,6 +96,8 @@ class Training(Record):
     set_aside_rows: int | None = None
     kept_step: int | None = None
     """With keep=best, the step whose weights are stored."""
+    skipped_steps: int | None = None
+    """Those whose gradient was not finite, if any. In fp16 a few are usual."""
 
     @property
     def hardware(self) -> str:

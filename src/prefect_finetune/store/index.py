@@ -13,6 +13,7 @@ from prefect_finetune.keys import candidates
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Execution, Key
 from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, Kind, Store
+from prefect_finetune.store.faults import known_fault
 from prefect_finetune.store.tags import read_tag
 
 _NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction", "export")
@@ -75,15 +76,19 @@ def key_target(store: Store, key: Key) -> str | None:
 
 def look_up(store: Store, keys: list[Key]) -> Lookup:
     """The sound artifact of the first key that has one, or the reason why none has."""
-    damage = None
+    problem = None
     for key in keys:
         record = store.read_record(_key_path(key)) or {}
         if path := _pointed_at(record):
             try:
-                return Lookup(store.load(path), run_id=record.get("run_id"))
+                artifact = store.load(path)
+                fault = known_fault(store, artifact)
             except DamagedArtifact as error:
-                damage = damage or f"the stored copy is damaged: {error}"
-    return Lookup(None, damage or _miss_reason(store, keys[0]))
+                fault = f"the stored copy is damaged: {error}"
+            if not fault:
+                return Lookup(artifact, run_id=record.get("run_id"))
+            problem = problem or fault
+    return Lookup(None, problem or _miss_reason(store, keys[0]))
 
 
 def find_cached(store: Store, key: Key, execution: Execution) -> Lookup:

@@ -69,6 +69,10 @@ class Target(Block, ABC):
     @abstractmethod
     def offers(self, store: FinetuneStore) -> list[Offer]: ...
 
+    def offers_for(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
+        """For a target whose offers depend on the job."""
+        return self.offers(store)
+
     @abstractmethod
     def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         """What stands in a job's way. Every run asks; `target check` asks for the slow checks too."""
@@ -76,7 +80,7 @@ class Target(Block, ABC):
     def survey(self, execution: Execution, store: FinetuneStore) -> tuple[list[Offer], list[Finding]]:
         """Return the offers that a plan should weigh for this job, and the quick findings."""
         self.require_fit(execution)
-        findings, offers = self.findings(store, thorough=False), self.offers(store)
+        findings, offers = self.findings(store, thorough=False), self.offers_for(execution.compute, store)
         if self.egress_price is not None:
             offers = [offer.model_copy(update={"egress_price": self.egress_price}) for offer in offers]
         return offers, findings
@@ -220,6 +224,10 @@ class RemoteTarget(Target, ABC):
 
     def release(self, reserved: Offer) -> None:
         """Give back what `reserve` took, once the attempt's containers have stopped."""
+
+    def end_strays(self, store: FinetuneStore) -> list[str]:
+        """End the machines that no job has and that would not end themselves. Return their names."""
+        return []
 
     def worker_environment(self) -> dict[str, str]:
         return {}

@@ -19,9 +19,9 @@ def _held(store: Store, record: dict[str, Any], since: float) -> dict[str, Any]:
     return {name: job for name, job in record.get("held", {}).items() if _last_heard(store, Channel(**job)) > since}
 
 
-def taken(store: Store, path: str) -> set[str]:
-    """Return the names that a job has claimed and not finished with."""
-    return set(_held(store, store.read_record(path) or {}, 0))
+def taken(store: Store, path: str, since: float = 0) -> set[str]:
+    """Return the names that a job, alive after `since`, has claimed and not finished with."""
+    return set(_held(store, store.read_record(path) or {}, since))
 
 
 def claim(store: Store, path: str, channel: Channel, names: Iterable[str], wanted: int = 1) -> list[str] | None:

@@ -13,6 +13,8 @@ class JobStatus:
     """Why it stopped, if the infrastructure knows. Before it has, why it should be ended now."""
     detail: str = ""
     """Where it stands, in the infrastructure's own words."""
+    machine_is_coming: bool = False
+    """Whether it waits for a machine that is already being paid for, and so should not move to another offer."""
 
 
 class RemoteJob:

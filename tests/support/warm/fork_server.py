@@ -92,11 +92,28 @@ def _take_over(request, streams):
         os.environ.pop("FINETUNE_RANK_CORES", None)  # a rank that is bound would wait behind another test
         sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         import_module("transformers").logging.set_verbosity(os.environ.get("TRANSFORMERS_VERBOSITY", "warning").upper())
+        if "FINETUNE_TEST_COLLECTIVES" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            _record_collectives_at_exit(os.environ["FINETUNE_TEST_COLLECTIVES"])
     else:
         kube_config = sys.modules["kubernetes_asyncio.config.kube_config"]  # which read this as it was imported
         kube_config.KUBE_CONFIG_DEFAULT_LOCATION = os.environ.get("KUBECONFIG", os.devnull)
         import_module("prefect.context").refresh_global_settings_context()
         import_module("prefect.logging.configuration").setup_logging(incremental=False)
+
+
+def _record_collectives_at_exit(folder):
+    """Keep the names of a rank's last collectives, from torch's own flight recorder, if it ends well."""
+    leave = os._exit
+
+    def record_and_leave(status):
+        if not status:
+            trace = json.loads(sys.modules["torch"]._C._distributed_c10d._dump_fr_trace_json())
+            names = [entry["profiling_name"] for entry in trace.get("entries", [])]
+            with suppress(FileNotFoundError):  # its test is over
+                Path(folder, f"{os.getpid()}.json").write_text(json.dumps(names))
+        leave(status)
+
+    os._exit = record_and_leave
 
 
 def serve(address):

@@ -21,6 +21,7 @@ from prefect_finetune.engine.export.llama_cpp import Server, failure_of, serving
 from prefect_finetune.engine.export.ollama import modelfile
 from prefect_finetune.engine.fast.loss import token_losses
 from prefect_finetune.engine.inputs import fetch_model, folder_of, local_inputs, open_for
+from prefect_finetune.engine.merge import write_merged
 from prefect_finetune.engine.objectives.chat.files import ChatFiles
 from prefect_finetune.engine.objectives.chat.packing import padded_logits
 from prefect_finetune.engine.objectives.chat.template import with_fixed_date
@@ -92,7 +93,7 @@ def _require_known(job: ExportJob, files: ChatFiles, folder: Path) -> None:
 
 def convert(job: ExportJob, files: ChatFiles, merged: Path, file: Path) -> None:
     # Not bf16, whose three fewer bits would round much of an adapter away.
-    files.merged_network().half().save_pretrained(merged)
+    write_merged(files, merged, torch.float16)
     quantize = job.exporting.quantize
     plain = file if quantize == "none" else merged.with_suffix(".gguf")
     name = job.model.version

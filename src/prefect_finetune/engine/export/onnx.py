@@ -16,7 +16,9 @@ from transformers.exporters.exporter_onnx import OnnxExporter
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.inputs import fetch_model, local_inputs, open_for
+from prefect_finetune.engine.inputs import fetch_model, local_inputs, open_for, open_model
+from prefect_finetune.engine.merge import write_merged
+from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.objectives import part_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
@@ -65,8 +67,23 @@ def _graph(network: Any, tokenizer: Any) -> Any:
     return ClearMetadataAndDocStringPass()(graph).model  # each node would name this machine's source files
 
 
-def convert(files: ModelFiles[Any], max_length: int, quantized: bool, folder: Path) -> None:
-    network, tokenizer, file = files.merged_network(), files.tokenizer, folder / ONNX_FILE
+def _merged(job: ExportJob, files: ModelFiles[Any], session: Session) -> Any:
+    if job.model.adapter:
+        write_merged(files, folder := session.folder / "merged", torch.float32)
+        files.save_beside_weights(folder)
+        files = open_model(_as_whole(job.model, folder), job.dataset.info.task, session)
+    network, _ = files.stored_network(Loading())
+    return network.eval()
+
+
+def _as_whole(model: ModelSource, folder: Path) -> ModelSource:
+    return model.model_copy(update={"folder": str(folder), "adapter": False, "quantize": "none"})
+
+
+def convert(job: ExportJob, session: Session, folder: Path) -> None:
+    files, max_length = open_for(job, session)
+    network, tokenizer, file = _merged(job, files, session), files.tokenizer, folder / ONNX_FILE
+    quantized = job.exporting.quantize != "none"
     large = 4 * network.num_parameters() > _LARGEST_FILE
     plain = folder.parent / ONNX_FILE if quantized else file
     graph = _graph(network, tokenizer)
@@ -107,8 +124,7 @@ def export(job: ExportJob, session: Session) -> dict[str, Any]:
     fetch_model(job.model, open_store(job.store), session)
     (folder := Path(job.folder, "files")).mkdir()
     session.note("Converting to ONNX.")
-    convert(*open_for(job, session), job.exporting.quantize != "none", folder)
-    exported = job.model.model_copy(update={"folder": str(folder), "adapter": False, "quantize": "none"})
+    convert(job, session, folder)
     session.note(f"Scoring {job.dataset.info.rows:,} rows with torch, and then with onnxruntime.")
-    forms = {"original": job.model, "export": exported}
+    forms = {"original": job.model, "export": _as_whole(job.model, folder)}
     return {name: _score(job, model, session, folder.with_name(name)) for name, model in forms.items()}

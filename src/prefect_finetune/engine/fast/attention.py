@@ -58,7 +58,7 @@ class Pack:
 
     def attend(self, rule: "Rule", query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """Each is [tokens, heads, size], and so is the result."""
-        result: torch.Tensor = _choose_kernel(self, query, value)(rule, self, query, key, value)
+        result: torch.Tensor = _choose_kernel(rule, self, query, value)(rule, self, query, key, value)
         return result
 
 
@@ -134,9 +134,14 @@ def _has_flash(device: torch.device) -> bool:
     return bool(torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8)
 
 
-def _choose_kernel(pack: Pack, query: torch.Tensor, value: torch.Tensor) -> Any:
+def _flash_takes(size: int, dropout: float) -> bool:
+    """On an A10G, L4 or L40S there is no backward pass for heads from 193 to 224, nor for larger ones with dropout."""
+    return size % 8 == 0 and (size <= 192 or (224 < size <= 256 and not dropout))
+
+
+def _choose_kernel(rule: Rule, pack: Pack, query: torch.Tensor, value: torch.Tensor) -> Any:
     size = value.shape[-1]
-    fits = value.dtype != torch.float32 and size == query.shape[-1] and size % 8 == 0 and size <= 192
+    fits = value.dtype != torch.float32 and size == query.shape[-1] and _flash_takes(size, rule.dropout)
     if is_fake(value) or (value.is_cuda and fits and _has_flash(value.device)):  # a trace counts a GPU's memory
         return with_flash
     even = len(pack.lengths) * pack.longest <= 2 * pack.tokens

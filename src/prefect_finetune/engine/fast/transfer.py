@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 def send(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Copy to the device from pinned memory, so that the host prepares the next batch while the GPU works."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class Readout:

@@ -10,7 +10,7 @@ from prefect_finetune.engine.selftest.checks import checks_for
 from prefect_finetune.engine.selftest.harness import Failed, Harness, Skipped
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError, suggest
-from prefect_finetune.spec.jobs import CheckResult, CheckStarted, SelfTestJob
+from prefect_finetune.spec.jobs import CheckResult, CheckStarted, SelfTestJob, TrainJob
 
 
 def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
@@ -19,10 +19,15 @@ def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
     if name := min(set(job.only) - set(checks), default=None):
         raise InputError(f'There is no check named "{name}". {suggest(name, checks)}')
     harness, names = Harness(job, session), [name for name in checks if name in (job.only or checks)]
+    jobs = {}
     for name in (name for name in names if name not in job.done):
         session.report(CheckStarted(name=name, fraction_done=names.index(name) / len(names)))
         try:
-            own = CheckResult(name=name, status="passed", detail=checks[name](harness))
+            found = checks[name](harness)
+            if isinstance(found, TrainJob):
+                jobs[name] = found.model_dump(mode="json")
+                continue
+            own = CheckResult(name=name, status="passed", detail=found)
         except Skipped as reason:
             own = CheckResult(name=name, status="skipped", detail=str(reason))
         except Failed as reason:
@@ -31,4 +36,4 @@ def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
         session.report(next((each for each in results if each.status == "failed"), results[0]))
         gc.collect()
         torch.cuda.empty_cache()
-    return {}
+    return {"jobs": jobs}

@@ -1,4 +1,4 @@
-"""The checks. Each returns what it saw, or raises `Failed` or `Skipped`."""
+"""The checks. Each returns what it saw or a job for the launcher, or raises `Failed` or `Skipped`."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -21,8 +21,10 @@ from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.formatting import counted
 from prefect_finetune.planning.layout import choose_precision
-from prefect_finetune.spec.jobs import STOP_FILE, Event, Progress
+from prefect_finetune.spec.jobs import STOP_FILE, Event, Progress, TrainJob
 from prefect_finetune.spec.parameters import Generation
+
+Check = Callable[[Harness], str | TrainJob]
 
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.03}
 """Of an error's norm to that of what it is an error in."""
@@ -90,6 +92,12 @@ def _require_machine(harness: Harness, values: dict[str, Any]) -> None:
     needs = {"peft": "lora_rank" in values, "bitsandbytes": "quantize" in values, "deepspeed": "zero" in strategy}
     for package in filter(needs.get, needs):
         require_package(package)
+
+
+def whole_job(harness: Harness, name: str, **values: Any) -> TrainJob:
+    """A job for the launcher to start as it starts any, since only then do its ranks really end."""
+    _require_machine(harness, values | {"precision": "fp32"})
+    return harness.whole_job(FAMILIES[name], scored=name == _CLASSIFIER, **values)
 
 
 def training(harness: Harness, families: Iterable[str] = (_WRITER,), **values: Any) -> str:
@@ -173,9 +181,9 @@ def generation(harness: Harness, families: Iterable[str] = ("llama-3", _WRITER))
     return f"all {written} tokens are those that the stock model would write"
 
 
-def checks_for(quick: bool) -> dict[str, Callable[[Harness], str]]:
+def checks_for(quick: bool) -> dict[str, Check]:
     both = partial(training, families=(_CLASSIFIER, _WRITER))
-    checks: dict[str, Callable[[Harness], str]] = {
+    checks: dict[str, Check] = {
         "devices": devices,
         "collectives": collectives,
         "memory": resources.memory,  # early, since a process's peak cannot be reset
@@ -197,4 +205,8 @@ def checks_for(quick: bool) -> dict[str, Callable[[Harness], str]]:
         if not quick:
             checks[f"{strategy}-lora-16-bit"] = partial(training, **way, lora_rank=4, precision="16")
     checks["offload"] = partial(training, strategy="zero2", offload="optimizer")
+    checks["fsdp-nf4"] = partial(training, strategy="fsdp", lora_rank=4, quantize="nf4", precision="16")
+    checks["job"] = partial(whole_job, name=_CLASSIFIER)
+    for strategy in ("fsdp", "zero3"):
+        checks[f"{strategy}-job"] = partial(whole_job, name=_WRITER, strategy=strategy, offload="none")
     return checks

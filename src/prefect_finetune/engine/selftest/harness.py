@@ -4,7 +4,7 @@ import json
 import random
 import shutil
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import count
@@ -74,7 +74,6 @@ class TrainingRun:
     def finish(self) -> Artifact | None:
         """Train, and give the stored model to the first rank."""
         result = train.train_and_publish(self.loop, self.inputs, self.trained_parameters, self.store)
-        self.loop.accelerator.wait_for_everyone()
         return self.store.load(result["path"]) if result else None
 
     def take_steps(self) -> None:
@@ -111,18 +110,19 @@ class Harness:
         self.ranks.wait_for_everyone()
         return ModelSource(kind="folder", name=family.model_type, version=version, folder=str(folder))
 
-    def _dataset(self, chat: bool, rows: int, longest: int) -> DatasetRef:
+    def _dataset(self, chat: bool, rows: int, longest: int, splits: Iterable[str] = ("train",)) -> DatasetRef:
         info = DatasetInfo(
             task="instruct" if chat else "text",
             text_columns=["prompt" if chat else "text"],
             labels=None if chat else LABELS,
-            metrics=[],
-            splits={"train": {"rows": rows, "labelled": rows}},
+            metrics=[] if chat else ["accuracy"],
+            splits={split: {"rows": rows, "labelled": rows} for split in splits},
         )
         dataset = None
         if self.is_first:
             (folder := Path(self._folder, "rows")).mkdir()
-            pq.write_table(pa.table(_rows(chat, rows, longest)), folder / "train.parquet")
+            for split in splits:
+                pq.write_table(pa.table(_rows(chat, rows, longest) | {"idx": range(rows)}), folder / f"{split}.parquet")
             artifact = self.store.publish("dataset", files_in(folder), {"info": info.model_dump()})
             dataset = DatasetRef(id=artifact.id, uri=artifact.uri, info=info)
             shutil.rmtree(folder)
@@ -145,6 +145,16 @@ class Harness:
             recipe=recipe,
             hardware=self.hardware.model_copy(update={"micro_batch_tokens": tokens, "sharding": sharding}),
         )
+
+    def whole_job(self, family: Family, scored: bool, **values: Any) -> TrainJob:
+        """The same for an engine of its own, which has only the store."""
+        job = self.job(family, **values)
+        path = f"bases/{job.model.version}"
+        if self.is_first and self.hardware.nodes == 1:
+            self.store.publish("base", files_in(Path(str(job.model.folder))), {}, path)
+        model = job.model.model_copy(update={"artifact": path, "folder": None})
+        dataset = self._dataset(family.chat, 16, 48, ["train", "validation"]) if scored else job.dataset
+        return job.model_copy(update={"model": model, "dataset": dataset})
 
     def start(self, job: TrainJob, listen: Callable[[Event], object] = lambda _: None) -> TrainingRun:
         AcceleratorState._reset_state()  # it would hold every job to the first one's precision

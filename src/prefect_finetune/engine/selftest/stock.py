@@ -12,16 +12,18 @@ from prefect_finetune.engine.networks import head_of
 
 def load(auto_class: Any, folder: Path | str, loop: Loop) -> Any:
     """Load a model as plain transformers would, in 4 bits if the job is."""
-    options = {}
+    options, dtype = {}, torch.float32
     if loop.job.recipe.quantize != "none":
+        dtype = loop.strategy.dtype  # from which a weight may round to another of its 16 values than from fp32
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
             llm_int8_skip_modules=head_of(loop.model.network),
         )
-    place = {"": loop.strategy.device}
-    network = auto_class.from_pretrained(folder, dtype=torch.float32, device_map=place, **options)
+    network = auto_class.from_pretrained(folder, dtype=dtype, device_map={"": loop.strategy.device}, **options)
+    for weight in filter(torch.is_floating_point, network.parameters()):
+        weight.data = weight.data.float()
     for layer in network.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):  # that form has no backward pass
             layer.support_avx512bf16_for_cpu = False

@@ -34,7 +34,10 @@ class Fsdp(Strategy):
         self.network = self.module = network
 
     def _disguise_4bit(self, network: Any) -> None:
-        """Let each 4-bit weight's bytes pass for a frozen tensor, which FSDP can split. The first rank has them."""
+        """Let each 4-bit weight's bytes pass for a frozen tensor, which FSDP can split. The first rank has them.
+
+        They must stay bytes: on a GPU, FSDP's copy of a floating-point tensor rewrites whatever looks like a NaN.
+        """
         own = [
             name.removesuffix(".weight") for name, each in network.named_parameters() if hasattr(each, "quant_state")
         ]
@@ -46,7 +49,7 @@ class Fsdp(Strategy):
             layer = network.get_submodule(name)
             packed = layer.weight.data if own else torch.empty(layer.weight.numel() // 2, dtype=torch.uint8)
             (scales,) = broadcast_object_list([layer.weight.quant_state.as_dict() if own else None])
-            layer.weight = torch.nn.Parameter(packed.view(-1).view(self.dtype), requires_grad=False)
+            layer.weight = torch.nn.Parameter(packed.view(-1), requires_grad=False)
             layer.quant_state, layer.forward = QuantState.from_dict(scales, self.device), partial(frozen_forward, layer)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:

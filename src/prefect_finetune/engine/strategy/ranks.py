@@ -62,6 +62,8 @@ def claim_machine(hardware: Hardware) -> Machine:
         _require_gpus(hardware.ranks_per_node)
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         _require_kernels()
+        # From the H100 on, torch prefers cuDNN's attention, which builds a plan for each new length of row.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         gpu_mib = torch.cuda.get_device_properties().total_memory // 2**20
     else:
         keep_freed_memory()
@@ -103,6 +105,14 @@ def join(hardware: Hardware, precision: str = "fp32") -> Accelerator:
     if active != wanted:
         raise EngineCrash(f"The job asks for {wanted}, but accelerate set up {active}. Unset ACCELERATE_*.")
     return accelerator
+
+
+def leave() -> None:
+    """End a job on every rank. NCCL only enqueues a collective, so a rank that just exited would hang the others."""
+    if torch.distributed.is_initialized():
+        on_gpus = torch.distributed.get_backend() == "nccl"
+        torch.distributed.barrier(device_ids=[torch.cuda.current_device()] if on_gpus else None)
+        torch.distributed.destroy_process_group()  # which waits until this rank's last message has gone out
 
 
 def init_single_process_group(backend: str) -> None:

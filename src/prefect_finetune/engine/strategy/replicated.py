@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,6 +31,11 @@ class Shard(NamedTuple):
     part: str
     start: int
     values: torch.Tensor
+
+
+def _move_gradient(parameter: Any, place: torch.Tensor) -> None:
+    if parameter.grad.data_ptr() != place.data_ptr():
+        parameter.grad = place.copy_(parameter.grad)
 
 
 class Strategy:
@@ -110,11 +116,23 @@ class Strategy:
         # Nothing else is prepared: accelerate would turn all logits into fp32, repeat rows and step once per rank.
         self._optimizer = self.accelerator.prepare_optimizer(self._plain_optimizer, device_placement=False)
         if self.layout.strategy == "ddp":
-            # Rows need not reach every weight, such as a mixture's experts.
-            self.module = DistributedDataParallel(
-                self.network, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
-            )
-            self.module._set_ddp_sink_clone(False)  # or it would copy the logits
+            self._replicate()
+
+    def _replicate(self) -> None:
+        """Wrap the network in DDP, with the gradients in its buckets and nowhere else.
+
+        DDP moves a gradient there only in a step's last micro-batch, so the earlier ones would keep a second copy.
+        """
+        for parameter in self.parameters.values():
+            parameter.grad = torch.empty_like(parameter)  # DDP replaces it with its place in a bucket
+        # Rows need not reach every weight, such as a mixture's experts. This also keeps the buckets where they are.
+        self.module = DistributedDataParallel(
+            self.network, broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
+        )
+        self.module._set_ddp_sink_clone(False)  # or it would copy the logits
+        for parameter in self.parameters.values():
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, place=parameter.grad))
+            parameter.grad = None
 
     def _require_active(self, active: bool) -> None:
         if not active:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -78,11 +77,18 @@ def scaling_offers(catalog: Catalog, capacity: list[Capacity]) -> list[Offer]:
     return offers
 
 
-def _registered(aws: Aws, cluster: str) -> list[dict[str, Any]]:
-    arns = aws.items("ecs", "list_container_instances", "containerInstanceArns", cluster=cluster, status="ACTIVE")
+def registered(aws: Aws, cluster: str, *statuses: str) -> list[dict[str, Any]]:
+    """The cluster's container instances."""
+    arns = []
+    for status in statuses:
+        arns += aws.items("ecs", "list_container_instances", "containerInstanceArns", cluster=cluster, status=status)
     batches = (arns[start : start + 100] for start in range(0, len(arns), 100))
     answers = (aws.call("ecs", "describe_container_instances", cluster=cluster, containerInstances=b) for b in batches)
     return [instance for answer in answers for instance in answer["containerInstances"]]
+
+
+def is_busy(member: dict[str, Any]) -> bool:
+    return bool(member["runningTasksCount"] or member["pendingTasksCount"])
 
 
 def instances(aws: Aws, **filters: list[str]) -> list[dict[str, Any]]:
@@ -96,7 +102,7 @@ def instances(aws: Aws, **filters: list[str]) -> list[dict[str, Any]]:
 
 def standing_offers(catalog: Catalog, cluster: str) -> list[Offer]:
     """The instances that someone else has registered with the cluster, by kind."""
-    ids = [instance["ec2InstanceId"] for instance in _registered(catalog.aws, cluster)]
+    ids = [instance["ec2InstanceId"] for instance in registered(catalog.aws, cluster, "ACTIVE")]
     kinds = defaultdict(list)
     for instance in instances(catalog.aws, **{"instance-id": ids}) if ids else ():
         kinds[instance["InstanceType"], instance.get("InstanceLifecycle") == "spot"].append(instance)
@@ -114,18 +120,7 @@ def require_room(aws: Aws, cluster: str, capacity: list[Capacity], provider: str
     """Each group enforces its own limit. This keeps the busy machines of a type's two groups within it together."""
     (own,) = (group for group in capacity if group.provider == provider)
     providers = {group.provider for group in capacity if group.instance_type == own.instance_type}
-    machines = [m for m in _registered(aws, cluster) if m["runningTasksCount"] + m["pendingTasksCount"]]
+    machines = [m for m in registered(aws, cluster, "ACTIVE") if is_busy(m)]
     busy = [m["capacityProviderName"] for m in machines if m.get("capacityProviderName") in providers]
     if set(busy) - {provider} and len(busy) + nodes > own.limit:
         raise NoCapacity(f"The limit of {own.limit} x {own.instance_type} is in use.")
-
-
-def launch_failure(aws: Aws, provider: str, since: datetime) -> str | None:
-    """Return why Auto Scaling's latest try to start a machine for the provider failed, if it has."""
-    (found,) = aws.call("ecs", "describe_capacity_providers", capacityProviders=[provider])["capacityProviders"]
-    group = found["autoScalingGroupProvider"]["autoScalingGroupArn"].rpartition("autoScalingGroupName/")[2]
-    answer = aws.call("autoscaling", "describe_scaling_activities", AutoScalingGroupName=group, MaxRecords=1)
-    for activity in answer["Activities"]:
-        if activity["StartTime"] >= since and activity["StatusCode"] in ("Failed", "Cancelled"):
-            return str(activity.get("StatusMessage", activity["Cause"]))
-    return None

@@ -1,6 +1,7 @@
 """Finding what would fail a job on ECS, before a machine is rented."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -103,18 +104,21 @@ def image(aws: Aws, name: str) -> str:
 
 
 def quotas(aws: Aws, capacity: list[Capacity]) -> str:
-    catalog, counts, advice = Catalog(aws), [], {}
+    """A run takes whichever of spot and on-demand it can get, so only a type that has neither is a failure."""
+    catalog = Catalog(aws)
+    machines: Counter[str] = Counter()
+    advice = {}
     try:
         for group in capacity:
             count, shortfall = quota_of(catalog, group, capacity)
-            counts.append(count)
+            machines[group.instance_type] += count
             if shortfall:
                 advice[quota_code(group.instance_type, group.spot)] = f"{group.instance_type}: {shortfall}."
     except TargetError as error:
         if not advice:
             raise Unknown(str(error)) from None
     if advice:
-        raise (Caution if all(counts) else TargetError)(" ".join(advice.values()))
+        raise (Caution if all(machines.values()) else TargetError)(" ".join(advice.values()))
     return "every machine within the limits can be started"
 
 

@@ -6,6 +6,7 @@ import math
 import shutil
 import subprocess
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from importlib.metadata import distribution
@@ -55,6 +56,20 @@ def _needs_buildx(client: Any) -> bool:
     return bool(client.version()["Arch"] != "amd64")
 
 
+def _require_logins() -> None:
+    """Docker's library sends all of the user's logins with a build, and so runs every credential helper."""
+    import docker
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of a missing helper, which is raised too
+            docker.auth.load_config().get_all_credentials()
+    except (docker.errors.DockerException, docker.credentials.StoreError, ValueError) as error:
+        raise TargetError(
+            f"Docker's credential helper does not work ({error}). Mend it, or set DOCKER_CONFIG to a folder whose "
+            "config.json holds {}; the image needs none of your logins."
+        ) from None
+
+
 def require_engine() -> None:
     import docker
 
@@ -66,9 +81,9 @@ def require_engine() -> None:
         raise TargetError(
             f"Building the image needs a Docker engine, and none answers ({error}). Start one, {remedy}"
         ) from None
-    if needs_buildx and not (
-        shutil.which("docker") and subprocess.run([*_BUILDX, "version"], capture_output=True).stdout
-    ):
+    if not needs_buildx:
+        _require_logins()
+    elif not (shutil.which("docker") and subprocess.run([*_BUILDX, "version"], capture_output=True).stdout):
         raise TargetError(f"Building an x86-64 image on this processor needs `docker buildx`. Install it, {remedy}")
 
 

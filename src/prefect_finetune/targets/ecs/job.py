@@ -1,14 +1,12 @@
 """Asking ECS what became of a task. The stock worker only starts it."""
 
-import math
 import re
-import time
 from contextlib import suppress
 from typing import Any
 
 from prefect_finetune.errors import Cancelled, FinetuneError, MachineLost, NoCapacity, OutOfMemory, TargetError
 from prefect_finetune.targets.ecs.api import Aws
-from prefect_finetune.targets.ecs.capacity import launch_failure
+from prefect_finetune.targets.ecs.scaling import Scaling
 from prefect_finetune.targets.job import JobStatus, RemoteJob
 
 OUR_REASON = "Stopped by its prefect-finetune coordinator"
@@ -18,8 +16,6 @@ _NO_CAPACITY = re.compile(
 )
 _HOST_GONE = ("SpotInterruption", "TerminationNotice", "InfrastructureHealth")
 _SIGNALLED = (137, 143)
-_OTHER_ZONES_SECONDS = 20
-"""After a launch has failed in one zone, Auto Scaling tries the others at once."""
 
 
 def why_stopped(task: dict[str, Any]) -> FinetuneError | None:
@@ -61,7 +57,7 @@ class EcsJob(RemoteJob):
         self.token = token
         self._arns: list[str] = []
         self._seen = False
-        self._failing_since = math.inf
+        self._scaling: Scaling | None = None
 
     def _find(self, pid: str | None) -> list[str]:
         # A worker can die between starting a task and recording its id, or start two if an answer is lost.
@@ -84,15 +80,14 @@ class EcsJob(RemoteJob):
         return self._placed(placed[0]) if placed else self._waiting(live[0])
 
     def _waiting(self, task: dict[str, Any]) -> JobStatus:
-        provider = task.get("capacityProviderName")
+        if "capacityProviderName" not in task:
+            return JobStatus("waiting")
+        if self._scaling is None:
+            self._scaling = Scaling(self.aws, self.cluster, task["capacityProviderName"], task["createdAt"])
         try:
-            reason = launch_failure(self.aws, provider, task["createdAt"]) if provider else None
+            return self._scaling.status()
         except TargetError as error:
             return JobStatus("waiting", detail=f"Cannot tell whether a machine is coming. {str(error).rstrip('.')}")
-        self._failing_since = min(self._failing_since, time.monotonic()) if reason else math.inf
-        if time.monotonic() - self._failing_since < _OTHER_ZONES_SECONDS:
-            return JobStatus("waiting")
-        return JobStatus("waiting", NoCapacity(f"AWS could not start a machine: {reason}"))
 
     def _placed(self, task: dict[str, Any]) -> JobStatus:
         """ECS drains a spot machine that has had its two minutes' notice, and leaves its tasks running."""

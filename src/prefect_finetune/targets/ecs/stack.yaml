@@ -1,5 +1,6 @@
 # `prefect-finetune aws up` deploys this, after repeating each resource whose name ends in EachZone for
-# every zone, and each one that ends in EachOffer for every instance type, on demand and as spot.
+# every zone, and each one that ends in EachOffer for every instance type, on demand and as spot. It also
+# replaces the names of the machine's scripts with their text.
 AWSTemplateFormatVersion: "2010-09-09"
 Description: prefect-finetune - GPU machines on ECS that scale from zero, and a store.
 
@@ -19,6 +20,9 @@ Parameters:
   IdleMinutes:
     Type: Number
     MinValue: 1
+  JoinMinutes:
+    Type: Number
+    Description: A machine that has not joined the cluster by then ends itself.
   StoreOnly:
     Type: String
     AllowedValues: ["true", "false"]
@@ -127,52 +131,32 @@ Resources:
             Ebs: {VolumeSize: {Ref: DiskGib}, VolumeType: gp3, Throughput: 500, Encrypted: true, DeleteOnTermination: true}
         UserData:
           Fn::Base64:
-            Fn::Sub: |
-              #!/bin/bash
-              cat >> /etc/ecs/ecs.config <<'END'
-              ECS_CLUSTER=${Cluster}
-              ECS_ENABLE_GPU_SUPPORT=true
-              ECS_ENABLE_SPOT_INSTANCE_DRAINING=true
-              ECS_ENABLE_AWSLOGS_EXECUTIONROLE_OVERRIDE=true
-              ECS_AWSVPC_BLOCK_IMDS=true
-              END
-              # ECS would wait 15 minutes, and never ends a machine that has not joined it.
-              cat > /usr/local/bin/end-when-idle <<'END'
-              idle=0 unused=0
-              while [ "$unused" -lt 45 ]; do
-                sleep 60
-                idle=$((idle + 1)) unused=$((unused + 1))
-                [ -z "$(timeout 30 docker ps --quiet --filter label=com.amazonaws.ecs.task-arn --filter status=running)" ] || unused=0
-                # The agent also knows of a task whose image it is still pulling.
-                tasks=$(curl --silent --fail --max-time 20 localhost:51678/v1/tasks) || idle=0
-                ! echo "$tasks" | grep -o '"KnownStatus": *"[A-Z_]*"' | grep -qv STOPPED || idle=0
-                # If it only shut down, its group would start another.
-                [ "$idle" -le ${IdleMinutes} ] || aws autoscaling terminate-instance-in-auto-scaling-group --region ${AWS::Region} \
-                  --instance-id "$(cat /var/lib/cloud/data/instance-id)" --should-decrement-desired-capacity
-              done
-              shutdown -h now
-              END
-              systemd-run --no-block --unit=end-when-idle /bin/bash /usr/local/bin/end-when-idle
-              command -v aws || dnf install -y awscli-2
-              # Containers write to the instance storage, where that is larger than the disk.
-              cat > /usr/local/bin/use-instance-storage <<'END'
-              listing=$(lsblk --bytes --nodeps --noheadings --paths --output NAME,SIZE,MODEL | grep 'Instance Storage')
-              [ "$(echo "$listing" | awk '{total += $2} END {print int(total / 2^30)}')" -ge ${DiskGib} ] || exit 0
-              set -e -- $(echo "$listing" | awk '{print $1}')
-              device=$1
-              if [ $# -gt 1 ]; then
-                device=/dev/md0
-                command -v mdadm || dnf install -y mdadm
-                mdadm --create $device --run --level=0 --raid-devices=$# "$@"
-              fi
-              mkfs.xfs -f -K $device
-              systemctl stop docker.socket docker
-              trap 'systemctl start --no-block docker.socket docker' EXIT
-              mount -o noatime $device /mnt
-              cp -a /var/lib/docker/. /mnt
-              mount --bind /mnt /var/lib/docker
-              END
-              bash /usr/local/bin/use-instance-storage
+            Fn::Sub:
+              - |
+                #!/bin/bash
+                cat >> /etc/ecs/ecs.config <<'END'
+                ECS_CLUSTER=${Cluster}
+                ECS_ENABLE_GPU_SUPPORT=true
+                ECS_ENABLE_SPOT_INSTANCE_DRAINING=true
+                ECS_ENABLE_AWSLOGS_EXECUTIONROLE_OVERRIDE=true
+                ECS_AWSVPC_BLOCK_IMDS=true
+                END
+                cat > /usr/local/bin/end-when-idle <<'END'
+                ${EndWhenIdle}
+                END
+                cat > /etc/systemd/system/end-when-idle.service <<'END'
+                [Service]
+                ExecStart=/bin/bash /usr/local/bin/end-when-idle ${AWS::Region} ${IdleMinutes} ${JoinMinutes}
+                Restart=on-failure
+                [Install]
+                WantedBy=multi-user.target
+                END
+                systemctl enable --now --no-block end-when-idle
+                cat > /usr/local/bin/use-instance-storage <<'END'
+                ${UseInstanceStorage}
+                END
+                bash /usr/local/bin/use-instance-storage ${DiskGib}
+              - {EndWhenIdle: end_when_idle.sh, UseInstanceStorage: use_instance_storage.sh}
   GroupEachOffer:
     Type: AWS::AutoScaling::AutoScalingGroup
     DependsOn: [RouteOut, RoutingEachZone]
@@ -285,9 +269,12 @@ Resources:
       PolicyDocument:
         Version: "2012-10-17"
         Statement:
-          - {Effect: Allow, Action: ["s3:ListBucket"], Resource: {Fn::Sub: "arn:${AWS::Partition}:s3:::${BucketName}"}}
           - Effect: Allow
-            Action: ["s3:AbortMultipartUpload", "s3:DeleteObject", "s3:GetObject", "s3:PutObject"]
+            Action: ["s3:ListBucket", "s3:ListBucketMultipartUploads"]
+            Resource: {Fn::Sub: "arn:${AWS::Partition}:s3:::${BucketName}"}
+          - Effect: Allow
+            Action:
+              ["s3:AbortMultipartUpload", "s3:DeleteObject", "s3:GetObject", "s3:ListMultipartUploadParts", "s3:PutObject"]
             Resource: {Fn::Sub: "arn:${AWS::Partition}:s3:::${BucketName}/*"}
   JobRole:
     Type: AWS::IAM::Role

@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel
 
 from prefect_finetune.targets.ecs.capacity import SCALE_IN_MINUTES, Capacity
+from prefect_finetune.targets.ecs.scaling import JOIN_MINUTES
 
 TEMPLATE_FILE = Path(__file__).with_name("stack.yaml")
 METADATA = "PrefectFinetune"
@@ -109,6 +110,9 @@ def render(choices: Choices) -> dict[str, Any]:
         provider["AutoScalingGroupProvider"]["ManagedScaling"]["MaximumScalingStepSize"] = capacity.limit
         providers.append({"Ref": f"Provider{suffix}"})
 
+    _, scripts = resources["Machine"]["Properties"]["LaunchTemplateData"]["UserData"]["Fn::Base64"]["Fn::Sub"]
+    scripts |= {variable: TEMPLATE_FILE.with_name(file).read_text() for variable, file in scripts.items()}
+
     (container,) = resources["ServiceTask"]["Properties"]["ContainerDefinitions"]
     container["Command"] += ["--target", choices.name]
     if choices.service_image and choices.secrets:
@@ -126,6 +130,7 @@ def parameters(choices: Choices) -> dict[str, Any]:
         "CreateBucket": json.dumps(choices.makes_bucket),
         "DiskGib": choices.disk_gib,
         "IdleMinutes": choices.idle_minutes,
+        "JoinMinutes": JOIN_MINUTES + 3,  # so that a run which waits for the machine gives up first, and can name it
         "StoreOnly": json.dumps(choices.store_only),
         "ServiceImage": choices.service_image,
         "PrefectApiUrl": choices.api_url if choices.service_image else "",

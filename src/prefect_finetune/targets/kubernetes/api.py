@@ -1,6 +1,7 @@
 """Calls to the Kubernetes API, with the credentials that the stock worker would use."""
 
 from functools import cached_property
+from http import HTTPStatus
 from importlib.util import find_spec
 from typing import Any, cast
 
@@ -50,13 +51,15 @@ class Kubernetes:
             ) from None
         return made
 
-    def call(self, method: str, path: str, body: dict[str, Any] | None = None, **query: str) -> dict[str, Any]:
+    def _request(
+        self, method: str, path: str, body: dict[str, Any] | None, query: dict[str, str]
+    ) -> tuple[int, dict[str, Any]]:
         from aiohttp import ClientError
         from kubernetes_asyncio.client import ApiClient
 
         configuration = self._configuration
 
-        async def ask() -> tuple[bool, dict[str, Any]]:
+        async def ask() -> tuple[int, dict[str, Any]]:
             async with ApiClient(configuration) as client:
                 response = await client.call_api(
                     path,
@@ -67,13 +70,20 @@ class Kubernetes:
                     _preload_content=False,
                     _request_timeout=_SECONDS,
                 )
-                return response.ok, await response.json()
+                return response.status, await response.json()
 
         try:
-            ok, answer = cast("tuple[bool, dict[str, Any]]", run_coro_as_sync(ask()))
+            return cast("tuple[int, dict[str, Any]]", run_coro_as_sync(ask()))
         except (ClientError, TimeoutError) as error:
             raise TargetError(f"Kubernetes at {configuration.host} did not answer: {error or 'timed out'}.") from None
-        if not ok:
+
+    def call(self, method: str, path: str, body: dict[str, Any] | None = None, **query: str) -> dict[str, Any]:
+        status, answer = self._request(method, path, body, query)
+        # A login expires, on EKS after 15 minutes. One that failed is taken for an anonymous user's.
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            vars(self).pop("_configuration", None)
+            status, answer = self._request(method, path, body, query)
+        if status >= HTTPStatus.BAD_REQUEST:
             raise TargetError(f"Kubernetes refused: {answer.get('message')}.")
         return answer
 

@@ -8,7 +8,6 @@ from pydantic import Field
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import TargetError
 from prefect_finetune.spec.fields import Names, Text
-from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.base import Caution, FixedPriceTarget, Unknown, finding
@@ -20,6 +19,10 @@ from prefect_finetune.targets.kubernetes.job_template import GPU
 
 _PERMISSIONS = [(verb, "batch", "jobs") for verb in ("create", "list", "delete")]
 _PERMISSIONS += [("list", "", resource) for resource in ("pods", "events")]
+
+
+def _gpus_of(node: dict[str, Any]) -> int:
+    return int(node["status"].get("allocatable", {}).get(GPU, 0))
 
 
 class KubernetesTarget(FixedPriceTarget, ContainerTarget):
@@ -77,16 +80,17 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
             return []
         selector = ",".join(f"{name}={value}" for name, value in self.node_selector.items())
         nodes = self.api.items("/api/v1/nodes", labelSelector=selector)
-        return [node for node in nodes if int(node["status"].get("allocatable", {}).get(GPU, 0))]
+        return [node for node in nodes if _gpus_of(node)]
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, store: FinetuneStore, gpus_per_pod: int = 1) -> list[Offer]:
         """One for each model of GPU, with the most that a node has. If none is known, the scheduler chooses."""
         shapes: dict[str | None, dict[str, Any]] = {}
-        for node in sorted(self._gpu_nodes(), key=lambda node: int(node["status"]["allocatable"][GPU])):
+        for node in sorted(self._gpu_nodes(), key=_gpus_of):
             labels = node["metadata"].get("labels", {})
-            gpus, gpu = int(node["status"]["allocatable"][GPU]), labels.get(self.gpu_label)
-            in_all = gpus + shapes.get(gpu, {}).get("most_nodes", 0)
-            shapes[gpu] = {"gpus": gpus, "most_nodes": in_all, "gpu_memory_mib": labels.get(f"{GPU}.memory")}
+            gpu = labels.get(self.gpu_label)
+            # Several pods can share a node, and none can span two.
+            pods = shapes.get(gpu, {}).get("most_nodes", 0) + _gpus_of(node) // gpus_per_pod
+            shapes[gpu] = {"gpus": _gpus_of(node), "most_nodes": pods, "gpu_memory_mib": labels.get(f"{GPU}.memory")}
         for gpu in self.gpu_types:  # a node that is yet to come may have more
             shapes[gpu] = shapes.get(gpu, {}) | {"gpus": None, "most_nodes": None}
         return [
@@ -94,13 +98,8 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
             for gpu, shape in (shapes or {None: {}}).items()
         ]
 
-    def survey(self, execution: Execution, store: FinetuneStore) -> tuple[list[Offer], list[Finding]]:
-        offers, findings = super().survey(execution, store)
-        if not (gpus := execution.compute.gpus):
-            return [self._offer(self.name, egress_price=self.egress_price)], findings
-        # Several pods can share a node, so `most_nodes` has counted pods of one GPU.
-        pods = [each.most_nodes and max(1, each.most_nodes // gpus) for each in offers]
-        return [each.model_copy(update={"most_nodes": n}) for each, n in zip(offers, pods, strict=True)], findings
+    def offers_for(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
+        return self.offers(store, compute.gpus) if compute.gpus else [self._offer(self.name)]
 
     def job(self, token: str, store: FinetuneStore) -> KubernetesJob:
         return KubernetesJob(self.api, self.namespace, token)

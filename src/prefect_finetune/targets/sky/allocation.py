@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefect_finetune.errors import Cancelled, FinetuneError, MachineLost, NoCapacity, TargetError
-from prefect_finetune.launch.node_group import all_started
+from prefect_finetune.launch.node_group import UNUSABLE_GPUS, all_started
 from prefect_finetune.store import Store
 from prefect_finetune.targets.cluster.allocation import Allocation, AllocationRequest
 from prefect_finetune.targets.cluster.shell import cause_in
@@ -87,6 +87,8 @@ class SkyAllocation(Allocation):
         if status == _FAILED:
             own = re.split(r"ERROR: Job \d|.*Job finished", output.partition(_SUBMITTED)[2])[0]
             cause = cause_in(re.sub(r"^\(.*?pid=.*?\) ", "", own, flags=re.MULTILINE))
+            if unusable := re.search(f"{UNUSABLE_GPUS}.*", own):  # each host of a marketplace has its own driver
+                return NoCapacity(unusable[0])
             return TargetError(f"The job did not start on {self._cluster}: {cause}")
         if "ResourcesUnavailableError" in output or _SUBMITTED in output:
             return NoCapacity(f"SkyPilot got no machine, or lost it at once: {cause_of(output)}")
@@ -100,7 +102,7 @@ class SkyAllocation(Allocation):
     def release(self) -> bool:
         """Leave the machines to the next job if this one ended in good order, and otherwise end them now."""
         if not (launch := self._launch):
-            return True  # a dead worker's nodes stop by themselves, and then their machines do
+            return True  # a dead worker's nodes stop by themselves, and `up` ends a machine that has no timer
         with suppress(subprocess.TimeoutExpired):
             launch.wait(_EXIT_SECONDS if self._started else 0)
         launch.kill()
@@ -111,5 +113,5 @@ class SkyAllocation(Allocation):
             with suppress(FinetuneError):
                 self._store.write_record(loss_record(self._request.placement), {"at": time.time()})
         if failed:
-            self._sky.run("down", "--yes", self._cluster)
+            self._sky.end([self._cluster])
         return True

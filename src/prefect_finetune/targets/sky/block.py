@@ -23,7 +23,7 @@ from prefect_finetune.targets.cluster.block import ClusterTarget
 from prefect_finetune.targets.cluster.worker import ClusterConfiguration, ClusterResult, ClusterVariables, ClusterWorker
 from prefect_finetune.targets.container import is_private
 from prefect_finetune.targets.sky.allocation import SAVING_SECONDS, SkyAllocation, loss_record
-from prefect_finetune.targets.sky.catalog import SLURM, read_catalog, shortlist
+from prefect_finetune.targets.sky.catalog import SLURM, may_cost_more, read_catalog, shortlist
 from prefect_finetune.targets.sky.command import Sky
 from prefect_finetune.targets.sky.keys import Keys, issue_keys
 from prefect_finetune.targets.sky.task import MachineSettings
@@ -32,6 +32,8 @@ _BOOT_SECONDS = 420
 """To boot a machine and install the engine there. Assumed, not measured."""
 _START_SECONDS = 30
 _AVOID_SECONDS = 300
+_LOST_SECONDS = 900
+"""Without a heartbeat for this long, a job has no claim to its machine."""
 _SLOTS = 100
 _S3_EGRESS, _S3_EGRESS_TO_AWS = 0.09, 0.02
 """Dollars for a GB from Amazon S3 in the United States or Europe: to the internet, and to another region."""
@@ -109,7 +111,7 @@ class SkyTarget(ClusterTarget):
 
     def _clusters(self) -> dict[str, dict[str, Any]]:
         """SkyPilot's clusters for this target, as the clouds have them now."""
-        records = self.sky.ask("status", "--refresh", f"finetune-{self.name}-*")
+        records = self.sky.clusters(f"finetune-{self.name}-*")
         return {
             each["name"]: each for each in records if re.fullmatch(rf"finetune-{self.name}-\w{{6}}-\d+", each["name"])
         }
@@ -132,9 +134,8 @@ class SkyTarget(ClusterTarget):
                     or cloud == SLURM
                     or any(fnmatch(str(offer.region).lower(), r.lower()) for r in self.regions)
                 ):
-                    offers.append(
-                        offer.model_copy(update=known | {"qualifier": f"{cloud} {offer.region or ''}".strip()})
-                    )
+                    own = {"qualifier": f"{cloud} {offer.region or ''}".strip(), "may_cost_more": may_cost_more(offer)}
+                    offers.append(offer.model_copy(update=known | own))
         return offers
 
     def survey(self, execution: Execution, store: FinetuneStore) -> tuple[list[Offer], list[Finding]]:
@@ -202,10 +203,21 @@ class SkyTarget(ClusterTarget):
 
     def end_machines(self) -> list[str]:
         if names := list(self._clusters()):
-            self.sky.run("down", "--yes", *names)
-            if left := self._clusters():  # `sky down` ends with status 0 even so
-                raise TargetError(f"SkyPilot could not end {', '.join(left)}. `sky down` says why.")
+            self.sky.end(names)
         return names
+
+    def end_strays(self, store: FinetuneStore) -> list[str]:
+        """SkyPilot sets a machine's timer only after setting it up, and clears it if the machine seems unwell."""
+        in_use = taken(store.opened, self._claims, since=time.time() - _LOST_SECONDS)
+        given_up = time.time() - self.capacity_seconds  # by any run that waited for it, whatever its store
+        strays = [
+            name
+            for name, cluster in self._clusters().items()
+            if cluster["autostop"] < 0 and cluster["launched_at"] < given_up and name not in in_use
+        ]
+        if strays:
+            self.sky.end(strays)
+        return strays
 
     def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def clouds() -> str:

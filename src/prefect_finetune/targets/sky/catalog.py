@@ -88,6 +88,15 @@ def _offers(cloud: str, row: dict[str, Any]) -> Iterator[Offer]:
             )
 
 
+def may_cost_more(offer: Offer) -> str | None:
+    """Say why SkyPilot may rent this machine above its listed price. Its max_hourly_cost only filters the list."""
+    if offer.cloud == "vast" and not offer.spot:
+        return "the list has the median of Vast's hosts, and SkyPilot takes the first that it finds"
+    if offer.cloud == "aws" and offer.spot:
+        return "the list has the region's cheapest zone, and SkyPilot takes any"
+    return None
+
+
 def shortlist(offers: list[Offer], compute: Compute) -> list[Offer]:
     """Of each cloud and GPU, keep the machines with the fewest GPUs that will do, in their cheapest regions."""
     groups: defaultdict[object, list[Offer]] = defaultdict(list)

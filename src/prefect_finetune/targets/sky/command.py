@@ -3,6 +3,8 @@
 import json
 import re
 import subprocess
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from prefect_finetune.targets.cluster.shell import cause_in, without_secrets
 
 OLDEST = (0, 14)
 _SECONDS = 600
+_TRIES_TO_END = 3
+_PAUSE_SECONDS = 5
 
 
 def plain(output: str) -> str:
@@ -65,6 +69,22 @@ class Sky:
         if not (start := re.search(r"^(\[\]?|\{\}?)$", output, re.MULTILINE)):
             raise TargetError(f"`sky {words[0]}` gave no JSON: {cause_in(output)}")
         return json.JSONDecoder().raw_decode(output, start.start())[0]
+
+    def clusters(self, *names: str) -> list[dict[str, Any]]:
+        """Return the clusters of these names or patterns, as the clouds have them now."""
+        return list(self.ask("status", "--refresh", *names))
+
+    def end(self, names: list[str]) -> None:
+        """`sky down` can end with status 0 and leave a cluster, so only the cluster's absence counts."""
+        for tries in range(_TRIES_TO_END):
+            time.sleep(tries * _PAUSE_SECONDS)
+            with suppress(TargetError):
+                self.run("down", "--yes", *names)
+            with suppress(TargetError):
+                names = [cluster["name"] for cluster in self.clusters(*names)]
+            if not names:
+                return
+        raise TargetError(f"SkyPilot could not end {', '.join(names)}. `sky down {names[0]}` says why.")
 
     def require_version(self) -> str:
         found = re.search(r"version (\d+)\.(\d+)\S*", self.run("--version"))

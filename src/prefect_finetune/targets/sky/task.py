@@ -16,7 +16,9 @@ _UV = "~/.local/bin/uv"
 """Where SkyPilot puts it on every machine."""
 
 # SkyPilot copies the keys of every cloud that it finds to every machine, except where this setting forbids it.
-_KEYS_WITHHELD = ("aws", "gcp", "azure", "kubernetes", "oci", "vast", "nebius")
+_CAN_WITHHOLD_KEYS = ("aws", "gcp", "azure", "kubernetes", "oci", "vast", "nebius")
+_MACHINES_HAVE_A_ROLE = ("aws", "gcp")
+"""Elsewhere a machine needs the keys of its own cloud to remove itself."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ def _script(request: AllocationRequest, settings: MachineSettings) -> str:
         lines.append(f"if ! {own.is_there}; then echo Installing the engine.; (\n{own.script}\n); fi")
     python = path_word(settings.python) if settings.python else own.python
     place = '--node="$SKYPILOT_NODE_RANK" --address="$(head -n 1 <<<"$SKYPILOT_NODE_IPS")"'
-    return "\n".join([*lines, f"exec {python} {request.node_command('--any-gpu-type')} {place}\n"])
+    needed = 0 if request.emulate_gpus else request.compute.gpus or 0
+    node = request.node_command("--any-gpu-type", f"--rented-gpus={needed}")
+    return "\n".join([*lines, f"exec {python} {node} {place}\n"])
 
 
 def _resources(request: AllocationRequest, settings: MachineSettings) -> dict[str, Any]:
@@ -46,9 +50,16 @@ def _resources(request: AllocationRequest, settings: MachineSettings) -> dict[st
     resources: dict[str, Any] = {
         name: placement[name] for name in ("infra", "instance_type", "accelerators") if name in placement
     }
-    if "price" in placement:  # the lists change, and the run's caps were checked against this
-        resources["max_hourly_cost"] = float(placement["price"]) + 0.001
     return resources | {"use_spot": "spot" in placement, "disk_size": settings.disk_gib}
+
+
+def _configuration(placement: dict[str, str]) -> list[str]:
+    own = placement["infra"].partition("/")[0]
+    withheld = [cloud for cloud in _CAN_WITHHOLD_KEYS if cloud != own or cloud in _MACHINES_HAVE_A_ROLE]
+    settings = [f"{cloud}.remote_identity=NO_UPLOAD" for cloud in withheld]
+    if own == "vast" and "spot" in placement:  # SkyPilot would bid whatever the first host that it finds asks
+        settings.append(f"vast.create_instance_kwargs.price={placement['price']}")
+    return settings
 
 
 def launch_arguments(request: AllocationRequest, settings: MachineSettings, deadline: float, folder: Path) -> list[str]:
@@ -64,5 +75,5 @@ def launch_arguments(request: AllocationRequest, settings: MachineSettings, dead
     }
     (file := folder / "task.yaml").write_text(yaml.safe_dump(task))
     options = ["--yes", "--fast", "--down", f"--idle-minutes-to-autostop={settings.idle_minutes}"]
-    options += [f"--config={cloud}.remote_identity=NO_UPLOAD" for cloud in _KEYS_WITHHELD]
+    options += [f"--config={setting}" for setting in _configuration(request.placement)]
     return ["launch", *options, f"--cluster={request.placement['cluster']}", str(file)]

@@ -80,6 +80,10 @@ def tokenise_prompts(file: Path, chat: Chat, max_length: int, folder: Path) -> d
 class Conversations(Sequences):
     """A conversation has a sequence for each of its transcripts."""
 
+    def _start_of_cut(self, index: int, tokens: int) -> int:
+        first_answer = int(self.row(index, "answers").argmax())
+        return max(0, first_answer - tokens // 2)
+
     def answer_bytes(self, rows: Indices) -> Indices:
         """The size of each row's answers, or 0 if it was cut."""
         return self._arrays["bytes"][self.bounds[rows]]

@@ -5,10 +5,11 @@ import json
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.objectives.chat.chat import Chat
 from prefect_finetune.engine.objectives.chat.rows import Conversations, marks_of
 from prefect_finetune.engine.tokens import append_arrays, chunks_of
@@ -53,3 +54,8 @@ class Pairs(Conversations):
         sides.lengths = np.column_stack([self.lengths - rejected, rejected]).ravel()
         sides._starts = np.cumsum(sides.lengths) - sides.lengths
         return sides
+
+    def cut(self, sequences: Indices, tokens: int) -> Self:
+        cut = copy.copy(self)
+        cut.sides = Conversations.cut(self.sides, np.concatenate([2 * sequences, 2 * sequences + 1]), tokens)
+        return cut

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -36,3 +36,13 @@ class Pairs(Tokens):
 
     def target(self, row: int) -> Indices:
         return self.row(row)[len(self.source(row)) :]
+
+    def cut(self, sequences: Indices, tokens: int) -> Self:
+        """It keeps the end of the source and the start of the target."""
+        cut = super().cut(sequences, tokens)
+        dropped = self._starts + self.lengths - cut._starts - cut.lengths
+        cut._arrays = self._arrays | {"answers.int": self._arrays["answers.int"] - dropped}
+        return cut
+
+    def _start_of_cut(self, index: int, tokens: int) -> int:
+        return max(0, len(self.source(index)) - tokens // 2)
