@@ -46,8 +46,8 @@ def _cloud(tmp_path_factory, outage):
             "AWS_SECRET_ACCESS_KEY": "testsecret",
             "AWS_ENDPOINT_URL": outage.url,
         }
+        deployed = Deployed(STACK, Network=cloud.vpc)
         yield cloud
-    deployed = Deployed(STACK, Network=cloud.vpc)
     refused = denied(deployed.policies("ServiceRole"), cloud.needs | outage.needs)
     assert [need for need in refused if need.action not in _OPTIONAL] == []
     assert denied(deployed.policies("JobRole"), outage.needs) == []

@@ -20,6 +20,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect_finetune import __version__
 from prefect_finetune.errors import Interrupted
 from tests.support.bench import run_here
+from tests.support.kinds import SAMPLES, make_seq2seq_model
 from tests.support.language import FACT_ROWS, make_language_model
 from tests.support.samples import make_data, make_model, write_rows
 from tests.support.servers import prefect_server
@@ -31,6 +32,11 @@ RUNS = {
     "second": ("glue", _GLUE | {"max_steps": 40, "promote": "production"}),
     "adapter": ("instruct", {"data": "facts.jsonl", "model": "llama", "precision": "fp32", "lora_rank": 2}),
     "predictions": ("predict", {"data": "data/mrpc/test.jsonl", "model": "@production", "tag": "guesses"}),
+}
+_BASES = {"text": "bert", "tokens": "bert", "embeddings": "bert", "seq2seq": "t5", "preference": "llama"}
+RUNS |= {
+    kind: (kind, {"data": f"{kind}.jsonl", "model": base, "precision": "fp32", "max_steps": 2} | SAMPLES[kind].options)
+    for kind, base in _BASES.items()
 }
 UNFINISHED = ("glue", _GLUE | {"max_steps": 9})
 
@@ -45,7 +51,10 @@ def _write():
     make_data(Path("data"), validation=40)
     make_model(Path("bert"))
     make_language_model(Path("llama"), hidden_size=16, intermediate_size=16)
+    make_seq2seq_model(Path("t5"))
     write_rows(Path("facts.jsonl"), FACT_ROWS)
+    for kind in _BASES:
+        write_rows(Path(f"{kind}.jsonl"), SAMPLES[kind].rows(40, 0))
     with patch("prefect_finetune.tasks.engine.run_engine", run_here), patch("platform.node", lambda: "host"):
         results = {name: start(*run) for name, run in RUNS.items()}
         stops = PropertyMock(side_effect=[False] * 3 + [True])

@@ -3,21 +3,22 @@
 set -e
 disk_gib=$1
 
-devices=()
+# The arguments become the list of devices.
+set --
 bytes=0
 while read -r name size model; do
   if [[ $model == *"Instance Storage"* ]]; then
-    devices+=("$name")
+    set -- "$@" "$name"
     bytes=$((bytes + size))
   fi
 done < <(lsblk --bytes --nodeps --noheadings --paths --output NAME,SIZE,MODEL)
 ((bytes / 2 ** 30 >= disk_gib)) || exit 0
 
-device=${devices[0]}
-if ((${#devices[@]} > 1)); then
+device=$1
+if (($# > 1)); then
   device=/dev/md0
   command -v mdadm || dnf install -y mdadm
-  mdadm --create "$device" --run --level=0 --raid-devices="${#devices[@]}" "${devices[@]}"
+  mdadm --create "$device" --run --level=0 --raid-devices="$#" "$@"
 fi
 mkfs.xfs -f -K "$device"
 mount -o noatime "$device" /mnt
