@@ -7,7 +7,7 @@ IAM_SIMULATE := 0.1.173
 MARKED := sharded or ecs or boot or docker or slurm or ssh or sky or kubernetes or llama or browser or install
 MARKS ?= $(MARKED)
 
-.PHONY: demo quick test test-marked test-slow record bench lint docs constraints
+.PHONY: demo quick test test-marked test-slow reference bench lint docs constraints
 
 demo: .venv/.installed
 	$(BIN)/prefect-finetune run demo
@@ -29,10 +29,8 @@ test-marked: .venv/.installed-dev
 test-slow: .venv/.installed-dev .venv/sky/bin/sky .venv/sky-node/wheels
 	$(BIN)/pytest -n 2 --dist loadgroup -m "($(MARKS)) and slow"
 
-# Write docs/reference.md again, and add new public names to tests/public.txt.
-record: .venv/.installed-dev
-	FINETUNE_TEST_RECORD=1 $(BIN)/pytest -n 2 --dist loadgroup \
-		tests/test_compatibility.py tests/test_docs.py tests/test_aws_commands.py tests/test_lineage.py
+reference: .venv/.installed-dev
+	$(BIN)/python -m tests.support.reference > docs/reference.md
 
 # FINETUNE_TEST_DATA gives the real models and rows; without it they are made up. The last needs SeaweedFS.
 bench: .venv/.installed-dev .venv/aws/bin/aws

@@ -1,4 +1,5 @@
 # The deployments, for `prefect-finetune up` and `prefect deploy --all` alike.
+# It has no schedules, since `prefect deploy` would reset those that users have made.
 name: prefect-finetune
 
 # The flows come from the installed package, so there is no code to pull.
@@ -14,16 +15,7 @@ definitions:
 deployments:
   - <<: *coordinator
     name: glue
-    entrypoint: prefect_finetune.deployments.bootstrap.glue  # it also creates the work pool
-    schedules:
-      # Switch it on in the UI. While neither the data nor the model changes, it starts no machine.
-      - slug: weekly
-        cron: 0 3 * * 1
-        timezone: UTC
-        active: false
-        parameters:
-          task: mrpc
-          promote: mrpc-production
+    entrypoint: prefect_finetune.deployments.bootstrap.glue  # it also creates the work pool and the schedule
   - <<: *coordinator
     name: demo
     entrypoint: prefect_finetune.flows.finetune.demo

@@ -18,7 +18,7 @@ from typing import Any
 from prefect_finetune import keys
 from prefect_finetune.data.models import on_this_machine, pin_model, stored_model
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.tables import write_dataset
+from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch import run_engine
 from prefect_finetune.launch.engine import with_huge_pages
@@ -63,7 +63,7 @@ def compare(name: str, data: Path, precision: str, folder: Path) -> None:
         (folder / part).mkdir()
     train, validation = (str(data / file) for file in job["files"])
     rows = pin_data(DataSource(data=train, validation_data=validation), Access()).read(folder / "scratch")
-    info = write_dataset(*rows, Sampling(), folder / "rows")
+    info, _ = write_dataset(*rows, kind_of(rows[0].schema.task), Sampling(), folder / "rows")
     stored = store.publish("dataset", files_in(folder / "rows"), {"info": info.model_dump()})
     common: dict[str, Any] = {"store": store.uri, "dataset": DatasetRef(id=stored.id, uri=stored.uri, info=info)}
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.material import is_chat, trains
 from prefect_finetune import keys
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.tables import write_dataset
+from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.engine.session import Session
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch.hardware import ram_mib
@@ -56,7 +56,8 @@ def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[s
         data = pin_data(source, Access(), store)
     else:
         data = pin_unlabelled(source, Access(), store, kind_of("instruct" if is_chat(setting.work) else "text"))
-    info = write_dataset(*data.read(folder / "scratch"), Sampling(), folder / "out")
+    rows, hold_out = data.read(folder / "scratch")
+    info, _ = write_dataset(rows, hold_out, kind_of(rows.schema.task), Sampling(), folder / "out")
     artifact = store.publish("dataset", files_in(folder / "out"), {"info": info.model_dump()})
     return {
         "store": store.uri,

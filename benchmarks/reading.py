@@ -33,16 +33,15 @@ def write_file(path: Path, rows: int) -> None:
 
 
 def read(folder: Path) -> Callable[[], object]:
-    from prefect_finetune.data.audit import audit
     from prefect_finetune.data.pinning import Access
-    from prefect_finetune.data.tables import write_dataset
+    from prefect_finetune.data.writing import write_dataset
     from prefect_finetune.kinds import kind_of
     from prefect_finetune.sources import pin_data
     from prefect_finetune.spec.parameters import Sampling
     from prefect_finetune.spec.reading import DataSource
 
     pinned = pin_data(DataSource(data=str(folder / "rows.csv")), Access())
-    return lambda: audit(folder, write_dataset(*pinned.read(folder), Sampling(), folder), kind_of(None).classes_of)
+    return lambda: write_dataset(*pinned.read(folder), kind_of(None), Sampling(), folder, trained=())
 
 
 def tokenise(folder: Path) -> Callable[[], object]:

@@ -1,12 +1,13 @@
-"""Prefect blocks: the store, the Hub token, and the targets, which are defined in their own folders."""
+"""Prefect blocks: the store, the Hub token, an endpoint, and the targets, which are defined in their own folders."""
 
 from typing import Any
 
+from prefect_finetune.blocks.endpoint import LlmEndpoint
 from prefect_finetune.blocks.huggingface import HuggingFaceCredentials
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.targets import BLOCKS, block_of
 
-__all__ = ["FinetuneStore", "HuggingFaceCredentials"]
+__all__ = ["FinetuneStore", "HuggingFaceCredentials", "LlmEndpoint"]
 __all__ += BLOCKS.values()
 
 

@@ -36,7 +36,7 @@ def find_deployment(name: str) -> Deployment:
     """Find a deployment by `flow/name`, or by either half if that is unambiguous."""
     known = deployments()
     matches = [entry for entry in known if name in (entry.full_name, entry.name, entry.flow.name)]
-    if len(matches) == 1 or name == "model":  # which has meant evaluate/model since before there was an export
+    if len(matches) == 1:
         return matches[0]
     names = [entry.full_name for entry in matches or known]
     raise InputError(f'"{name}" does not name one deployment. Choose from: {", ".join(names)}.')

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def install_local_pool() -> None:
 def install_deployments() -> None:
     install_local_pool()
     definition = yaml.safe_load(PREFECT_FILE.read_text())
-    # Deploying a schedule would switch it off again, and could remove those that users have added.
+    # A clone's file may have schedules. Deploying one would reset it, and could remove those that users have added.
     schedules = [entry.pop("schedules", []) for entry in definition["deployments"]]
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, PREFECT_FILE.name)).write_text(yaml.safe_dump(definition))
@@ -63,9 +64,17 @@ def install_deployments() -> None:
     for deployment, shipped in zip(deployments(), schedules, strict=True):
         for schedule in shipped:
             _ensure_schedule(deployment.full_name, **schedule)
+    install_weekly_schedule()
 
 
-def _ensure_schedule(name: str, cron: str, timezone: str, **fields: Any) -> None:
+def install_weekly_schedule() -> None:
+    """It is switched on in the UI. While neither the data nor the model changes, it starts no machine."""
+    parameters = {"task": "mrpc", "promote": "mrpc-production"}
+    with suppress(ObjectNotFound):
+        _ensure_schedule("finetune/glue", "0 3 * * 1", "UTC", slug="weekly", active=False, parameters=parameters)
+
+
+def _ensure_schedule(name: str, cron: str, timezone: str = "UTC", **fields: Any) -> None:
     with get_client(sync_client=True) as client:
         deployment = client.read_deployment_by_name(name)
         if all(each.slug != fields["slug"] for each in deployment.schedules):

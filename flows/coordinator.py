@@ -38,8 +38,8 @@ from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store.tags import read_tag
 from prefect_finetune.targets.base import Target
 from prefect_finetune.targets.saved import choose_target
+from prefect_finetune.tasks.lineage import record_lineage
 from prefect_finetune.tasks.own_metrics import own_metrics, try_metrics
-from prefect_finetune.tasks.report import record_lineage
 from prefect_finetune.tasks.stage import merge, stage
 from prefect_finetune.work import ModelWork, Results, ScoredWork, Train, Work
 
@@ -121,8 +121,7 @@ def on_target(run: Run[M], plan: Plan, do: Callable[[M, FinetuneStore], Results]
     if isinstance(work, Train) and results.model and plan.workload and run.attempts:
         offer = run.attempts[-1].offer
         record_timing(store, work, run.target.owner(offer).name, offer, results.model, plan.workload)
-    record_lineage(work, results, run.spend, store)
-    return results
+    return record_lineage(work, plan, results, run.spend, store) if run.is_recorded else results
 
 
 def _from_cache(run: Run[M], do: Callable[[M, FinetuneStore], Results]) -> Results:

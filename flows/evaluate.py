@@ -14,6 +14,7 @@ from prefect_finetune.spec.forms import EvaluateParameters
 from prefect_finetune.spec.parameters import Promotion, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef
+from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download, evaluate, promote, report
 from prefect_finetune.work import Evaluate, Results, ScoredWork
 
@@ -21,6 +22,7 @@ from prefect_finetune.work import Evaluate, Results, ScoredWork
 def prepare(
     p: EvaluateParameters, store: FinetuneStore, download: Callable[..., DatasetRef] = download
 ) -> Run[Evaluate]:
+    require_tag_for(store.opened, p.tag, "evaluation")
     target, execution = place(p)
     scored, data = pin(p, store), p.part(DataSource)
     if p.promote and scored.kind != "stored":
@@ -28,7 +30,7 @@ def prepare(
     kind = kind_of_model(scored, store.opened, None) if scored.artifact else None
     if kind and kind is not kind_of(None) and not (data.kind or data.data.startswith("@")):
         data = data.model_copy(update={"kind": kind.task})  # or short answers could be taken for labels
-    dataset = download(data, p.part(Sampling), store, for_training=False)
+    dataset = download(data, p.part(Sampling), store, for_training=False, models=[scored])
     if kind and kind.pipeline != (held := kind_of(dataset.info.task)).pipeline:
         raise InputError(
             f"data: it holds {held.holds}, which {kind.model_noun} is not scored on. Check model and kind."

@@ -13,6 +13,7 @@ from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.forms import ExportParameters
 from prefect_finetune.spec.records import Section
 from prefect_finetune.store.index import resolve
+from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import export
 
 
@@ -29,6 +30,7 @@ def export_and_copy(p: ExportParameters, store: FinetuneStore) -> ExportResult:
 
 
 def _export_and_report(p: ExportParameters, store: FinetuneStore) -> ExportResult:
+    require_tag_for(store.opened, p.tag, "export")
     result = export_and_copy(p, store)
     name_output(result, f"exports/{result.export.id}", p.tag, store.opened)
     scores = Section(key="metrics", description="The export beside its model", kind="table", data=result.table())

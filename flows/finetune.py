@@ -7,13 +7,14 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.flows.coordinator import on_target, pin, place, with_holder
 from prefect_finetune.flows.evaluate import score_holder, score_on_target
 from prefect_finetune.flows.form import FormFlow, planned_flow
+from prefect_finetune.flows.sizing import with_usual_values
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.remote.run import Run
 from prefect_finetune.report.result import RunResult
-from prefect_finetune.spec.forms import FORMS, FinetuneParameters
+from prefect_finetune.spec.forms import FORMS, FinetuneParameters, SizedParameters
 from prefect_finetune.spec.parameters import Answering, ModelChoice, Promotion, Recipe, Sampling, Scoring
-from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
+from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download, evaluate, fine_tune, promote, report
 from prefect_finetune.tasks.fine_tune import fine_tune_until_pause
 from prefect_finetune.work import Results, Train
@@ -23,13 +24,16 @@ def prepare(
     p: FinetuneParameters,
     store: FinetuneStore,
     pin: Callable[[ModelChoice, FinetuneStore], ModelSource] = pin,
-    download: Callable[[DataSource | None, Sampling, FinetuneStore], DatasetRef] = download,
+    download: Callable[..., DatasetRef] = download,
 ) -> Run[Train]:
     """A sweep gives its own `pin` and `download`, so that all its trials see one model and one dataset."""
+    require_tag_for(store.opened, p.tag, "model")
     target, execution = place(p)
     base = pin(p.part(ModelChoice), store)
-    dataset = download(p.source, p.part(Sampling), store)
+    dataset = download(p.source, p.part(Sampling), store, models=[base])
     _require_trainable(dataset.info, p)
+    if isinstance(p, SizedParameters):
+        p = with_usual_values(p, base, dataset, store)
     scoring = p.part(Answering).part(Scoring)
     work = Train(dataset=dataset, model=base, recipe=p.part(Recipe), scoring=scoring, execution=execution)
     return Run(with_holder(work, p, store), p, target, store)

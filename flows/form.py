@@ -15,6 +15,7 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.presets import with_preset
 from prefect_finetune.flows.signature import signature_of
+from prefect_finetune.formatting import redacted_json
 from prefect_finetune.remote.run import Run
 from prefect_finetune.report.plan import publish_plan
 from prefect_finetune.report.result import Result, RunResult
@@ -57,7 +58,7 @@ def _run_name() -> str:
 def final_state(body: Callable[[FinetuneStore], dict[str, Any]], store: FinetuneStore | None = None) -> State[Any]:
     try:
         with naming_full_tmpdir(), mark_live((store := store or FinetuneStore.current()).opened):
-            result = body(store)
+            result = redacted_json(body(store))
             name = "Completed" if result.get("complete", True) else "Incomplete"
             return completed(result, store, name, result.get("headline"))
     except KeyboardInterrupt as stop:

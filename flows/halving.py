@@ -24,13 +24,19 @@ def _record(trial: Trial, share: float) -> PauseRecord | None:
     return PauseRecord.model_validate(found) if found else None
 
 
-def _metric(trial: Trial, asked: str | None) -> str:
+def _metric(trial: Trial, p: SweepParameters) -> str:
     """Return the metric that ranks at a pause. One that needs a stored model's answers cannot."""
     assert trial.run
     if not (info := trial.run.work.dataset.info).validation:
         raise InputError("search: halving needs a labelled validation split. Set validation_data.")
-    known = kind_of(info.task).training_metrics(info)
-    return asked if asked in known else known[0]
+    kind = kind_of(info.task)
+    known = kind.training_metrics(info)
+    metric = p.metric if p.metric in known else known[0]
+    if p.has_several_bases and (kind.depends_on_base(metric) or kind.depends_on_tokenizer(metric)):
+        raise InputError(
+            f"search: halving ranks by {metric}, which cannot compare different base models. Set search=grid."
+        )
+    return metric
 
 
 def _is_trained(trial: Trial) -> bool:
@@ -40,7 +46,7 @@ def _is_trained(trial: Trial) -> bool:
 def survivors(trials: list[Trial], p: SweepParameters) -> list[Trial]:
     """Return the trials that are to be finished. The scores at each pause are stored, so a repeat trains nothing."""
     alive = [trial for trial in trials if trial.run]
-    metrics = {trial: _metric(trial, p.metric) for trial in alive}
+    metrics = {trial: _metric(trial, p) for trial in alive}
     most = max(map(len, by_recipe(alive, lambda trial: trial.values)), default=1)
     for halvings in range(min(_MOST_PAUSES, math.ceil(math.log2(most))), 0, -1):
         share = 0.5**halvings

@@ -20,6 +20,7 @@ from prefect_finetune.flows.finetune import train_and_score
 from prefect_finetune.flows.predict import predict_rows
 from prefect_finetune.launch.node_group import NodeGroup, own_node
 from prefect_finetune.remote.dispatch import JOB_FLOW
+from prefect_finetune.report.progress import activity
 from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS, Channel
 from prefect_finetune.store.heartbeat import Heartbeat
 from prefect_finetune.tasks.base import completed
@@ -41,6 +42,7 @@ class _Watchdog:
     reason: str | None = None
 
     def __call__(self, heartbeat: Heartbeat) -> None:
+        heartbeat.record["activity"] = activity.count
         if self.reason is None and (heartbeat.silent or "stop" in heartbeat.received):
             self.reason = heartbeat.received.get("stop", "Its coordinator gave no sign of life.")
             last_resort = threading.Timer(LONGEST_STOP_SECONDS + 60, os._exit, [1])

@@ -16,6 +16,7 @@ from prefect_finetune.spec.forms import PredictParameters
 from prefect_finetune.spec.parameters import Delivery, Predicting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef, ModelSource
+from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download, predict, report
 from prefect_finetune.work import Predict, Results
 
@@ -27,17 +28,20 @@ def _require_same_texts(model: ModelSource, rows: DatasetRef, store: FinetuneSto
 
 
 def destination(p: Group, store: FinetuneStore) -> Destination | None:
-    access, output = Access(current_settings().base_folder, aws=store.access), p.part(Delivery).output
-    return Destination(output, p.part(DataSource).data, access) if output else None
+    access, delivery = Access(current_settings().base_folder, aws=store.access), p.part(Delivery)
+    if not delivery.output:
+        return None
+    return Destination(delivery.output, p.part(DataSource).data, access, store.opened, delivery.overwrite)
 
 
 def prepare(p: PredictParameters, store: FinetuneStore) -> Run[Predict]:
     destination(p, store)  # a mistake in it shows before the work is paid for
+    require_tag_for(store.opened, p.tag, "prediction")
     target, execution = place(p)
     model = pin(p, store)
     kind = kind_of_model(model, store.opened, hub_token())
     kind.require_applicable(p.part(Predicting), model.name)
-    rows = download(p.part(DataSource), Sampling(), store, unlabelled=kind.inputs)
+    rows = download(p.part(DataSource), Sampling(), store, unlabelled=kind.inputs, models=[model])
     _require_same_texts(model, rows, store)
     return Run(Predict(dataset=rows, model=model, predicting=p.part(Predicting), execution=execution), p, target, store)
 

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from prefect.runtime import flow_run
@@ -19,8 +21,11 @@ from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.sweep import DATA, SweepResult, TrialResult, leaderboard
+from prefect_finetune.spec.parameters import ModelChoice
 from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.sweeps import SweepForm, SweepParameters
+from prefect_finetune.store import Store
+from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download
 from prefect_finetune.tasks.own_metrics import own_metrics
 
@@ -37,7 +42,8 @@ def _sweep(p: SweepParameters, store: FinetuneStore) -> SweepResult:
         lack = f"{len(unfinished):,} of {len(trials):,} trials have no result. Run the sweep again to do only those."
         log(lack, logging.WARNING)
 
-    described = [_described(trial) for trial in trials]
+    per_byte = _scores_per_byte(trials, store.opened) if p.has_several_bases else {}
+    described = [_described(trial, per_byte) for trial in trials]
     board = leaderboard(described)
     result = SweepResult(
         run=flow_run.name, trials=described, complete=not unfinished, leaderboard=board, spend=_total(trials)
@@ -52,10 +58,10 @@ def _sweep(p: SweepParameters, store: FinetuneStore) -> SweepResult:
 
 
 def _once(function: Callable[..., R]) -> Callable[..., R]:
-    """Cache a function by its arguments before the last, which is the store."""
+    """Cache a function by its positional arguments before the last, which is the store."""
     answers: dict[str, R] = {}
 
-    def remembering(*arguments: Any) -> R:
+    def remembering(*arguments: Any, **_: Any) -> R:
         if (key := repr(arguments[:-1])) not in answers:
             answers[key] = function(*arguments)
         return answers[key]
@@ -66,8 +72,13 @@ def _once(function: Callable[..., R]) -> Callable[..., R]:
 def _prepare(p: SweepParameters, store: FinetuneStore) -> list[Trial]:
     if p.tag and any(len(p.axes.get(name, ())) > 1 for name in DATA):
         raise InputError("tag: a sweep over several datasets has no one winner. Leave it out, and tag them afterwards.")
-    trials, pin_once, download_once = [], _once(pin), _once(download)
-    own = own_metrics(p, store.opened)
+    require_tag_for(store.opened, p.tag, "model")
+    pin_once, bases = _once(pin), []
+    for _, parameters in p.trials():
+        with suppress(FinetuneError):  # which its trial reports
+            bases.append(pin_once(parameters.part(ModelChoice), store))
+    download_once = _once(partial(download, models=bases))  # so that all are scored on the same rows
+    trials, own = [], own_metrics(p, store.opened)
     for number, (values, parameters) in enumerate(p.trials(), start=1):
         trials.append(trial := Trial(number, values))
         try:
@@ -78,21 +89,37 @@ def _prepare(p: SweepParameters, store: FinetuneStore) -> list[Trial]:
             continue
         info = trial.run.work.dataset.info
         trial.metric = choose_metric("metric", p.metric, info, own)
-        warning = kind_of(info.task).comparison_warning(trial.metric)
-        if warning and "model" in values and number == 1:
-            log(warning, logging.WARNING)
+        if p.has_several_bases and kind_of(info.task).depends_on_base(trial.metric):
+            raise InputError(
+                f"metric: {trial.metric} measures each model against its own base, so it cannot rank different bases. "
+                "Add a metric of their answers, as in metrics=judge metric=judge."
+            )
     return trials
 
 
-def _described(trial: Trial) -> TrialResult:
+def _scores_per_byte(trials: list[Trial], store: Store) -> dict[Trial, float | None]:
+    """Return the losses that rank language models, if their tokenizers differ."""
+    scored, tokens = {}, set()
+    for trial in trials:
+        if trial.run and trial.result and trial.result.evaluation:
+            info = trial.run.work.dataset.info
+            kind, split = kind_of(info.task), str(info.decision_split)
+            if kind.depends_on_tokenizer(str(trial.metric)) and "tokens" in (figures := trial.result.metrics[split]):
+                evaluation = store.load(f"evaluations/{trial.result.evaluation.id}")
+                scored[trial] = kind.outcomes_per_byte(store, evaluation, split).score("loss")
+                tokens.add(figures["tokens"])
+    return scored if len(tokens) > 1 else {}
+
+
+def _described(trial: Trial, per_byte: dict[Trial, float | None]) -> TrialResult:
     found: dict[str, Any] = {"error": str(trial.error) if trial.error else None}
     if trial.run:
         info = trial.run.work.dataset.info
-        found |= {"metric": trial.metric, "stopped_at": trial.stopped_at}
+        found |= {"metric": "per_byte_loss" if per_byte else trial.metric, "stopped_at": trial.stopped_at}
         if (result := trial.result) and result.model:
-            score = result.metrics[str(info.decision_split)].get(found["metric"])
+            score = per_byte.get(trial, result.metrics[str(info.decision_split)].get(str(trial.metric)))
             found |= {"run": result.run, "model": result.model.id, "metrics": result.metrics, "score": score}
-            found["warnings"] = result.warnings
+            found |= {"warnings": result.warnings, "findings": result.findings}
     return TrialResult(values=trial.values, status=trial.status, **found)
 
 

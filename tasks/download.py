@@ -2,30 +2,34 @@
 
 import logging
 import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from prefect_finetune.blocks.database import database
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.data.audit import audit
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.summary import remarks
-from prefect_finetune.data.tables import info_of, write_dataset
+from prefect_finetune.data.tables import info_of
+from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import download_key
 from prefect_finetune.kinds import kind_of, reader_of
-from prefect_finetune.lineage.columns import find_notes, store_notes
+from prefect_finetune.lineage.columns import find_notes, read_reading, store_notes, trained_columns, write_reading
+from prefect_finetune.lineage.rows import training_rows, training_sets
 from prefect_finetune.report.progress import log
 from prefect_finetune.settings import current_settings
-from prefect_finetune.sources import demo_data, pin_data, pin_unlabelled
+from prefect_finetune.sources import PinnedData, demo_data, pin_data, pin_unlabelled
 from prefect_finetune.spec.jobs import Execution, Key
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.references import DatasetRef
-from prefect_finetune.store import Artifact
+from prefect_finetune.spec.records import Audit
+from prefect_finetune.spec.references import DatasetRef, ModelSource
+from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import files_in
-from prefect_finetune.store.index import key_target, point
+from prefect_finetune.store.index import point
 from prefect_finetune.tasks.base import find_or_make, step
 
 
@@ -37,61 +41,69 @@ def download(
     refresh: bool = False,
     for_training: bool = True,
     unlabelled: str | None = None,
-    by_content: bool = False,
+    models: Sequence[ModelSource] = (),
 ) -> DatasetRef:
-    """Put a dataset in the store. With no source, it is the bundled sample. `unlabelled` is a kind's `inputs`."""
+    """Put a dataset in the store. With no source, it is the bundled sample. `unlabelled` is a kind's `inputs`.
+
+    `models` will run over the rows, or be trained further. No row that they have learned is scored.
+    """
+    opened = store.opened
     access = Access(current_settings().base_folder, hub_token(), store.access, database)
     if source and unlabelled:
-        data = pin_unlabelled(source, access, store.opened, reader_of(unlabelled))
+        data = pin_unlabelled(source, access, opened, reader_of(unlabelled), trained_columns(opened, *models))
     else:
-        data = pin_data(source, access, store.opened, for_training, by_content) if source else demo_data()
+        data = pin_data(source, access, opened, for_training) if source else demo_data()
     log(f"Data: {data.description}.")
-    first_key = download_key(data.task, data.content, sampling, **data.options)
-    key = download_key(data.task, data.content, sampling, **data.options, reader=data.reader)
-    # Under the key, not in the manifest: different files can give the same rows.
-    summary_path = f"readings/{key.digest}.json"
+    learned = [] if unlabelled else [each for each in training_sets(opened, models) if opened.peek(f"datasets/{each}")]
+    if data.stored and _audit(data.stored).left_out is not None:  # its own train split has been seen to
+        learned = [each for each in learned if each != data.stored.id]
+        if not learned and sampling == Sampling():
+            return _reference(opened, data, data.stored, None, cached=True)
+    key = download_key(data.task, data.content, sampling, **data.options, learned=learned or None)
 
     def make(key: Key, _: object) -> Artifact:
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as name:
             (rows, hold_out), output = data.read(Path(scratch)), Path(name)
             (notes := Path(scratch, "notes")).mkdir()
-            info = write_dataset(rows, hold_out, sampling, output, notes)
-            held_out = info.splits["validation"].rows if hold_out else 0
-            counts = audit(output, info, kind_of(info.task).classes_of)
-            details = {"info": info.model_dump(), "source": data.description, "audit": counts.model_dump()}
-            artifact = store.opened.publish("dataset", files_in(output), details)
-            store_notes(store.opened, artifact, key.digest, notes)
-        store.opened.write_record(summary_path, {"account": rows.summary | {"held_out": held_out}})
-        point(store.opened, key, artifact)
+            trained = None if unlabelled else training_rows(opened, learned)
+            info, audit = write_dataset(rows, hold_out, kind_of(rows.schema.task), sampling, output, notes, trained)
+            details = {"info": info.model_dump(), "source": data.description, "audit": audit.model_dump()}
+            artifact = opened.publish("dataset", files_in(output), details)
+            store_notes(opened, artifact, key.digest, notes)
+        counts = {"held_out": info.splits["validation"].rows if hold_out else 0, "left_out": audit.left_out}
+        write_reading(opened, key.digest, rows.summary | counts)
+        point(opened, key, artifact)
         return artifact
 
-    if data.stored and sampling == Sampling():
-        artifact, cached = data.stored, True
-    else:
-        artifact, cached = find_or_make(
-            store.opened,
-            key,
-            make,
-            lambda hit: f"the data is unchanged since dataset {hit.id}.",
-            Execution(refresh=refresh),
-        )
-        # A newer reader that finds the same rows has changed nothing.
-        cached = cached or (key != first_key and not refresh and key_target(store.opened, first_key) == artifact.path)
-    info = info_of(artifact)
-    if record := None if data.stored else store.opened.read_record(summary_path):
-        _log_reading(record["account"], info.task)
-    was_split = bool(record and record["account"]["held_out"])
-    reading = None if artifact is data.stored else key.digest
-    others, lines = (find_notes(store.opened, artifact, what, reading) for what in ("columns", "lines"))
+    artifact, cached = find_or_make(
+        opened, key, make, lambda hit: f"the data is unchanged since dataset {hit.id}.", Execution(refresh=refresh)
+    )
+    is_as_stored = data.stored is not None and artifact.id == data.stored.id
+    return _reference(opened, data, artifact, None if is_as_stored else key.digest, cached or is_as_stored)
+
+
+def _audit(dataset: Artifact) -> Audit:
+    return Audit.model_validate(dataset.details["audit"])
+
+
+def _reference(store: Store, data: PinnedData, artifact: Artifact, reading: str | None, cached: bool) -> DatasetRef:
+    """`reading` is the key under which the files were read, unless the dataset was taken as it is stored."""
+    info, summary = info_of(artifact), read_reading(store, reading) if reading else {}
+    left_out = Counter[str](summary.get("left_out"))
+    if data.stored:
+        left_out.update(_audit(data.stored).left_out)
+    elif summary:
+        _log_reading(summary, info.task)
     return DatasetRef(
         id=artifact.id,
         uri=artifact.uri,
         cached=cached,
         info=info,
         source=data.description,
-        other_columns=others,
-        lines=lines,
-        was_split=was_split,
+        other_columns=find_notes(store, artifact, "columns", reading),
+        lines=find_notes(store, artifact, "lines", reading),
+        left_out=left_out,
+        text_columns=summary.get("text_columns"),
     )
 
 

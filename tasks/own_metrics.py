@@ -1,5 +1,6 @@
 """A run's own metrics. They are loaded and tried on the coordinator, before any machine starts."""
 
+from prefect_finetune.blocks.endpoint import endpoint_at
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.gate import choose_metric
@@ -17,7 +18,8 @@ _FIGURES = ("rows", "loss", "tokens", "answered_rows", "answer_tokens")
 
 def own_metrics(parameters: Group, store: Store) -> dict[str, Metric]:
     options, settings, found = parameters.part(OwnMetrics), current_settings(), dict[str, Metric]()
-    judge = Judge(options, store, settings.judge_api_key.get_secret_value() if settings.judge_api_key else None)
+    endpoint = endpoint_at(options.judge_url, options.judge_model) if options.judge_url else None
+    judge = Judge(endpoint, options.judge_question, store) if endpoint else None
     for spec in dict.fromkeys(options.metrics or ()):
         if (metric := load_metric(spec, settings.base_folder, judge)).name in found:
             raise InputError(f'metrics: two of them are called "{metric.name}". Rename one.')

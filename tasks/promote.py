@@ -30,7 +30,7 @@ def promote(run: Run[ScoredWork], results: Results, score_on_target: Callable[[R
         source = stored_model(holder, work.model.trust_remote_code)
         scoring = work.scoring_of(source, trained.training.max_length if trained else None)
         while not (found := scoring.cached(store)):
-            score_on_target(Run(scoring, run.parameters, run.target, run.store, run.attempts))
+            score_on_target(Run(scoring, run.parameters, run.target, run.store, run.attempts, is_recorded=False))
         return found
 
     assert results.evaluation

@@ -13,10 +13,8 @@ from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.baselines import own_scores, tfidf_scores
 from prefect_finetune.lineage.columns import places_of, scored_rows
 from prefect_finetune.lineage.details import hub_commit, intervals_of
-from prefect_finetune.lineage.notes import Origin, add_notes
 from prefect_finetune.lineage.rows import RunHistory
 from prefect_finetune.remote.run import Run
-from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import (
@@ -27,10 +25,9 @@ from prefect_finetune.report.result import (
     RunResult,
 )
 from prefect_finetune.report.sections import loss_section, suspects_section, verdict_section
-from prefect_finetune.report.warnings import divergence, leak, loss_to_tfidf
+from prefect_finetune.report.warnings import loss_to
 from prefect_finetune.scores.judge import Judge
 from prefect_finetune.spec.parameters import Classifying, Outcome, Promotion, Tuning
-from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.records import Section, SuspectRow, Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, Reference
 from prefect_finetune.store import Artifact, Store
@@ -39,24 +36,6 @@ from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.own_metrics import own_metrics
 from prefect_finetune.tasks.predict import deliver
 from prefect_finetune.work import ModelWork, Results, Train
-
-
-def record_lineage(work: ModelWork, results: Results, spend: Spend, store: Store) -> None:
-    """Keep what a model cost and scored beside it, and its card in its folder."""
-    model, evaluation = results.model, results.evaluation
-    if not evaluation or not (model or work.model.kind == "stored"):
-        return
-    origin = Origin(
-        run=flow_run.name,
-        run_id=flow_run.id,
-        spend=spend if model and not model.cached else None,
-        trust_remote_code=work.model.trust_remote_code,
-    )
-    path = f"models/{model.id if model else work.model.version}"
-    if add_notes(store, path, origin if model else None, evaluation.id):
-        intervals_of(store, scored := store.load(f"evaluations/{evaluation.id}"))
-        tfidf_scores(store, scored)
-        store.backend.write(f"{path}/{CARD}", model_card(store, store.load(path)).encode())
 
 
 def _drawn(store: Store, artifact: Artifact, draw: Callable[[], Iterable[Section]]) -> list[Section]:
@@ -101,11 +80,11 @@ def _add_own_metrics(result: RunResult, run: Run[ModelWork], evaluation: Artifac
                     result.tfidf[split][name] = rival
 
 
-def _deciding_metrics(run: Run[ModelWork]) -> list[str]:
+def _asked_metrics(run: Run[ModelWork]) -> list[str]:
     """Whoever weighs classes cares about the rare ones, which accuracy overlooks."""
     asked = run.parameters.part(Promotion).promote_metric or run.parameters.part(Tuning).keep_metric
-    first = asked.rpartition(":")[2] if asked and asked != "loss" else run.work.dataset.info.metrics[0]
-    return ["macro_f1", first] if run.parameters.part(Classifying).class_weights else [first]
+    weighed = ["macro_f1"] if run.parameters.part(Classifying).class_weights else []
+    return [*weighed, *([asked.rpartition(":")[2]] if asked else [])]
 
 
 def _add_evaluation(result: RunResult, run: Run[ModelWork], evaluation: EvaluationRef) -> list[Section]:
@@ -125,10 +104,11 @@ def _add_evaluation(result: RunResult, run: Run[ModelWork], evaluation: Evaluati
         result.constant_baseline = evaluation.baseline
         result.baseline = {split: {name: each["score"] for name, each in tfidf[split].items()} for split in tfidf}
     _add_own_metrics(result, run, artifact)
-    if run.work.model.kind == "stored" and (given := store.peek(f"models/{run.work.model.version}")):
-        result.warnings |= cached_note(store, artifact.path, f"leak-{given.id}", lambda: leak(store, given, artifact))
-    for metric in _deciding_metrics(run):
-        result.warnings |= loss_to_tfidf(kind.tfidf_title, result.tfidf, str(dataset.info.decision_split), metric)
+    result.rows_left_out, result.findings = evaluation.rows_left_out, evaluation.findings
+    result.warnings = dict(evaluation.warnings)
+    for metric in _asked_metrics(run):
+        rival = result.tfidf.get(str(dataset.info.decision_split), {}).get(metric, {})
+        result.warnings |= loss_to(kind.tfidf_title, rival, metric)
     for name, value in kind.result_fields(store, artifact).items():
         setattr(result, name, value)
     sections = _drawn(store, artifact, lambda: kind.sections(store, artifact))
@@ -159,9 +139,6 @@ def report(
     if model := results.model:
         result.model, result.training, result.changes = Reference(**model.brief()), model.training, _log_changes(run)
         artifact = store.load(f"models/{model.id}")
-        result.warnings = cached_note(
-            store, artifact.path, "divergence", lambda: divergence(store, artifact, work.dataset.info)
-        )
         sections += _drawn(store, artifact, lambda: [loss_section(store, artifact)])
     if results.evaluation:
         sections += _add_evaluation(result, run, results.evaluation)

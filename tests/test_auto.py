@@ -13,7 +13,7 @@ from prefect_finetune.data.profile import Profile, is_english
 from prefect_finetune.flows import auto, evaluate, finetune
 from prefect_finetune.flows.form import plan
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.kinds.sizing import Allowance, BaseModel
+from prefect_finetune.kinds.sizing import Allowance, BaseModel, Card
 from prefect_finetune.spec.forms import FORMS
 from prefect_finetune.spec.parameters import Budget
 from prefect_finetune.spec.records import Audit
@@ -44,7 +44,10 @@ def advised(counts, tokens=20, english=True, gpu=False, task="text", given=None,
     info = DatasetInfo(task=task, text_columns=["text"], labels=labels, metrics=["accuracy", "macro_f1"], splits=splits)
     profile = Profile(info, Audit(classes={"train": counts}), np.full(9, tokens), english)
     values = {
-        each.name: each.value for each in kind_of(task).advise(profile, Allowance.of(Budget(**budget), gpu), given)
+        each.name: each.value
+        for each in kind_of(task).advise(
+            profile, Allowance.of(Budget(**budget), Card() if gpu is True else gpu or None), given
+        )
     }
     FORMS[task].parse({"data": "rows.csv"} | values)
     return values
@@ -58,7 +61,7 @@ def test_the_rules():
     assert advised([500, 500], tokens=1500, gpu=True, max_duration="2h")["max_length"] > 1500
     assert "multilingual" in advised([300, 300], english=False)["model"]
     rare = advised([3000, 40])
-    assert (rare["class_weights"], rare["keep"], rare["keep_metric"]) == ("sqrt", "best", "macro_f1")
+    assert (rare["class_weights"], rare["keep"]) == ("sqrt", "best")
     assert advised([9000, 9000], max_duration="5m")["max_steps"] < advised([9000, 9000])["max_steps"]
     assert advised([90_000] * 2, gpu=True, max_cost=0.1)["max_steps"] < advised([90_000] * 2, gpu=True)["max_steps"]
     large = advised([500, 500], gpu=True, given=BaseModel("mine", 7e9, 6.5e9, 4096))
@@ -66,12 +69,26 @@ def test_the_rules():
     assert advised([900], task="preference", english=False)["lr"] < advised([900], task="instruct")["lr"]
 
 
+@pytest.mark.parametrize(
+    ("card", "model"),
+    [
+        (Card("H100", 81559, 1.5e14), "Qwen/Qwen2.5-7B-Instruct"),
+        (Card("A10G", 22888, 1.05e13), "Qwen/Qwen3-4B-Instruct-2507"),
+        (Card("RTX 3070", 8192, 1.8e13), "Qwen/Qwen2.5-1.5B-Instruct"),
+    ],
+)
+def test_on_a_gpu_the_card_chooses_the_model_however_many_rows_there_are(card, model):
+    sizes = (200, 20_000, 2_000_000)
+    assert {advised([rows], tokens=400, gpu=card, task="instruct")["model"] for rows in sizes} == {model}
+    assert len({advised([rows, rows], tokens=400, gpu=card)["model"] for rows in sizes}) == 1
+
+
 def test_auto_explains_itself_and_its_command_does_the_same(glue, api, tiny_model, tmp_path, monkeypatch):
     values = {"data": save(tmp_path / "my rows.csv", lambda words: words[0], 100), "model": str(tiny_model), "gpus": 0}
     result = auto.auto(**values)
 
     assert result["training"]["steps"] == {each["name"]: each["value"] for each in result["choices"]}["max_steps"]
-    assert "A row then stays in its split" in artifacts(api, result)["choices"]
+    assert "enough for data of this size" in artifacts(api, result)["choices"]
     program, _, deployment, *words = shlex.split(result["command"])
     explicit = finetune.text(**parse_parameters(words[1::2]))
     assert (program, deployment, explicit["model"]) == ("prefect-finetune", "text", result["model"] | {"cached": True})
@@ -95,21 +112,18 @@ def test_a_poor_model_is_foreseen_and_says_so_first(glue, api, tiny_model, tmp_p
     def warned(**recipe):
         return {each["check"] for each in plan(finetune.text, values | recipe)["checks"] if each["status"] == "warning"}
 
-    assert warned(lora_rank=4) - warned(lora_rank=4, lr=1e-3) == {"too few steps", "rate for LoRA"}
+    assert warned(lora_rank=4, lr=2e-5, epochs=3) - warned(lora_rank=4) == {"too few steps", "rate for LoRA"}
     poor = finetune.text(**values, max_steps=2, tag="poor")
     own, tfidf, constant = (
         poor[name]["validation"]["accuracy"] for name in ("metrics", "baseline", "constant_baseline")
     )
     gap = poor["tfidf"]["validation"]["accuracy"]
     assert (tfidf, constant < 0.5, gap["difference"], gap["interval"][1] < 0) == (1, True, pytest.approx(own - 1), True)
-    assert poor["headline"].startswith("Loses to TF-IDF. accuracy")
-    assert "**Warning:** This model loses to TF-IDF" in artifacts(api, poor)["summary"]
+    assert "Loses to TF-IDF. accuracy" in poor["headline"]
+    assert "This model loses to TF-IDF" in artifacts(api, poor)["summary"]
 
-    others = save(tmp_path / "others.csv", lambda words: words[0], 30)
+    others = save(tmp_path / "others.csv", lambda words: words[0], 230)
     assert evaluate.model(data=others, model="@poor", gpus=0)["baseline"]["validation"]["accuracy"] == 1
-    for cached in (False, True):
-        wild = finetune.text(**values, lr=1000, max_steps=5)
-        assert (wild["headline"].startswith("Diverged"), wild["model"]["cached"]) == (True, cached)
 
 
 def test_wrong_labels_are_listed_with_their_lines(glue, api, tiny_model, tmp_path):

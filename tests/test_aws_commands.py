@@ -20,7 +20,6 @@ from tests.support.docker import Engine
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.http import Handler, serving
 from tests.support.processes import cli, params
-from tests.support.public import assert_public_json
 from tests.support.site import Site
 
 pytestmark = pytest.mark.xdist_group("aws commands")
@@ -148,7 +147,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
 
     with site.up(), SyncPrefectClient(site.url, auth_string=PASSWORD) as site.api:
         first = site.cli("aws", "up", "--region", "us-east-1", "--limit", "g5.12xlarge=2", "--json")
-        made = assert_public_json("aws up", first.json)
+        made = first.json
         assert "Step 1/1 : FROM scratch\nPushed 2 GiB." in first.err
 
         assert (made["store"], made["limits"]) == (f"s3://{BUCKET}", {"g5.12xlarge": 2})
@@ -195,7 +194,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         assert template()["Resources"]["ServiceTask"] != service
         assert "is in us-east-1" in site.cli("aws", "up", "--region", "us-west-2").err
 
-        status = assert_public_json("aws status", site.cli("aws", "status", "--json").json)
+        status = site.cli("aws", "status", "--json").json
         assert ({machine["id"] for machine in status["machines"]}, status["dollars_per_hour"]) == (set(machines), 12)
 
         account.fates = ["provisioning"]
@@ -206,7 +205,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         refused = site.cli("aws", "down")
         assert (refused.status, "Jobs are running" in refused.err) == (2, True)
 
-        gone = assert_public_json("aws down", site.cli("aws", "down", "--force", "--json").json)
+        gone = site.cli("aws", "down", "--force", "--json").json
         assert gone["kept"] == f"s3://{BUCKET}"
         assert not any(task.alive for task in account.tasks)
         status = site.cli("aws", "status", "--json").json

@@ -11,17 +11,14 @@ from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.flows.presets import bundled_presets, read_preset
 from prefect_finetune.targets.saved import KINDS
 from tests.support.environment import ROOT
-from tests.support.public import RECORDING, commands_of
-from tests.support.reference import reference
+from tests.support.reference import commands_of, reference
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def test_the_reference_is_current():
-    if RECORDING:
-        (ROOT / "docs/reference.md").write_text(reference())
-    assert (ROOT / "docs/reference.md").read_text() == reference(), "run `make record`"
+    assert (ROOT / "docs/reference.md").read_text() == reference(), "run `make reference`"
 
 
 @every_page

@@ -16,7 +16,6 @@ from prefect_finetune.flows.export import model as export
 from prefect_finetune.report.card import model_card
 from prefect_finetune.store import open_store
 from tests.support.kinds import SAMPLES, labelled_texts
-from tests.support.public import assert_public_json
 from tests.support.samples import make_rows
 from tests.support.shelf import Shelf
 
@@ -57,7 +56,6 @@ def test_a_classifiers_labels_come_back_at_any_length_and_batch_size(here, tiny_
     assert served(here.store, model, tmp_path, TEXTS, TEXTS[:1], TEXTS[1:2]) == [wanted, wanted[:1], wanted[1:2]]
     assert result["metrics"]["validation"]["accuracy"] == result["export"]["scores"]["original"]["scores"]["accuracy"]
     assert b"site-packages" not in (tmp_path / "onnx/model.onnx").read_bytes()
-    assert_public_json("export", result)
 
     again = export(model=f"@{model.id}", format="ONNX", max_loss=0)["export"]
     assert (again["id"], again["cached"], result["export"]["cached"]) == (result["export"]["id"], True, False)

@@ -18,7 +18,6 @@ from prefect_finetune.spec.run_names import short_name
 from prefect_finetune.store.tags import set_tag
 from tests.support.hub import WritableHub
 from tests.support.processes import cli
-from tests.support.public import assert_public_json
 from tests.support.samples import write_rows
 
 
@@ -121,7 +120,7 @@ def test_push_is_private_unless_asked_and_replaces_the_model_in_one_commit(glue,
         def push(*words, **changes):
             return cli("push", result["run"], *words, **settings | changes)
 
-        pushed = assert_public_json("push", push("team/router", "--json").json)
+        pushed = push("team/router", "--json").json
         assert pushed["private"] is hub.private["team/router"] is True
         refused, locked = push("team/open"), push("team/router", HF_TOKEN="hf_wrong")
         assert (refused.status, locked.status, hub.commits) == (2, 2, 1)

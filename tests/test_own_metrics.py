@@ -174,7 +174,6 @@ def test_a_judge_is_asked_once_for_each_answer(glue, tiny_lm, tmp_path, monkeypa
 
     for split in ("train", "validation"):
         write_rows(tmp_path / f"rows/{split}.jsonl", FACT_ROWS[:4])
-    monkeypatch.setenv("PREFECT_INTEGRATIONS_FINETUNE_JUDGE_API_KEY", "hush")
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         values = {"data": str(tmp_path / "rows"), "model": str(tiny_lm), "gpus": 0, "max_new_tokens": 4}

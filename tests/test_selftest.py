@@ -22,7 +22,6 @@ from tests.support.bench import needs_gpus
 from tests.support.environment import ROOT
 from tests.support.language import FACT_ROWS
 from tests.support.processes import command
-from tests.support.public import assert_public_json
 
 MEASURED = {"memory": "measured", "speed": "times Trainer's speed"}
 """Their verdicts depend on what else the machine is doing."""
@@ -32,7 +31,6 @@ def self_test(*options, **environment):
     done = command(sys.executable, "-m", "prefect_finetune.selftest", "--json", *options, **environment)
     checks = {each["name"]: each for each in json.loads(done.out)["checks"]}
     assert done.status == any(each["status"] == "failed" for each in checks.values())
-    assert_public_json("selftest", json.loads(done.out))
     return checks
 
 

@@ -3,10 +3,12 @@
 import random
 from datetime import datetime, timedelta
 
+import numpy as np
 import pytest
 
 from prefect_finetune.errors import InputError
 from tests.support.bench import rows_of
+from tests.support.made_up import sentences
 from tests.support.samples import write_rows
 
 
@@ -18,22 +20,23 @@ def split_of(bench, rows, **options):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_held_out_rows(bench, seed):
+def test_a_split_by_order(bench, seed):
     chance = random.Random(seed)
     fraction = chance.choice([0.1, 0.2, 0.33, 0.7])
     rows = [(f"text {index}", label) for index, label in enumerate(chance.choices("bcd", [80, 17, 3], k=600))]
     repeats = [(text.upper() + " ", chance.choice("bcd")) for text, _ in chance.choices(rows, k=100)]
     more = [(f"later {index}", chance.choice("abcd")) for index in range(200)]
 
-    held = split_of(bench, rows, validation_fraction=fraction)
-    grown = split_of(bench, rows + repeats + more, validation_fraction=fraction)
+    by_order = {"split_by": "order", "validation_fraction": fraction}
+    held = split_of(bench, rows, **by_order)
+    grown = split_of(bench, rows + repeats + more, **by_order)
 
     for label in "bcd":
         members = [index for index, row in enumerate(rows) if row[1] == label]
         assert abs(len(held.intersection(members)) - fraction * len(members)) <= 1
     assert {index for index in grown if index < 600} == held
     assert all((600 + i in grown) == (int(text.split()[1]) in held) for i, (text, _) in enumerate(repeats))
-    assert split_of(bench, rows, validation_fraction=fraction, split_seed=1) != held
+    assert split_of(bench, rows, **by_order, split_seed=1) != held
 
 
 def held_texts(bench, rows, **options):
@@ -47,7 +50,7 @@ def tickets(count, **columns):
     ]
 
 
-@pytest.mark.parametrize("options", [{"split_by": "content"}, {"group_column": "customer"}])
+@pytest.mark.parametrize("options", [{}, {"group_column": "customer"}])
 def test_a_rows_side_does_not_depend_on_the_other_rows(bench, options):
     rows, chance = tickets(3000, customer=lambda n: f"c{n % 500}"), random.Random(0)
     held = held_texts(bench, rows, **options)
@@ -110,3 +113,33 @@ def test_a_group_is_as_new_as_its_newest_row(bench):
 def test_a_split_that_cannot_be_made_says_why(bench, cells, options, message):
     with pytest.raises(InputError, match=message):
         held_texts(bench, tickets(2, when=cells.__getitem__), **{"time_column": "when"} | options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_class_of_two_different_rows_is_on_both_sides(bench, seed):
+    rows = [(f"text {n}", "usual") for n in range(200)] + [(f"rare {n}", f"class {n // 2}") for n in range(40)]
+    held = split_of(bench, [*rows, ("the only one", "lone")], split_seed=seed)
+    assert sorted(rows[index][1] for index in held if index >= 200) == sorted(f"class {n}" for n in range(20))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_much_repeated_text_is_not_what_is_scored(bench, seed):
+    rows = [("thanks", "a")] * 100 + [(f"text {n}", "ab"[n % 2]) for n in range(100)]
+    assert min(split_of(bench, rows, split_seed=seed, validation_fraction=0.4)) >= 100
+
+
+@pytest.mark.parametrize("column", ["group_column", "time_column", None])
+def test_the_rows_set_aside_respect_groups_time_and_copies(bench, tiny_model, column):
+    texts = [f"{prefix}{text}" for text in sentences(40) for prefix in ("", "Re: ")]
+    rows = [{"text": text, "label": "ab"[n // 2 % 2], "who": n // 4} for n, text in enumerate(texts)]
+    write_rows(file := bench.scratch() / "rows.jsonl", rows)
+    dataset = bench.dataset(
+        file, None, options={"text_columns": "text", "label_column": "label"} | ({column: "who"} if column else {})
+    )
+    loop, _ = bench.first_step(dataset, tiny_model, keep="best", batch_size=2)
+
+    places = np.array([row["idx"] for row in rows_of(dataset.uri, "train")])
+    aside, trained = places[loop.set_aside], places[loop.schedule.rows]
+    size = 4 if column else 2
+    assert (len(aside) > 0, set(aside // size) & set(trained // size)) == (True, set())
+    assert (aside.min() > trained.max()) == (column == "time_column")

@@ -19,7 +19,7 @@ from prefect_finetune.cli import main
 from prefect_finetune.store import open_store
 from tests.support.environment import STORE
 from tests.support.processes import CONTROL_CODES, cli, environment, params, wait_for
-from tests.support.public import commands_of
+from tests.support.reference import commands_of
 from tests.support.servers import prefect_server
 from tests.support.shelf import Shelf
 

@@ -8,7 +8,18 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 
 
+def redacted(text: str) -> str:
+    """Hide the password and the query of each URL, where signatures and tokens stand."""
+    text = re.sub(r"(?<=://)[^\s/]*@", "***@", text)
+    return re.sub(r"""(://[^\s?]*+\?)[^\s'"]+""", r"\1***", text)
+
+
 def printable(text: str) -> str:
+    """Every message, table and page passes through this."""
+    return spelled_out(redacted(text))
+
+
+def spelled_out(text: str) -> str:
     """Spell out the characters that steer a terminal or turn text around."""
     steering = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
     return re.sub(steering, lambda match: match[0].encode("unicode_escape").decode(), text)
@@ -55,11 +66,15 @@ class DiskFull(FinetuneError):
 
 
 class NonFiniteLoss(FinetuneError):
-    """Training diverged, or a model's outputs are not numbers."""
+    """A loss, or a model's outputs, are not numbers."""
 
     @classmethod
     def in_outputs(cls, model: str = "The model") -> "NonFiniteLoss":
         return cls(f"{model} gives NaN or infinite outputs. Set precision=fp32, or train it again.")
+
+
+class Diverged(FinetuneError):
+    """Training left the loss far higher than it began."""
 
 
 class ExportRefused(FinetuneError):

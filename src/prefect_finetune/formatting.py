@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from prefect_finetune.errors import printable
+from prefect_finetune.errors import printable, redacted
 
 
 def describe_seconds(seconds: float | None) -> str:
@@ -62,9 +62,19 @@ def show_values(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={show_value(value)}" for name, value in values.items())
 
 
+def redacted_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: redacted_json(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(redacted_json, value))
+    return redacted(value) if isinstance(value, str) else value
+
+
 def run_command(deployment: str, values: Mapping[str, Any]) -> str:
     pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())
-    return shlex.join(["prefect-finetune", "run", deployment, *(word for pair in pairs for word in ("-p", pair))])
+    return shlex.join(
+        ["prefect-finetune", "run", deployment, *(word for pair in pairs for word in ("-p", redacted(pair)))]
+    )
 
 
 def describe_figure(value: float | None) -> str:

@@ -14,20 +14,24 @@ from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.parameters import Predicting, Prompting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
 
-# Raise a stage's version when the same inputs come to give a different result.
+# Raise a stage's version when the same inputs come to give a different result. Where only some trained models are
+# wrong, `store/faults.py` names those instead, so that the others and all checkpoints stay in use.
 VERSIONS = {
-    "download": 1,
+    "download": 2,
     "stage": 1,
     "merge": 1,
-    "check": 4,
-    "tokenise": 1,
+    "check": 5,
+    "tokenise": 2,
     "reference": 1,
+    "pause": 2,
     "fine-tune": 1,
-    "evaluate": 1,
-    "predict": 1,
-    "export": 1,
+    "evaluate": 2,
+    "predict": 2,
+    "export": 2,
     "selftest": 1,
 }
+# The same for what is worked out from an artifact and kept beside it, by the first word of its name.
+NOTE_VERSIONS = {"exhibits": 2, "intervals": 2, "leak": 2, "metric": 2, "rivals": 1, "suspects": 1, "tfidf": 1}
 _SAME_AS_UNSET = [("scheduler", "linear"), ("optimizer", "adamw"), ("keep", "last"), ("label_smoothing", 0)]
 
 
@@ -114,9 +118,13 @@ def check_path(dataset_id: str, model: ModelSource, options: Recipe | Scoring | 
     return f"checks/{key.digest}.json"
 
 
+def pause_key(key: Key, share: float) -> Key:
+    return _key("pause", training=key.digest, share=share)
+
+
 def pause_path(key: Key, share: float) -> str:
     """Where the store keeps a run's scores after this share of its steps."""
-    return f"pauses/{key.digest}-{share:g}.json"
+    return f"pauses/{pause_key(key, share).digest}.json"
 
 
 def selftest_key(run_id: str | None) -> Key:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from prefect.settings import get_current_settings
 from prefect.settings.base import PrefectBaseSettings, build_settings_config
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, ValidationError
 from pydantic_settings import SettingsConfigDict
 
 from prefect_finetune.errors import InputError
@@ -19,7 +19,6 @@ class FinetuneSettings(PrefectBaseSettings):
 
     store: str | None = Field(default=None, description="A folder, or s3://bucket/prefix.")
     emulate_gpus: bool = Field(default=False, description="Rehearse: run one CPU process for each requested GPU.")
-    judge_api_key: SecretStr | None = Field(default=None, description="It is sent to judge_url as a bearer token.")
     llama_cpp: Path | None = Field(default=None, description="A checkout of llama.cpp, whose converter exports use.")
     base_folder: Path = Field(default=Path(), description="Where relative paths start. `up` sets it for its workers.")
 

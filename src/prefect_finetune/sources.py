@@ -9,6 +9,7 @@ from typing import Any
 
 from prefect_finetune.data.locations import locate
 from prefect_finetune.data.models import on_this_machine
+from prefect_finetune.data.names import plain
 from prefect_finetune.data.pinning import Access, Files, Located
 from prefect_finetune.data.reader import open_table
 from prefect_finetune.data.reader.files import File
@@ -21,6 +22,7 @@ from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.kinds import FOLDERS, all_kinds, kind_of
 from prefect_finetune.kinds.base import Kind
+from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.reading import Columns, DataSource, GlueSource, Reading
 from prefect_finetune.spec.references import DatasetSchema, ModelSource
 from prefect_finetune.store import Artifact, Store
@@ -29,8 +31,6 @@ from prefect_finetune.store.index import resolve, suggesting_at
 _DEMO_TASK, _DEMO_FOLDER = "tickets", Path(__file__).with_name("data")
 _OWN_TASK = "text"
 """In the key of any data whose task is not named, since its kind is known only once it has been read."""
-_READER = 2
-"""Raise it when the same file comes to give other rows."""
 _DEFAULT_FRACTION = 0.1
 _PLACES = {"data", "data_revision", "query", "validation_data", "task"}
 _HOLDING_OUT = {"validation_fraction", "split_seed", "split_by", "group_column", "time_column"}
@@ -46,8 +46,6 @@ class PinnedData:
     """Given an empty folder to work in."""
     options: dict[str, Any] = field(default_factory=dict)
     stored: Artifact | None = None
-    reader: int | None = None
-    """The version of the rules that read it. Those of tasks with a fixed schema have not changed."""
 
 
 def _kind_in(table: Table, options: Reading) -> Kind:
@@ -82,29 +80,17 @@ def _require_unchanged(*places: Located | None) -> None:
         raise InputError("data: it changed while it was being read. Run again once it is written.")
 
 
-def _is_new_source(source: DataSource) -> bool:
-    """Paths, S3 and the Hub keep the split by order, with which their users' datasets were made."""
-    return "://" in source.data and not source.data.startswith("s3://")
-
-
-def _hold_out(source: DataSource, kind: Kind, by_content: bool) -> HoldOut:
+def _hold_out(source: DataSource) -> HoldOut:
     if source.time_column and (source.split_by or source.split_seed is not None):
         raise InputError("time_column: the newest rows are held out, so leave split_by and split_seed out.")
     if source.group_column and source.split_by == "order":
         raise InputError("split_by: groups are split by content. Leave it out.")
-    by = source.split_by or ("content" if by_content else kind.split_by)
     fraction, seed = source.validation_fraction or _DEFAULT_FRACTION, source.split_seed or 0
-    return HoldOut(fraction, seed, by == "content", source.group_column, source.time_column)
+    return HoldOut(fraction, seed, source.split_by == "order", source.group_column, source.time_column)
 
 
-def pin_data(
-    source: DataSource, access: Access, store: Store | None = None, for_training: bool = True, by_content: bool = False
-) -> PinnedData:
-    """Without `for_training`, nothing is held out and a lone file is all there is to score.
-
-    `by_content` makes that the default split.
-    """
-    by_content = by_content or _is_new_source(source)
+def pin_data(source: DataSource, access: Access, store: Store | None = None, for_training: bool = True) -> PinnedData:
+    """Without `for_training`, nothing is held out and a lone file is all there is to score."""
     options = source.model_dump(exclude=_PLACES, exclude_none=True)
     if store and source.data.startswith("@"):
         return _stored(source, store)
@@ -133,15 +119,14 @@ def pin_data(
         kind = kind_of(task) if task else _kind_in(next(iter(tables.values()))[0], source.part(Reading))
         rows = kind.read(tables, source.part(Reading), task, scratch)
         _require_unchanged(main, extra)
-        return rows, _hold_out(source, kind, by_content) if splits_itself else None
+        return rows, _hold_out(source) if splits_itself else None
 
     keyed = options | {
         "validation_data": extra.content if extra else None,
-        "by_content": by_content or None,
         "scoring_only": None if for_training or task else True,
     }
     description = (f"{task} in " if task else "") + main.description + (f" and {extra.description}" if extra else "")
-    return PinnedData(description, task or _OWN_TASK, main.content, read, keyed, reader=None if task else _READER)
+    return PinnedData(description, task or _OWN_TASK, main.content, read, keyed)
 
 
 def _stored_files(artifact: Artifact, store: Store) -> Located:
@@ -156,8 +141,20 @@ def _stored_files(artifact: Artifact, store: Store) -> Located:
     return Located(f"the stored dataset {artifact.id}", artifact.id, fetch)
 
 
-def pin_unlabelled(source: DataSource, access: Access, store: Store, kind: Kind) -> PinnedData:
-    """Rows to predict. Of several splits, they are the test split, or else the validation split."""
+def _with_trained_columns(options: Reading, table: Table, trained: list[str] | None) -> Reading:
+    present = {plain(name): name for name in table.columns if table.has_header}
+    if options.text_columns or not trained or not all(plain(name) in present for name in trained):
+        return options
+    return options.model_copy(update={"text_columns": [present[plain(name)] for name in trained]})
+
+
+def pin_unlabelled(
+    source: DataSource, access: Access, store: Store, kind: Kind, trained_columns: list[str] | None = None
+) -> PinnedData:
+    """Rows to predict. Of several splits, they are the test split, or else the validation split.
+
+    If they have the columns that the model was trained on, those are read.
+    """
     if source.data.startswith("@"):
         main = _stored_files(resolve(store, source.data, "dataset"), store)
     else:
@@ -171,12 +168,14 @@ def pin_unlabelled(source: DataSource, access: Access, store: Store, kind: Kind)
         if len(files.splits) > 1:
             notes.append(f"Of the splits {listed(list(files.splits))}, only {split} is read.")
         tables = _tables(Files({split: files.splits[split]}, notes), source.part(Reading), scratch)
-        rows = kind.read_inputs(tables[split], source.part(Reading), scratch)
+        reading = _with_trained_columns(source.part(Reading), tables[split][0], trained_columns)
+        rows = kind.read_inputs(tables[split], reading, scratch)
         _require_unchanged(main)
         return rows, None
 
-    options = source.model_dump(exclude=_PLACES, exclude_none=True) | {"unlabelled": True}
-    return PinnedData(main.description, kind.task, main.content, read, options, reader=_READER)
+    options = source.model_dump(exclude=_PLACES, exclude_none=True)
+    options |= {"unlabelled": True, "trained_columns": trained_columns}
+    return PinnedData(main.description, kind.task, main.content, read, options)
 
 
 def demo_data() -> PinnedData:
@@ -209,9 +208,10 @@ def _stored(source: DataSource, store: Store) -> PinnedData:
         raise InputError(f"task: dataset {artifact.id} holds {info.task}, not {source.task}. Leave task out.")
 
     def read(scratch: Path) -> tuple[ParsedDataset, None]:
-        files = {name: store.fetch(artifact, scratch, [f"{name}.parquet"]) / f"{name}.parquet" for name in info.splits}
+        store.fetch(artifact, scratch)
+        files = {name: scratch / f"{name}.parquet" for name in info.splits}
         schema = DatasetSchema.model_validate(info.model_dump())
-        return ParsedDataset(schema, kind.label_type(schema), files, {"skipped_rows": [], "warnings": []}), None
+        return ParsedDataset(schema, kind.label_type(schema), files, {}, groups=Groups.read(scratch)), None
 
     return PinnedData(f"the stored {info.task} dataset {artifact.id}", info.task, artifact.id, read, stored=artifact)
 

@@ -16,7 +16,8 @@ import pytest
 from prefect_finetune import keys
 from prefect_finetune.data.models import pin_model, stored_model
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.tables import write_dataset
+from prefect_finetune.data.writing import write_dataset
+from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch import run_engine
 from prefect_finetune.sources import kind_of_model, pin_data, pin_unlabelled
 from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Hardware, MergeJob, Note, PredictJob, Progress, TrainJob
@@ -85,7 +86,8 @@ class Bench:
 
     def _published(self, pinned, **sampling):
         output = self.scratch()
-        info = write_dataset(*pinned.read(self.scratch()), Sampling(**sampling), output)
+        rows, hold_out = pinned.read(self.scratch())
+        info, _ = write_dataset(rows, hold_out, kind_of(rows.schema.task), Sampling(**sampling), output)
         artifact = self.store.publish("dataset", files_in(output), {"info": info.model_dump()})
         return DatasetRef(id=artifact.id, uri=artifact.uri, info=info)
 

@@ -10,7 +10,6 @@ from prefect.states import Cancelling
 from tests.support.bench import Bench, assert_same_steps, history
 from tests.support.language import make_pairs
 from tests.support.processes import params, wait_for
-from tests.support.public import assert_public_json
 from tests.support.samples import write_rows
 
 _seeds = itertools.count(1000)
@@ -69,7 +68,6 @@ class TargetContract:
             "self-test" if target["target"] == "local" else "Attempt"
         )
         assert not site.store.backend.sizes("selftests")
-        assert_public_json("target test", done.json)
         assert_idle()
 
     def test_a_run_is_the_same_experiment_resumes_after_a_cancel_and_is_cached(

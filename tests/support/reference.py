@@ -8,7 +8,6 @@ from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.spec import exports, parameters, reading, sweeps
-from tests.support.public import commands_of
 
 _INTRODUCTION = """# Parameters and commands
 
@@ -80,6 +79,14 @@ def _command(path, command):
     return f"### `{usage}`\n\n{words}{also}\n\n{listed}".strip()
 
 
+def commands_of(group, path="prefect-finetune"):
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_of(command, f"{path} {name}")
+        else:
+            yield f"{path} {name}", command
+
+
 def reference():
     shared = (
         "Each follows `prefect-finetune`, and has examples under `--help`. `--param NAME=VALUE` (`-p`) is as in "
@@ -88,3 +95,7 @@ def reference():
     )
     commands = [_command(*each) for each in commands_of(main)]
     return "\n\n".join([_INTRODUCTION, "## Parameters", *_parameters(), "## Commands", shared, *commands]) + "\n"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

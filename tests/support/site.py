@@ -1,6 +1,7 @@
 """A team's installation: `prefect-finetune up`, with its own server."""
 
 import json
+import tomllib
 import uuid
 from contextlib import contextmanager
 
@@ -30,9 +31,17 @@ class Site:
         with running(start, log, 60, self.folder, **self.settings | {"PREFECT_API_URL": None}) as process:
             wait_for(lambda: "Ready." in log.read_text() or process.poll() is not None, "up")
             assert process.poll() is None, log.read_text()
-            with SyncPrefectClient(self.url) as self.api:
+            with SyncPrefectClient(self.url, auth_string=self.password) as self.api:
                 self.log = log
                 yield process
+
+    @property
+    def password(self):
+        """As the owner's commands find it."""
+        if chosen := self.settings.get("PREFECT_API_AUTH_STRING"):
+            return chosen
+        profiles = tomllib.loads((self.settings["PREFECT_HOME"] / "profiles.toml").read_text())
+        return profiles["profiles"][profiles["active"]]["PREFECT_API_AUTH_STRING"]
 
     def cli(self, *words, **changes):
         return cli(*words, **self.settings | changes)

@@ -1,6 +1,6 @@
 """The steps, for your own flows. Each has its deployment's defaults, cache and targets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from prefect_finetune.flows import predict as predicting
 from prefect_finetune.flows.coordinator import on_target
 from prefect_finetune.flows.export import export_and_copy
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.rows import training_sets
 from prefect_finetune.remote.run import Run
 from prefect_finetune.spec.exports import Exporting, ExportRef
 from prefect_finetune.spec.fields import Group
@@ -34,7 +35,7 @@ from prefect_finetune.spec.parameters import (
 )
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict
-from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, PredictionsRef
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef
 from prefect_finetune.store.live_runs import mark_live
 from prefect_finetune.tasks.predict import deliver
 from prefect_finetune.work import Evaluate
@@ -62,6 +63,19 @@ def _values(model: AnyModel, dataset: DatasetRef | None, *groups: Group | None) 
     }
 
 
+def _unless_learned(dataset: DatasetRef) -> Callable[..., DatasetRef]:
+    """Return what gives a step its dataset: the same, less any scored rows that its model has learned elsewhere."""
+
+    def download(
+        source: DataSource, sampling: Sampling, store: FinetuneStore, models: list[ModelSource], **_: Any
+    ) -> DatasetRef:
+        if set(training_sets(store.opened, models)) <= {dataset.id}:
+            return dataset
+        return tasks.download(source, sampling, store, models=models)
+
+    return download
+
+
 def download(data: str | DataSource, sampling: Sampling | None = None, *, for_training: bool = True) -> DatasetRef:
     """Put a dataset in the store. Without `for_training`, no rows are held out and a lone file is scored whole."""
     source = DataSource.parse({"data": data}) if isinstance(data, str) else data
@@ -79,14 +93,14 @@ def fine_tune(
     form = FORMS[kind_of(dataset.info.task).task]
     parameters = form.parse(_values(model, dataset, *settings) | {"refresh": refresh})
     with _store() as store:
-        run = finetune.prepare(parameters, store, download=lambda *_: dataset)
+        run = finetune.prepare(parameters, store, download=_unless_learned(dataset))
         trained = on_target(run, tasks.check(run), finetune.train_and_score).model
     assert trained
     return trained
 
 
 def _scoring_run(values: dict[str, Any], dataset: DatasetRef, store: FinetuneStore) -> Run[Evaluate]:
-    return scoring.prepare(EvaluateParameters.parse(values), store, download=lambda *_, **__: dataset)
+    return scoring.prepare(EvaluateParameters.parse(values), store, download=_unless_learned(dataset))
 
 
 def evaluate(
@@ -117,12 +131,14 @@ def predict(
     data: str | DataSource | DatasetRef,
     *settings: Predicting | Compute | Budget,
     output: str | Path | None = None,
+    overwrite: bool = False,
     refresh: bool = False,
 ) -> PredictionsRef:
     """Run a model over a file's rows. `output` is a .jsonl, .parquet or .csv file to write, here or on S3."""
     if not isinstance(data, DataSource):
         data = DataSource.parse({"data": data if isinstance(data, str) else f"@{data.id}"})
-    values = _values(model, None, data, *settings) | {"refresh": refresh, "output": output and str(output)}
+    values = _values(model, None, data, *settings)
+    values |= {"refresh": refresh, "output": output and str(output), "overwrite": overwrite}
     with _store() as store:
         run = predicting.prepare(PredictParameters.parse(values), store)
         made = on_target(run, tasks.check(run), predicting.predict_rows).predictions

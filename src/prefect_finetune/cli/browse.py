@@ -97,6 +97,8 @@ def show(reference: str, output: Output) -> None:
         output.table(
             score_table(scores["task"], scores["metrics"], scores["intervals"], scores["baseline"], scores["tfidf"])
         )
+        for remark in (*scores["warnings"].values(), *scores["findings"].values()):
+            output.line(remark)
     if export := found.get("export"):
         output.line()
         output.table(export_table(ExportScores.model_validate(export["scores"]), export["format"]))

@@ -9,7 +9,7 @@ from typing import Any
 from prefect_finetune.cli.output import Output
 from prefect_finetune.client.location import current_store
 from prefect_finetune.client.trying import LoadedModel, loaded
-from prefect_finetune.errors import InputError, printable
+from prefect_finetune.errors import InputError, spelled_out
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.spec.parameters import Predicting
 from prefect_finetune.store.index import resolve
@@ -38,12 +38,12 @@ def _answer(model: LoadedModel, texts: list[str], output: Output) -> dict[str, A
 
     def show(piece: str) -> None:
         pieces.append(piece)
-        print(printable(piece), end="", file=output.stream, flush=True)
+        print(spelled_out(piece), end="", file=output.stream, flush=True)
 
     if output.as_json:
         return model(*texts)
     row = model(*texts, on_text=show)
-    output.line("" if pieces else model.kind.describe_prediction(row, earlier))
+    print(spelled_out("" if pieces else model.kind.describe_prediction(row, earlier)), file=output.stream, flush=True)
     if (reason := row.get("finish_reason")) == "length":
         output.aside("The answer was cut. Allow more with -p max_new_tokens=1024.")
     elif reason == "prompt_too_long":

@@ -15,7 +15,8 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.cli.output import Output
-from prefect_finetune.client.server import answers, loopback_api, own_server, require_configured_api
+from prefect_finetune.client.password import chosen_password, require_no_stranger
+from prefect_finetune.client.server import answers, loopback_api, own_server, require_configured_api, wants_password
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.deployments.install import install_blocks, install_deployments, install_store, install_target
 from prefect_finetune.errors import FinetuneError, InputError, TargetError, suggest
@@ -101,7 +102,7 @@ class Workers:
 
 
 def _connect(port: int | None, stack: ExitStack) -> "subprocess.Popen[bytes] | None":
-    """Use a server that is there, or start one. Returns the one that was started."""
+    """Use the configured server, or the user's own on the port, or start one. Returns the one that was started."""
     if configured := get_current_settings().api.url:
         address = urlsplit(configured)
         if port and port != address.port:
@@ -111,10 +112,24 @@ def _connect(port: int | None, stack: ExitStack) -> "subprocess.Popen[bytes] | N
             return None
         port = address.port
     port = port or _DEFAULT_PORT
-    if answers(loopback_api(port)):
-        stack.enter_context(temporary_settings({PREFECT_API_URL: loopback_api(port)}))
-        return None
-    return stack.enter_context(own_server(port, temporary=False))
+    if not answers(url := loopback_api(port)):
+        return stack.enter_context(own_server(port, temporary=False))
+    require_no_stranger(port)
+    if not (get_current_settings().api.auth_string and wants_password(url)):
+        raise InputError(
+            f"A Prefect server that may not be yours is on port {port}. Choose another port with --port, or, if it is "
+            f"yours, set PREFECT_API_URL={url}."
+        )
+    stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+    return None
+
+
+def _shown_password(output: Output) -> str:
+    """Other users may read a log."""
+    password = get_current_settings().api.auth_string
+    if password and output.stream.isatty():
+        return password.get_secret_value()
+    return "PREFECT_API_AUTH_STRING, as `prefect config view --show-secrets` shows it"
 
 
 def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
@@ -138,6 +153,8 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
         output.line(f"Work pools:   {', '.join(workers.running)}")
         output.line(f"Deployments:  {', '.join(entry.full_name for entry in deployments())}")
         output.line(f"Prefect UI:   {api_url.removesuffix('/api') if server else get_current_settings().ui_url}")
+        if server and not chosen_password():
+            output.line(f"UI password:  {_shown_password(output)}")
         output.line(f"\nIn another terminal:\n  export PREFECT_API_URL={api_url}")
         output.line("  prefect deployment run finetune/demo --watch\n\nReady. Ctrl-C stops what this started.")
         while server is None or server.poll() is None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 from filelock import FileLock
@@ -13,11 +14,19 @@ from prefect.client.orchestration import get_client
 from prefect.context import SyncClientContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
+from prefect_finetune.client.password import (
+    chosen_password,
+    in_profile,
+    make_private,
+    new_password,
+    require_no_stranger,
+)
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.launch.processes import start_child, stop_trees
 from prefect_finetune.settings import prefect_environment
+from prefect_finetune.targets.container import is_loopback
 
 _START_SECONDS = 180
 
@@ -34,7 +43,14 @@ def answers(api_url: str) -> bool:
         return False
 
 
+def wants_password(api_url: str) -> bool:
+    return httpx.get(f"{api_url}/admin/version", timeout=5, trust_env=False).status_code == httpx.codes.UNAUTHORIZED
+
+
 def require_configured_api() -> None:
+    url = get_current_settings().api.url
+    if is_loopback(url) and (port := urlsplit(str(url)).port):
+        require_no_stranger(port)
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise TargetError(
@@ -53,19 +69,33 @@ def _claim_port(port: int) -> int:
         return int(probe.getsockname()[1])
 
 
+def _server_environment(port: int, password: str) -> dict[str, str]:
+    """A user's own settings win. The UI's page may have come by either name of this machine."""
+    defaults = {
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://127.0.0.1:{port},http://localhost:{port}",
+    }
+    return defaults | prefect_environment() | {"PREFECT_SERVER_API_AUTH_STRING": password}
+
+
 @contextmanager
 def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a server on the database in the Prefect home, and make it this process's API. Port 0 is any."""
     home = Path(get_current_settings().home)
     home.mkdir(parents=True, exist_ok=True)
-    log_file = home / "finetune-server.log"
+    log_file, password = home / "finetune-server.log", chosen_password() or new_password()
+    database = get_current_settings().server.database.connection_url
+    if not database or str(home / "prefect.db") in database.get_secret_value():  # with the blocks' secrets in it
+        make_private(home / "prefect.db")
     with ExitStack() as stack:
         # Servers that start together on a new database would each try to create its tables.
         with FileLock(home / "finetune-server.lock"), log_file.open("a") as log:
             port = _claim_port(port)
-            stack.enter_context(temporary_settings({PREFECT_API_URL: loopback_api(port)}))
+            stack.enter_context(
+                temporary_settings({PREFECT_API_URL: loopback_api(port), PREFECT_API_AUTH_STRING: password})
+            )
             arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port)]
-            environment = {"PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false"} | prefect_environment()
+            environment = _server_environment(port, password)
             if temporary:
                 # As Prefect's own temporary server: no UI, no scheduler, no analytics.
                 arguments += ["--no-ui", "--analytics-off"]
@@ -79,6 +109,8 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
                     cause = "".join(log_file.read_text(errors="replace").strip().splitlines()[-1:])
                     raise TargetError(f"The Prefect server did not start: {cause} Its log is {log_file}.")
                 time.sleep(0.2)
+        if not (temporary or chosen_password()):
+            stack.enter_context(in_profile(password))
         # Logs and task states are sent in the background, and need the server until they are through.
         stack.callback(APILogWorker.drain_all, timeout=10)
         stack.callback(EventsWorker.drain_all, timeout=10)

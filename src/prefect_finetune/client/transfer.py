@@ -13,11 +13,12 @@ from prefect_finetune.data.scratch import filling, require_unused
 from prefect_finetune.errors import InputError, naming_full_disks
 from prefect_finetune.launch import run_engine
 from prefect_finetune.lineage.listing import outline
+from prefect_finetune.lineage.notes import Origin, read_notes
 from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.spec.jobs import Event, MergeJob
 from prefect_finetune.spec.references import ADAPTER_CONFIG
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.index import report_path, resolve
+from prefect_finetune.store.index import latest_report, report_path, resolve
 
 DTYPES = ("fp32", "bf16", "fp16")
 
@@ -43,14 +44,16 @@ def write(store: Store, artifact: Artifact, partial: Path, folder: Path, how: Me
     model = stored_model(artifact, how.trust_remote_code) if artifact.manifest.kind == "model" else None
     if how.merge and not model:
         raise InputError(f"--merge: {artifact.path} is not a model. Leave it out.")
-    if model:
-        (partial / CARD).write_text(model_card(store, artifact, how.merge), encoding="utf-8")
     if how.merge and model and (model.adapter or how.dtype):
         job = MergeJob(
             store=store.uri, model=model, task=artifact.details["task"], folder=str(partial), dtype=how.dtype
         )
-        run_engine(job, how.listen, engine_environment(store))
+        is_rounded = run_engine(job, how.listen, engine_environment(store))["rounded"]
+        card = model_card(store, artifact, merged=True, keeps_scores=not is_rounded)
+        (partial / CARD).write_text(card, encoding="utf-8")
         return False
+    if model:
+        (partial / CARD).write_text(model_card(store, artifact, how.merge), encoding="utf-8")
     store.fetch(artifact, partial)
     if model and model.adapter and model.base and model.base.kind != "hub":  # peft could not find it by its name
         store.fetch(store.load(str(model.base.artifact)), partial / "base")
@@ -92,9 +95,11 @@ def push(reference: str, repo: str, public: bool, how: Merging) -> dict[str, Any
 
 def save_report(run: str, file: Path | None) -> dict[str, Any]:
     store = current_store()
-    if (page := store.backend.read(report_path(run))) is None:
-        run = str(outline(store, resolve(store, run))["run"])
-        if (page := store.backend.read(report_path(run))) is None:
+    if (page := store.backend.read(latest_report(store, run))) is None:
+        artifact = resolve(store, run)
+        run, origin = str(outline(store, artifact)["run"]), read_notes(store, artifact.path).origin or Origin()
+        page = store.backend.read(report_path(run, origin.run_id)) or store.backend.read(report_path(run))
+        if page is None:
             raise InputError(f"The store has no report of the run {run}. Repeat the run, which is then a cache hit.")
     file = (file or Path(Path(report_path(run)).name)).expanduser().resolve()
     try:

@@ -11,7 +11,7 @@ from prefect_finetune.client.location import engine_environment
 from prefect_finetune.data.models import stored_model
 from prefect_finetune.data.outputs import output_rows
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.tables import write_dataset
+from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import counted
 from prefect_finetune.kinds import kind_of, reader_of
@@ -45,7 +45,7 @@ class LoadedModel:
             data = pin_unlabelled(
                 DataSource(data=str(file), text_columns=columns), Access(), self._store, reader_of(self.kind.inputs)
             )
-            info = write_dataset(*data.read(Path(scratch)), Sampling(), Path(folder))
+            info, _ = write_dataset(*data.read(Path(scratch)), self.kind, Sampling(), Path(folder))
             self._send(DatasetRef(id=data.content, uri=folder, info=info), on_text)
             (row,) = output_rows(Path(folder, PREDICTIONS_FILE))
         if row["prediction"] is not None:

@@ -7,12 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from prefect_finetune.data.families import Prints, fingerprint
 from prefect_finetune.data.parquet import read_rows
-from prefect_finetune.data.splits import fingerprints
+from prefect_finetune.formatting import counted
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.spec.workload import Workload
+
+LEFT_OUT = "trained rows"
+"""The check that says how many rows count in no score."""
+
+
+def fingerprints(file: Path, columns: list[str]) -> Prints:
+    return np.fromiter(map(fingerprint, read_rows(file, columns)), dtype=np.uint64)
 
 
 def audit(folder: Path, info: DatasetInfo, classes_of: Callable[[DatasetInfo, Any], list[int]]) -> Audit:
@@ -64,7 +72,14 @@ def duplicates_finding(found: Audit, info: DatasetInfo) -> Finding:
 def overlap_findings(found: Audit, info: DatasetInfo) -> Iterator[Finding]:
     for split, count in found.overlap.items():
         message = f"{_share(count, info.splits[split].rows)} rows of {split} are also training rows."
-        yield concern("overlap", message, count > 0, "The score will be too high.")
+        yield concern("overlap", message, count > 0, "They are scored, since the benchmark is published so.")
+
+
+def trained_rows_finding(left_out: dict[str, int]) -> Finding:
+    if not left_out:
+        return concern(LEFT_OUT, "No scored row had to be left out.", warn=False)
+    rows = " and ".join(f"{counted(count, 'row')} of {split}" for split, count in left_out.items())
+    return concern(LEFT_OUT, f"Left out of every score, as training rows or near copies of them: {rows}.")
 
 
 def cut_finding(workload: Workload, info: DatasetInfo) -> Finding:

@@ -20,6 +20,8 @@ from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.reader.table import as_cell
 from prefect_finetune.data.scratch import scratch_folder
 from prefect_finetune.errors import InputError, StoreError, naming_full_disks
+from prefect_finetune.keys import digest, file_digest
+from prefect_finetune.store import Store
 from prefect_finetune.store.s3 import S3Backend
 
 
@@ -76,8 +78,8 @@ _WRITERS = {".jsonl": _write_lines, ".parquet": _write_parquet, ".csv": _write_c
 class Destination:
     """Making one checks it, so that a mistake shows before the work is paid for."""
 
-    def __init__(self, name: str, data: str, access: Access) -> None:
-        self._access = access
+    def __init__(self, name: str, data: str, access: Access, store: Store, overwrite: bool = False) -> None:
+        self._access, self._store, self._overwrite = access, store, overwrite
         if (suffix := PurePosixPath(name).suffix.lower()) not in _WRITERS:
             raise InputError(f'output: "{name}" does not end in {", ".join(_WRITERS)}. Give a file of one such kind.')
         self._write = _WRITERS[suffix]
@@ -91,11 +93,32 @@ class Destination:
                 self._bucket.versions(self._key)
             except StoreError as error:
                 raise InputError(str(error).replace("Cannot use the store at", "output: cannot reach")) from None
-            return
-        self._bucket, path = None, Path(self.place)
+        else:
+            self._bucket = None
+            self._require_writable(name)
+        self._record = f"outputs/{digest(self.place)[:32]}.json"
+        self._replaced()
+
+    def _require_writable(self, name: str) -> None:
+        path = Path(self.place)
         parent = next(folder for folder in path.parents if folder.exists())
         if "://" in name or path.is_dir() or not parent.is_dir() or not os.access(parent, os.W_OK):
             raise InputError(f'output: "{name}" cannot be written. Give a file in a writable folder, or an s3:// URI.')
+
+    def _replaced(self) -> str | None:
+        """Return the checksum of the file that is there, if any. It must be as an earlier run wrote it."""
+        if self._overwrite:
+            return None
+        if self._bucket:
+            found = self._bucket.checksum(self._key) if self._key in self._bucket.versions(self._key) else None
+        else:
+            found = file_digest(Path(self.place)) if Path(self.place).exists() else None
+        if found and found not in (self._store.read_record(self._record) or {}).get("checksums", ()):
+            raise InputError(
+                f"output: {self.place} exists, and is not as an earlier prediction left it. "
+                "Give another file, or set overwrite=true to replace it."
+            )
+        return found
 
     def _resolved(self, name: str) -> str:
         return name if "://" in name else str((self._access.base_folder / Path(name).expanduser()).resolve())
@@ -105,6 +128,8 @@ class Destination:
         folder = Path(tempfile.gettempdir()) if self._bucket else Path(self.place).parent
         with naming_full_disks(self.place), scratch_folder(folder, ".writing-") as partial:
             guarded = self._write(predictions, file := partial / "output")
+            # With the old checksum too, in case this run ends before the file is replaced.
+            self._store.write_record(self._record, {"checksums": [self._replaced(), file_digest(file)]})
             if self._bucket:
                 self._bucket.upload(file, self._key)
             else:

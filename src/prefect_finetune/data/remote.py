@@ -1,6 +1,5 @@
 """Datasets in a bucket, at a URL or in a database."""
 
-import re
 import shutil
 import tempfile
 import weakref
@@ -74,7 +73,7 @@ def _explained(parameter: str, shown: str) -> Iterator[None]:
         extra = "gcs" if shown.startswith("gs") else "azure"
         raise InputError(f"{parameter}: {shown} needs `pip install prefect-finetune[{extra}]`.") from None
     except Exception as error:  # each file system has errors of its own
-        cause = f"{type(error).__name__}: {re.sub(r'[?][^ ]+', '', str(error))}".partition("\n")[0]
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise InputError(f"{parameter}: cannot read {shown} ({cause}). Check the URI and your access to it.") from None
 
 

@@ -1,27 +1,24 @@
 """Which rows are held out for scoring."""
 
-import hashlib
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache, partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from dateutil import parser
 from numpy.typing import NDArray
 
 from prefect_finetune.data.columns import named_columns
-from prefect_finetune.data.parquet import read_rows
+from prefect_finetune.data.families import Prints, fingerprint
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import quoted
+from prefect_finetune.spec.groups import Groups, newest_rows
 
-Prints = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
 Cells = Callable[[], Iterator[tuple[Table, int, str]]]
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2\d\d(\d\d)?(?!\d)")
@@ -31,26 +28,16 @@ _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2\d\d(\d\d)?(?!\d)")
 class HoldOut:
     fraction: float
     seed: int
-    by_content: bool = False
+    by_order: bool = False
     group_column: str | None = None
     time_column: str | None = None
-
-
-def _fingerprint(texts: Iterable[str]) -> int:
-    plain = "\0".join(" ".join(unicodedata.normalize("NFKC", text).casefold().split()) for text in texts)
-    return int.from_bytes(hashlib.blake2b(plain.encode(), digest_size=8).digest())
-
-
-def fingerprints(file: Path, columns: list[str]) -> Prints:
-    """Return one number per row, the same for texts that differ only in case or spacing."""
-    return np.fromiter(map(_fingerprint, read_rows(file, columns)), dtype=np.uint64)
 
 
 def _by_order(prints: Prints, strata: NDArray[np.int32], plan: HoldOut) -> Mask:
     """A row's side depends only on the rows before it, so appending changes none.
 
-    Each stratum's new texts are cut into runs of 1/fraction, and one of each run is drawn. A repeat follows
-    its first occurrence. The first run always gives its second text, so a class of two is on both sides.
+    Each stratum's new families are cut into runs of 1/fraction, and one of each run is drawn. A repeat follows
+    its first occurrence. The first run always gives its second family, so a class of two is on both sides.
     """
     _, first, inverse = np.unique(prints, return_index=True, return_inverse=True)
     firsts, drawn = np.sort(first), np.zeros(len(prints), dtype=bool)
@@ -65,15 +52,22 @@ def _by_order(prints: Prints, strata: NDArray[np.int32], plan: HoldOut) -> Mask:
     return drawn[first][inverse]
 
 
-def _stratum(label: Any) -> int:
-    classes = label if isinstance(label, list) else [label]
-    return min((each if type(each) is int else 0 for each in classes), default=-1)
-
-
-def _by_content(prints: Prints, plan: HoldOut) -> Mask:
-    """Each print is a lot of its own. Only where a side would stay empty does it get the lot nearest to it."""
-    lots = np.fromiter((_fingerprint([str(plan.seed), str(each)]) / 2**64 for each in prints), dtype=float)
-    return np.asarray((lots <= max(plan.fraction, lots.min())) & (lots < lots.max()))
+def _by_content(prints: Prints, classes: list[list[int]], plan: HoldOut) -> Mask:
+    """Each group draws a lot of its own. Where a side would lack a class, it gets that class's nearest lot."""
+    distinct, group, sizes = np.unique(prints, return_inverse=True, return_counts=True)
+    lots = np.array([fingerprint([str(plan.seed), str(each)]) / 2**64 for each in distinct])
+    lots += sizes > plan.fraction * len(prints)  # one group must not be all that is scored
+    held = lots <= plan.fraction
+    members_of = defaultdict[int, set[int]](set)
+    for number, own in zip(group.tolist(), classes, strict=True):
+        for each in own:
+            members_of[each].add(number)
+    by_lot = [sorted(members, key=lots.__getitem__) for members in [*members_of.values(), range(len(lots))]]
+    for members in by_lot:
+        held[members[0]] |= len(members) > 1 and not held[members].any()
+    for members in by_lot:
+        held[members[-1]] &= not held[members].all()
+    return held[group]
 
 
 def _cells(rows: ParsedDataset, option: str, name: str) -> Iterator[tuple[Table, int, str]]:
@@ -118,33 +112,35 @@ def _times(cells: Cells) -> Iterator[float]:
             raise file_error(table.name, problem, row) from None
 
 
-def _newest(times: NDArray[np.float64], groups: Prints | None, fraction: float) -> Mask:
-    """Rows of one time stay together, and a group is as new as its newest row."""
-    if groups is not None:
-        _, group = np.unique(groups, return_inverse=True)
-        np.maximum.at(newest := np.full(group.max() + 1, -np.inf), group, times)
-        times = newest[group]
-    return np.asarray((times >= np.sort(times)[-max(1, round(fraction * len(times)))]) & (times > times.min()))
+def groups_of(rows: ParsedDataset, family: Prints, plan: HoldOut) -> Groups:
+    """`family` is that of each row of the train split, and stands for the group of a row that names none."""
+    prints = family
+    if plan.group_column:
+        cells = zip(_cells(rows, "group_column", plan.group_column), family, strict=True)
+        prints = np.fromiter((fingerprint([cell]) if cell else own for (*_, cell), own in cells), dtype=np.uint64)
+    if not plan.time_column:
+        return Groups(prints)
+    times = np.fromiter(_times(partial(_cells, rows, "time_column", plan.time_column)), dtype=float)
+    if not plan.group_column:
+        return Groups(prints, times)
+    _, group = np.unique(prints, return_inverse=True)
+    newest = np.full(group.max() + 1, -np.inf)
+    np.maximum.at(newest, group, times)
+    return Groups(prints, newest[group])
 
 
-def held_out(rows: ParsedDataset, plan: HoldOut) -> Mask:
+def held_out(groups: Groups, classes: list[list[int]], plan: HoldOut) -> Mask:
     """Return which rows of the train split go to validation."""
-    file, groups = rows.files["train"], None
-    prints = fingerprints(file, rows.schema.text_columns)
-    if plan.group_column:  # a row without a group is a group of its own
-        cells = zip(_cells(rows, "group_column", plan.group_column), prints, strict=True)
-        groups = np.fromiter((_fingerprint([cell]) if cell else own for (*_, cell), own in cells), dtype=np.uint64)
-    if plan.time_column:
-        times = np.fromiter(_times(partial(_cells, rows, "time_column", plan.time_column)), dtype=float)
-        held, cause = _newest(times, groups, plan.fraction), "time_column: no rows are newer than the others"
-    elif groups is not None:
-        held, cause = _by_content(groups, plan), "group_column: there is only one group"
-    elif plan.by_content:
-        held, cause = _by_content(prints, plan), "data: there are no two different texts"
+    if groups.times is not None:
+        held = newest_rows(groups.times, max(1, round(plan.fraction * len(classes))))
+        cause = "time_column: no rows are newer than the others"
+    elif plan.group_column:
+        held = _by_content(groups.prints, classes, plan)
+        cause = "group_column: there is only one group"
     else:
-        strata = np.fromiter((_stratum(label) for (label,) in read_rows(file, ["label"])), dtype=np.int32)
-        cause = f"data: {'no class has' if rows.schema.labels else 'there are no'} two different texts"
-        held = _by_order(prints, strata, plan)
+        strata = np.array([min(own, default=0) for own in classes], dtype=np.int32)
+        held = _by_order(groups.prints, strata, plan) if plan.by_order else _by_content(groups.prints, classes, plan)
+        cause = f"data: {'no class has' if any(classes) else 'there are no'} two different texts"
     if not held.any():
         raise InputError(f"{cause}, so none can be held out. Add rows, or set validation_data.")
     return held

@@ -12,6 +12,7 @@ from typing import Any
 from prefect_finetune.data.names import is_number
 from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, cell_too_long, file_error
 from prefect_finetune.formatting import counted, listed
+from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema
 
@@ -135,6 +136,8 @@ class ParsedDataset:
     log: RowLog | None = None
     extras: list[Path] = field(default_factory=list)
     """Files to store beside the splits."""
+    groups: Groups | None = None
+    """Of the training rows, if they come from a stored dataset that has some."""
 
 
 def remarks(summary: dict[str, Any]) -> list[str]:

@@ -49,6 +49,9 @@ class Schedule:
         warmup = steps // 10 if recipe.warmup_steps is None else recipe.warmup_steps
         return cls(recipe, trained, recipe.steps_per_epoch(len(trained)), steps, warmup)
 
+    def step_at(self, share: float) -> int:
+        return math.ceil(self.steps * share)
+
     def batch(self, step: int) -> Indices:
         """The global batch. An epoch's last one may be short."""
         (epoch, position), size = divmod(step, self.steps_per_epoch), self.recipe.batch_size

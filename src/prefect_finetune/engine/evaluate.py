@@ -24,6 +24,7 @@ def run(job: EvaluateJob, session: Session) -> dict[str, Any]:
 
     details |= {"precision": strategy.layout.precision, "dataset": job.dataset.id, "model": job.model.version}
     (output / "metrics.json").write_text(json.dumps(details, indent=1))
-    artifact = store.publish("evaluation", files_in(output), details | {"task": job.dataset.info.task})
+    details |= {"task": job.dataset.info.task, "caveats": session.caveats}
+    artifact = store.publish("evaluation", files_in(output), details)
     point(store, job.key, artifact, job.run_id)
     return {"path": artifact.path}

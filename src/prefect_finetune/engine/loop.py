@@ -20,7 +20,7 @@ from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
-from prefect_finetune.errors import Interrupted, NonFiniteLoss, is_out_of_memory
+from prefect_finetune.errors import Diverged, Interrupted, NonFiniteLoss, is_out_of_memory
 from prefect_finetune.formatting import counted, describe_figures
 from prefect_finetune.spec.jobs import Fallbacks, Note, Progress, TrainJob
 from prefect_finetune.spec.records import (
@@ -28,6 +28,7 @@ from prefect_finetune.spec.records import (
     EpochRecord,
     StepRecord,
     best_step,
+    divergence,
     is_mostly_skipped,
     skipped_steps,
 )
@@ -66,7 +67,7 @@ class Loop:
     @property
     def last_step(self) -> int:
         """The step at which this job ends or pauses."""
-        return math.ceil(self.schedule.steps * (self.job.pause_at or 1))
+        return self.schedule.step_at(self.job.pause_at or 1)
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -145,8 +146,13 @@ class Loop:
             raise self._untrained(f"{OVERFLOW_PATIENCE} steps in a row, up to step {state.done},")
 
     def require_trained(self, steps: int) -> int:
-        """Return how many of the first steps were skipped, or refuse a model that has missed most of them."""
-        skipped = skipped_steps(self.state.position.steps[:steps])
+        """Return how many of the first steps were skipped. Refuse a model that missed most of them, or diverged."""
+        taken = self.state.position.steps[:steps]
+        if rise := divergence(taken, self.model.squares_errors):
+            raise Diverged(
+                f"Training diverged: {rise}, so no model was stored. Lower lr (it is {self.job.recipe.lr:g})."
+            )
+        skipped = skipped_steps(taken)
         if is_mostly_skipped(skipped, steps):
             raise self._untrained(f"{skipped} of {counted(steps, 'step')}")
         return skipped

@@ -99,6 +99,7 @@ def write_merged(files: ModelFiles[Any], folder: Path, dtype: torch.dtype) -> No
 def run(job: MergeJob, session: Session) -> dict[str, Any]:
     fetch_model(job.model, open_store(job.store), session)
     files = open_model(job.model, job.task, session)
-    write_merged(files, Path(job.folder), DTYPES[job.dtype] if job.dtype else files.base_dtype())
+    dtype = DTYPES[job.dtype] if job.dtype else files.base_dtype()
+    write_merged(files, Path(job.folder), dtype)
     files.save_beside_weights(Path(job.folder))
-    return {}
+    return {"rounded": dtype != torch.float32}

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.inputs import fetch_inputs
@@ -24,6 +25,8 @@ class Predictor(Protocol):
     shard_rows: int
     """For each rank."""
     outputs_per_row: int
+    was_cut: NDArray[np.bool_] | None
+    """For each row, whether the model reads only its start."""
 
     def __call__(self, rows: Indices) -> Any:
         """A table of the outputs for these rows, in their order. Every rank must call this."""
@@ -42,10 +45,14 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
     if resumed:
         session.note(f"Resuming after {resumed:,} of {total:,} rows.")
     size = job.shard_rows or predictor.shard_rows * accelerator.num_processes
+    was_cut = np.zeros(total, bool) if predictor.was_cut is None else predictor.was_cut
+    cut = int(was_cut.sum())
     advance = session.counting(total, resumed)
     for start in range(resumed, total, size):
         end = min(start + size, total)
         table = predictor(np.arange(start, end))
+        if cut:
+            table = table.append_column("cut", pa.array(was_cut[start:end].repeat(predictor.outputs_per_row)))
         if first:
             pq.write_table(table, file := folder / shards.file_name(start))
             shards.add(start, end, file)
@@ -56,7 +63,7 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
     file = session.folder / PREDICTIONS_FILE
     counts = assemble(inputs.dataset / INPUT_FILE, folder, predictor.outputs_per_row, job.model, file, session)
     details = counts | {"precision": strategy.layout.precision, "dataset": job.dataset.id, "model": job.model.version}
-    artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details)
+    artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details | {"cut": cut})
     point(store, job.key, artifact, job.run_id)
     shards.clear()
     return {"path": artifact.path, "resumed_from_row": resumed or None}

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import broadcast_object_list
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from prefect_finetune.engine.objectives.base import Objective
-from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 
@@ -73,11 +73,13 @@ def losses_of_first_rows(model: Objective[Any], rows: Tokens, device: torch.devi
     return torch.stack([exact, rounded]) / model.targets(rows, batch) / model.scale**2
 
 
-def warn_of_rounding(model: Objective[Any], rows: Tokens, strategy: Strategy, session: Session) -> None:
-    """Warn if 16 bits change the loss. Only the first rank calls this, before a strategy splits the network."""
-    exact, rounded = losses_of_first_rows(model, rows, strategy.device, strategy.dtype).tolist()
-    if not abs(rounded - exact) <= _TOLERANCE * max(exact, 1):  # also if it overflows
-        session.warn(
-            f"precision: {strategy.layout.precision} changes this model's loss on the first rows from {exact:.2f} to "
-            f"{rounded:.2f}, so it may train badly. Set precision=fp32."
-        )
+def harm_of_rounding(model: Objective[Any], rows: Tokens, strategy: Strategy) -> str | None:
+    """Say how 16 bits change the loss, if they do. Every rank must call this, before a strategy splits the network."""
+    harm = None
+    if strategy.accelerator.is_main_process:
+        exact, rounded = losses_of_first_rows(model, rows, strategy.device, strategy.dtype).tolist()
+        if not abs(rounded - exact) <= _TOLERANCE * max(exact, 1):  # also if it overflows
+            precision = strategy.layout.precision
+            harm = f"{precision} changes this model's loss on the first rows from {exact:.2f} to {rounded:.2f}"
+    (harm,) = broadcast_object_list([harm])
+    return str(harm) if harm else None

@@ -24,6 +24,7 @@ class Session:
         self.rank = rank
         self._local_rank = local_rank
         self._signalled = False
+        self.caveats: dict[str, str] = {}
 
     @classmethod
     def attach(cls, folder: Path) -> Self:
@@ -47,6 +48,11 @@ class Session:
 
     def warn(self, message: str) -> None:
         self.report(Note(message=message, level="warning"))
+
+    def caveat(self, check: str, message: str) -> None:
+        """Warn of something that bears on the result, and so is kept with it."""
+        self.caveats[check] = f"{self.caveats.get(check, '')} {message}".lstrip()
+        self.warn(message)
 
     def counting(self, total: int, done: int = 0) -> Callable[[int], None]:
         """Reports progress through `total` rows. Call it with each number that has been done."""

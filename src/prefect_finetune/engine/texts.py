@@ -29,6 +29,10 @@ def encode(tokenizer: Any, max_length: int, **columns: list[str]) -> tuple[dict[
     return encoded, {row for row, ids in zip(full, longer, strict=True) if len(ids) > max_length}
 
 
+def marks(chosen: set[int], rows: int) -> list[int]:
+    return [row in chosen for row in range(rows)]
+
+
 def tokenise(file: Path, columns: list[str], tokenizer: Any, max_length: int, folder: Path) -> dict[str, int]:
     """Write one split's tokens, a chunk at a time. Returns how many there are, and how many rows were cut."""
     tokens = cut = 0
@@ -36,5 +40,5 @@ def tokenise(file: Path, columns: list[str], tokenizer: Any, max_length: int, fo
         encoded, too_long = encode(tokenizer, max_length, **dict(zip(("text", "text_pair"), texts, strict=False)))
         lengths = list(map(len, encoded["input_ids"]))
         tokens, cut = tokens + sum(lengths), cut + len(too_long)
-        append_arrays(folder, file.stem, encoded | {"lengths": [lengths]})
+        append_arrays(folder, file.stem, encoded | {"lengths": [lengths], "cut": [marks(too_long, len(lengths))]})
     return {"tokens": tokens, "cut": cut}

@@ -49,12 +49,18 @@ class Tokens:
         # Row i is tokens[starts[i] : starts[i] + lengths[i]].
         self.lengths: Indices = np.array(self._arrays.pop("lengths"), dtype=np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
+        self.was_cut = np.array(self._arrays.pop("cut", np.zeros(len(self.lengths))), dtype=bool)
+        """For each sequence of a text that is read only up to `max_length`."""
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def sequences(self, rows: Indices) -> Indices:
         """What the network reads for these rows, as indices of `lengths` and `row`. Most rows are one sequence."""
+        return rows
+
+    def sources(self, rows: Indices) -> Indices:
+        """Each row's position in its split's file."""
         return rows
 
     def fingerprints(self) -> Indices:
@@ -110,5 +116,4 @@ class Sequences(Tokens):
         return np.searchsorted(self.bounds, sequences, side="right") - 1
 
     def sources(self, rows: Indices) -> Indices:
-        """Each row's position in its split's file."""
         return self._arrays["sources"][self.bounds[rows]]

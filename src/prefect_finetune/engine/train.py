@@ -1,5 +1,6 @@
 """The train job: fetch the inputs, run the loop, publish the model."""
 
+import gc
 import json
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -13,18 +14,21 @@ from prefect_finetune.engine.batches import Indices, Schedule, set_aside
 from prefect_finetune.engine.inputs import Inputs, fetch_inputs
 from prefect_finetune.engine.loop import Loop
 from prefect_finetune.engine.objectives import part_of
+from prefect_finetune.engine.objectives.base import Objective
 from prefect_finetune.engine.reference import attach_references
-from prefect_finetune.engine.rounding import warn_of_rounding
+from prefect_finetune.engine.rounding import harm_of_rounding
 from prefect_finetune.engine.saving import Checkpointer
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
-from prefect_finetune.engine.strategy import ranks
+from prefect_finetune.engine.strategy import Strategy, ranks
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import counted
-from prefect_finetune.keys import pause_path
+from prefect_finetune.keys import pause_key, pause_path
 from prefect_finetune.planning.layout import choose_precision
+from prefect_finetune.planning.memory import Machine
+from prefect_finetune.spec.groups import Groups, newest_rows
 from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.records import PauseRecord
@@ -35,12 +39,39 @@ from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.index import point
 
 
-def _set_aside(train: Tokens, recipe: Recipe) -> Indices:
+def _set_aside(train: Tokens, groups: Groups | None, recipe: Recipe) -> Indices:
     if not (recipe.keeps_best or recipe.calibrate):
         return np.zeros(0, np.int64)
-    if not len(rows := set_aside(train.fingerprints(), train.strata(), recipe.rows_set_aside(len(train)))):
+    count = recipe.rows_set_aside(len(train))
+    groups = groups and groups.only(train.sources(np.arange(len(train))))
+    if groups and groups.times is not None:
+        rows = np.flatnonzero(newest_rows(groups.times, count))
+    else:
+        rows = set_aside(groups.prints.astype(np.int64) if groups else train.fingerprints(), train.strata(), count)
+    if not len(rows):
         raise InputError("keep: there are too few training rows to set any aside. Add rows, or keep the last step.")
     return rows
+
+
+def _load(job: TrainJob, inputs: Inputs, train: Tokens, strategy: Strategy) -> Objective[Any]:
+    loading = strategy.loading(frozen=bool(job.recipe.lora_rank), quantized=job.recipe.quantize != "none")
+    return inputs.files.for_training(job.dataset.info, job.recipe, train, loading, inputs.session)
+
+
+def _strategy_in_fp32(job: TrainJob, inputs: Inputs, machine: Machine, harm: str) -> Strategy:
+    inputs.session.note(f"precision: {harm}, so it is trained in fp32.")
+    try:
+        return inputs.strategy(ranks.rejoin_in_fp32(job.hardware), machine, job.recipe, "fp32")
+    except InputError as error:
+        raise InputError(f"precision: {harm}, and in fp32 it does not fit. {error}") from None
+
+
+def _checkpoints(job: TrainJob, schedule: Schedule, store: Store) -> Checkpoints:
+    """A run that is already past a pause starts again for it, apart from its own checkpoints."""
+    own = Checkpoints(store, job.key)
+    if job.pause_at and own.newest_step() > schedule.step_at(job.pause_at):
+        return Checkpoints(store, pause_key(job.key, job.pause_at))
+    return own
 
 
 def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs, int]:
@@ -54,15 +85,21 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
     inputs = fetch_inputs(job, store, session, accelerator)
     strategy = inputs.strategy(accelerator, machine, recipe, precision)
     train, validation = inputs.rows("train"), {split: inputs.rows(split) for split in info.validation}
-    loading = strategy.loading(frozen=bool(recipe.lora_rank), quantized=recipe.quantize != "none")
-    model = inputs.files.for_training(info, recipe, train, loading, session)
+    model = _load(job, inputs, train, strategy)
+    harm = None if precision == "fp32" else harm_of_rounding(model, train, strategy)
+    if harm and recipe.precision == "auto":
+        del model
+        gc.collect()  # there may be room for only one of the two
+        strategy = _strategy_in_fp32(job, inputs, machine, harm)
+        model = _load(job, inputs, train, strategy)
+    elif harm:
+        session.caveat("precision", f"precision: {harm}, so it may train badly. Set precision=fp32.")
     trained = model.network.num_parameters(only_trainable=True)
-    if strategy.layout.precision != "fp32" and accelerator.is_main_process:
-        warn_of_rounding(model, train, strategy, session)
     strategy.prepare(model.network, recipe)
-    aside = _set_aside(train, recipe)
+    aside = _set_aside(train, Groups.read(inputs.dataset), recipe)
     state, schedule = TrainingState(strategy), Schedule.of(recipe, len(train), aside)
-    checkpointer, trackers = Checkpointer(state, Checkpoints(store, job.key), session), Trackers(job, store, session)
+    checkpointer = Checkpointer(state, _checkpoints(job, schedule, store), session)
+    trackers = Trackers(job, store, session)
     loop = Loop(job, session, strategy, model, state, schedule, train, validation, aside, checkpointer, trackers)
     return loop, inputs, trained
 
@@ -137,6 +174,7 @@ def _pause(loop: Loop, share: float, store: Store) -> dict[str, Any]:
     record = PauseRecord(step=loop.state.done, figures=loop.score(next(iter(loop.validation.values()))))
     if loop.accelerator.is_main_process:
         store.write_record(pause_path(loop.job.key, share), record.model_dump())
+        Checkpoints(store, pause_key(loop.job.key, share)).clear()
     return {}
 
 
@@ -145,7 +183,7 @@ def _take_best_step(loop: Loop) -> int | None:
     if done < loop.schedule.steps:
         loop.session.note(f"Stopped early after step {done}, since the score had stopped improving.")
     if best and best != done and not loop.checkpointer.go_back_to(best):
-        loop.session.warn(f"The checkpoint of the best step, {best}, is lost, so the last step is stored.")
+        loop.session.caveat("keep", f"The checkpoint of the best step, {best}, is lost, so the last step is stored.")
         return done
     if best:
         loop.session.note(
@@ -176,6 +214,7 @@ def _publish(job: TrainJob, loop: Loop, inputs: Inputs, training: Training, stor
         "training": training.model_dump(),
         "packages": packages | {"prefect-finetune": __version__},
         "flow_run": job.flow_run,
+        "caveats": loop.session.caveats,
         "texts": len(job.dataset.info.text_columns),
     }
     if job.recipe.lora_rank or inputs.files.scored_beside_base:

@@ -12,6 +12,7 @@ from prefect_finetune.formatting import describe_interval
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.scores.resampling import difference
 from prefect_finetune.spec.exports import RUNTIMES, Exporting, ExportScores, Measured
+from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetRef, Split, direction
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched, files_in
@@ -23,6 +24,8 @@ def held_out_rows(store: Store, model: Artifact, count: int, scratch: Store) -> 
         info = info_of(dataset := store.load(f"datasets/{model.details['dataset']}"))
     except DamagedArtifact as error:
         raise DamagedArtifact(f"An export is scored on its model's rows, and {error}. Download them again.") from None
+    if audit := dataset.details.get("audit"):  # a dataset of an earlier version may name other metrics
+        info = kind_of(info.task).with_metrics(info, Audit.model_validate(audit))
     if not (split := info.decision_split):
         raise InputError("model: its data has no labelled held-out rows to score an export on. Train with some.")
     with fetched(store, dataset, name := f"{split}.parquet") as file:
@@ -52,6 +55,7 @@ def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, found: dict[st
             differences[metric] = {"difference": paired.candidate - paired.rival, "interval": list(paired.interval)}
         else:
             differences[metric] = {"difference": None, "interval": None}
+    spread = float(np.std(own.truth)) if metrics[0] == "rmse" else 1
     forms = {
         name: Measured(scores=found[name]["metrics"][split], bytes=found[name]["bytes"], speed=found[name]["speed"])
         for name in names
@@ -60,6 +64,7 @@ def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, found: dict[st
         split=split,
         rows=len(own.rows),
         differences=differences,
+        unit=spread,
         rows_changed=changed,
         rows_with_tools=found["export"].get("rows_with_tools", 0),
         **forms,
@@ -75,11 +80,12 @@ def require_faithful(scores: ExportScores, options: Exporting) -> None:
         remedy = "Quantise it less or not at all, or raise max_loss."
     if own is None and other is not None:
         problem = f"its {metric} is undefined, and the model's is {other:.3f}"
-    elif -direction(metric) * (paired["difference"] or 0) > options.allowed_loss + 1e-12:
+    elif -direction(metric) * (paired["difference"] or 0) > options.allowed_loss * scores.unit + 1e-12:
         problem = (
             f"its {metric} is {own:.3f} against the model's {other:.3f} on {scores.rows:,} rows, a difference of "
             f"{paired['difference']:+.3f} (95% interval {describe_interval(paired['interval'], signed=True)}), "
             f"and max_loss is {options.allowed_loss:g}"
+            + ("" if scores.unit == 1 else f" of the labels' standard deviation, {scores.unit:.4g}")
         )
     # A model that has learned little scores much the same when it is broken, so these two look at the rows.
     elif options.format == "gguf" and scores.rows_changed - scores.rows_with_tools > scores.rows / 2:

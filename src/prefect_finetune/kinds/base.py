@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from prefect_finetune.data.audit import cut_finding, overlap_findings
+from prefect_finetune.data.audit import cut_finding
+from prefect_finetune.data.families import Content
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
@@ -13,7 +14,7 @@ from prefect_finetune.data.tables import read_columns
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.kinds.sizing import Allowance, BaseModel
-from prefect_finetune.scores.outcomes import Outcomes, Outputs
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.parameters import Deciding, Embedding, Generation, Predicting, Recipe, Scoring
 from prefect_finetune.spec.plans import Finding
@@ -44,7 +45,7 @@ class Kind(ABC):
     is_conversational: ClassVar[bool] = False
     scored_beside_base: ClassVar[bool] = False
     """Whether scoring a model takes its base too, which is then kept in the store."""
-    split_by: ClassVar[str] = "content"
+    predicts_from_trained_columns: ClassVar[bool] = True
     full_lr: ClassVar[float] = 5e-5
     """The highest usual rate for training all weights. LoRA needs more."""
     baseline_title: ClassVar[str]
@@ -98,7 +99,19 @@ class Kind(ABC):
         """Return the places in `schema.labels` of the classes that a stored label holds."""
         return list(label) if schema.multi_label else [label]
 
-    # finetune/auto
+    def content(self, texts: list[str], label: Any) -> Content:
+        """Return what tells whether two stored rows are of one family."""
+        return Content(texts, texts)
+
+    def is_benchmark(self, schema: DatasetSchema) -> bool:
+        """Whether the splits are published ones, which are scored as they are."""
+        return False
+
+    def with_metrics(self, info: DatasetInfo, audit: Audit) -> DatasetInfo:
+        """Return the description with the metrics that suit these rows."""
+        return info
+
+    # Recipes
 
     def read_by_a_model(self, texts: list[str], label: Any) -> list[str]:
         """Return all the text that training reads of a stored row."""
@@ -108,6 +121,10 @@ class Kind(ABC):
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
         """Choose a recipe for this data, and a base model unless one is given."""
 
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+        """Return the `max_steps`, `lr` and `max_length` that `advise` would choose if time were no limit."""
+        return {}
+
     # Checks
 
     @abstractmethod
@@ -116,7 +133,7 @@ class Kind(ABC):
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
         """Check the rows that a model is about to be trained on."""
-        return overlap_findings(audit, info)
+        return []
 
     def length_findings(self, workload: Workload, info: DatasetInfo) -> Iterable[Finding]:
         """Say what `max_length` costs."""
@@ -131,10 +148,6 @@ class Kind(ABC):
     def fewest_steps(self, recipe: Recipe, info: DatasetInfo) -> int:
         """Return the steps below which a pretrained model is unlikely to learn the task."""
         return 20
-
-    def has_diverged(self, first: float, last: float, info: DatasetInfo) -> bool:
-        """Whether training losses that began and ended so are beyond the noise between batches."""
-        return last > 2 * first + 1
 
     def generated_tokens(self, options: Scoring | Predicting, info: DatasetInfo) -> int:
         """Return the most tokens that one model writes, for the estimate of time."""
@@ -165,9 +178,12 @@ class Kind(ABC):
     def require_metric(self, metric: str, scoring: Scoring, info: DatasetInfo) -> None:  # noqa: B027
         """Refuse a metric that this scoring would not give."""
 
-    def comparison_warning(self, metric: str) -> str | None:
-        """Return what to know before ranking different base models by this metric."""
-        return None
+    def depends_on_base(self, metric: str) -> bool:
+        """Whether the metric measures a model against its own base, and so cannot compare models of different ones."""
+        return False
+
+    def depends_on_tokenizer(self, metric: str) -> bool:
+        return False
 
     @abstractmethod
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes:
@@ -177,14 +193,23 @@ class Kind(ABC):
         """Read losses that do not depend on the tokenizer. They serve if two models weigh the rows differently."""
         raise InputError("the two were not scored on the same labels")
 
-    @abstractmethod
-    def baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> tuple[Outcomes, str]:
-        """Return the outcomes that a tag's first model must beat, and whose they are."""
+    def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
+        """Return what a model that ignores its input would score, if the metric has a score for that."""
+        return None
+
+    def base(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
+        """Return the outcomes of the model's base, for a kind that scores it."""
+        return None
+
+    def cheap_baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
+        """Return the outcomes of what a team could use in place of fine-tuning."""
+        found = self.tfidf(store, evaluation, split, metric)
+        return Rival(self.tfidf_title, found) if found else None
 
     def outputs(self, store: Store, evaluation: Artifact, split: str, of_baseline: bool = False) -> Outputs:
-        """Read each row's input, reference and output, for a user's own metric."""
-        if of_baseline:
-            return self.baseline(store, evaluation, split, "")[0]
+        """Read each row's input, reference and output, for a user's own metric. The baseline is the base, if any."""
+        if of_baseline and (constant := self.constant(store, evaluation, split, "")):
+            return constant.outcomes
         return self.outcomes(store, evaluation, split, "")
 
     def example_outputs(self, store: Store, dataset: DatasetRef, count: int) -> Outputs:

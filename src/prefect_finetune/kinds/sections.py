@@ -12,4 +12,5 @@ def texts_section(key: str, description: str, rows: dict[int, dict[str, str]]) -
 
     starts = table([{"row": str(number)} | cells(texts, 60) for number, texts in rows.items()])
     whole = (f"#### Row {number}\n\n{bullets(cells(texts, 1000))}" for number, texts in rows.items())
-    return Section(key=key, description=description, kind="markdown", data="\n\n".join([starts, *whole]))
+    text = "\n\n".join([starts, *whole])
+    return Section(key=key, description=description, kind="markdown", data=text, holds_rows=True)

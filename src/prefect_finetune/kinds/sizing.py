@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
-
-import numpy as np
+from typing import Any, NamedTuple, Self
 
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.formatting import counted
@@ -20,7 +18,12 @@ _EVALUATIONS = 6
 _FEWEST_ROWS_TO_SET_ASIDE = 2000
 LORA_FROM = 600e6
 """In active parameters."""
-LORA_RATE = 2e-4
+_USUAL_LORA_RATE, _HIGHEST_LORA_RATE = 2e-4, 1e-3
+_SHORTEST_LENGTH = 128
+"""Rows cost by their own length, so a higher limit costs nothing, and later rows may be longer."""
+_USEFUL_STEPS = 300
+"""On a GPU, a model is chosen if this many fit, so that more rows never bring a worse one."""
+_MIB_BESIDE_WEIGHTS = 5 * 1024
 
 
 class BaseModel(NamedTuple):
@@ -31,34 +34,56 @@ class BaseModel(NamedTuple):
     longest: int
 
 
+class Card(NamedTuple):
+    """A GPU. The defaults stand for one of which nothing is known."""
+
+    name: str = "GPU"
+    memory_mib: int = 15 * 1024
+    flops: float = 1.8e13
+
+    def holds(self, model: BaseModel) -> bool:
+        """A large model is trained by LoRA, with its weights in 16 bits."""
+        return 2 * model.parameters / 2**20 + _MIB_BESIDE_WEIGHTS <= self.memory_mib
+
+
 @dataclass(frozen=True)
 class Allowance:
-    """It assumes one modest machine whatever the run has, so the choices do not depend on the number of GPUs."""
+    """It assumes one card or two cores whatever the run has, so the choices do not depend on the number of GPUs."""
 
-    on_gpu: bool
+    card: Card | None
     seconds: float
 
     @classmethod
-    def of(cls, budget: Budget, on_gpu: bool) -> Self:
-        usual_seconds, dollars_an_hour = (3600, 1.5) if on_gpu else (1200, 0.1)
+    def of(cls, budget: Budget, card: Card | None) -> Self:
+        """The price is an assumed one, since the choices should not change with the market."""
+        usual_seconds, dollars_an_hour = (4 * 3600, max(1.5, card.flops / 3e13)) if card else (1200, 0.1)
         caps = [
             budget.max_duration and seconds_in(budget.max_duration),
             3600 * (budget.max_cost or 0) / dollars_an_hour,
         ]
-        return cls(on_gpu, min((cap for cap in caps if cap), default=usual_seconds))
+        return cls(card, min((cap for cap in caps if cap), default=usual_seconds))
 
     def steps(self, model: BaseModel, tokens_per_row: float, batch_size: int = BATCH_SIZE) -> int:
         """Return how many fit. A step costs its matrix products, and the optimizer's pass over every weight."""
         flops = 6 * model.active * batch_size * tokens_per_row * (1 + tokens_per_row / 1500)
-        seconds = max(flops / 1.8e13, 0.04) if self.on_gpu else flops / 1.3e11 + model.parameters * 3e-9
+        seconds = max(flops / self.card.flops, 0.04) if self.card else flops / 1.3e11 + model.parameters * 3e-9
         return max(1, int(self.seconds * _TRAINING_SHARE / seconds))
 
     def __str__(self) -> str:
-        return f"{counted(math.ceil(self.seconds / 60), 'minute')} on {'one GPU' if self.on_gpu else 'two cores'}"
+        machine = f"one {self.card.name}" if self.card else "two cores"
+        return f"{counted(math.ceil(self.seconds / 60), 'minute')} on {machine}"
 
 
-def _length(profile: Profile, model: BaseModel) -> int:
-    return min(model.longest, 32 * math.ceil(1.25 * float(np.quantile(profile.tokens, 0.98)) / 32))
+def whole_length(profile: Profile, model: BaseModel) -> int:
+    """Return a length at which no row should be cut, if the model can read that much."""
+    return min(model.longest, max(_SHORTEST_LENGTH, 32 * math.ceil(1.25 * float(profile.tokens.max()) / 32)))
+
+
+def rate(model: BaseModel, full_rate: float, lora: bool) -> float:
+    """LoRA needs about ten times the rate of training all weights, and a large model needs the usual one."""
+    if not lora:
+        return full_rate
+    return max(full_rate, _USUAL_LORA_RATE) if model.active >= LORA_FROM else min(10 * full_rate, _HIGHEST_LORA_RATE)
 
 
 def size_run(
@@ -69,7 +94,7 @@ def size_run(
     shortest: int,
     batch_size: int = BATCH_SIZE,
 ) -> tuple[BaseModel, list[Choice]]:
-    """Take the first model whose `wanted` steps fit. Else the last, with rows cut to `shortest`, then fewer steps."""
+    """Take the first model that fits, or else the last. To save time, cut rows to `shortest`, and then drop steps."""
 
     scoring = (profile.info.rows - profile.rows) / batch_size / 3  # in steps, whose backward pass is two thirds
 
@@ -77,24 +102,30 @@ def size_run(
         steps = allowance.steps(model, float(profile.tokens.clip(max=length).mean()), batch_size)
         return max(math.ceil(steps / 2), round(steps - 2 * scoring))  # after the last step, and once stored
 
-    model = next((each for each in models if affordable(each, _length(profile, each)) >= wanted(each)), models[-1])
-    length = _length(profile, model)
-    while length > shortest and affordable(model, length) < wanted(model):
+    def fits(model: BaseModel) -> bool:
+        length = whole_length(profile, model)
+        if not allowance.card:
+            return affordable(model, length) >= wanted(model)
+        steps = allowance.steps(model, float(profile.tokens.clip(max=length).mean()), batch_size)
+        return allowance.card.holds(model) and steps >= _USEFUL_STEPS
+
+    model = next(filter(fits, models), models[-1])
+    length = whole_length(profile, model)
+    enough = min(wanted(model), _USEFUL_STEPS) if allowance.card else wanted(model)
+    while length > shortest and affordable(model, length) < enough:
         length = max(shortest, length - 32)
     steps = min(wanted(model), affordable(model, length))
 
     whole, epochs = (profile.tokens <= length).mean(), steps / math.ceil(profile.rows / batch_size)
-    cause = f"; more would not fit {allowance}" if length < _length(profile, model) else ""
+    cause = f"; more would not fit {allowance}" if length < whole_length(profile, model) else ""
     cause = cause or ("; the model reads no more" if length == model.longest else "")
-    enough = f"as many as fit {allowance}" if steps < wanted(model) else "enough for data of this size"
+    why = f"as many as fit {allowance}" if steps < wanted(model) else "enough for data of this size"
     keeps_best = profile.rows >= _FEWEST_ROWS_TO_SET_ASIDE and epochs > 1
     evaluations = _EVALUATIONS if keeps_best else min(_EVALUATIONS, math.ceil(0.1 * steps / scoring))
     every = math.ceil(steps / evaluations)
     choices = [
         Choice(name="max_length", value=length, reason=f"About {whole:.0%} of the rows fit whole{cause}."),
-        Choice(
-            name="max_steps", value=steps, reason=f"That is {epochs:.2g} passes over {profile.rows:,} rows, {enough}."
-        ),
+        Choice(name="max_steps", value=steps, reason=f"That is {epochs:.2g} passes over {profile.rows:,} rows, {why}."),
         Choice(
             name="eval_steps", value=every, reason=f"There is time for {counted(evaluations, 'evaluation')} on the way."
         ),
@@ -117,7 +148,7 @@ def method_choices(model: BaseModel, lr: float) -> list[Choice]:
     suits = "LoRA" if is_large else "a model of this size"
     return [
         Choice(name="lora_rank", value=16 if is_large else 0, reason=f"A model of {size} {method}."),
-        Choice(name="lr", value=max(lr, LORA_RATE) if is_large else lr, reason=f"It suits {suits}."),
+        Choice(name="lr", value=rate(model, lr, is_large), reason=f"It suits {suits}."),
     ]
 
 
@@ -133,10 +164,17 @@ class UsualRecipe:
     """The fewest and the most."""
     batch_size: int = BATCH_SIZE
 
+    def _steps(self, profile: Profile, batch_size: int) -> int:
+        fewest, most = (count * math.ceil(profile.rows / batch_size) for count in self.epochs)
+        return max(fewest, min(self.fewest_steps, most))
+
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+        steps = self._steps(profile, batch_size)
+        return {"max_steps": steps, "lr": rate(model, self.lr, lora), "max_length": whole_length(profile, model)}
+
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-        fewest, most = (count * math.ceil(profile.rows / self.batch_size) for count in self.epochs)
         models = [given] if given else self.english if profile.is_english else self.multilingual
-        wanted = max(fewest, min(self.fewest_steps, most))
+        wanted = self._steps(profile, self.batch_size)
         model, sizes = size_run(profile, allowance, models, lambda _: wanted, 512, self.batch_size)
         suits = "English text" if profile.is_english else "text that is not English"
         return [*([] if given else [model_choice(model, suits, allowance)]), *method_choices(model, self.lr), *sizes]

@@ -13,7 +13,7 @@ from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 
 
-def _beside(metric: str, own: Outcomes, rival: Outcomes) -> dict[str, Any]:
+def beside(metric: str, own: Outcomes, rival: Outcomes) -> dict[str, Any]:
     found = difference(metric, own, rival) if own.is_defined(metric) and rival.is_defined(metric) else None
     return {
         "score": rival.score(metric),
@@ -30,7 +30,7 @@ def tfidf_scores(store: Store, evaluation: Artifact) -> Rivals:
             for metric in (each for each in info.metrics if each in figures):
                 if rival := kind.tfidf(store, evaluation, split, metric):
                     own = kind.outcomes(store, evaluation, split, metric)
-                    made.setdefault(split, {})[metric] = _beside(metric, own, rival)
+                    made.setdefault(split, {})[metric] = beside(metric, own, rival)
         return made
 
     found: Rivals = cached_note(store, evaluation.path, "tfidf", make)
@@ -50,7 +50,7 @@ def own_scores(store: Store, evaluation: Artifact, metric: Metric, refresh: bool
         kind = kind_of(dataset_of(store, evaluation)[1].task)
         own, rival = metric.outcomes(kind.outputs(store, evaluation, split)), None
         if not kind.scored_beside_base and (other := kind.tfidf(store, evaluation, split, "")):
-            rival = _beside(metric.name, own, metric.outcomes(other))
+            rival = beside(metric.name, own, metric.outcomes(other))
         elif kind.scored_beside_base and split in evaluation.details["baseline"]:
             rival = {"score": metric.outcomes(kind.outputs(store, evaluation, split, True)).score(metric.name)}
         ends = interval(metric.name, own)

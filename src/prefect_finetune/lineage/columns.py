@@ -6,13 +6,36 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from prefect_finetune.spec.references import DatasetRef, free_names
+from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.notes import read_notes
+from prefect_finetune.spec.references import DatasetRef, ModelSource, free_names
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched
 
 
 def _folder(dataset_id: str, what: str) -> str:
     return f"notes/datasets/{dataset_id}/{what}"
+
+
+def write_reading(store: Store, key: str, summary: dict[str, Any]) -> None:
+    """Under the download's key, and not in the manifest: different files can give the same rows."""
+    store.write_record(f"readings/{key}.json", {"account": summary})
+
+
+def read_reading(store: Store, key: str) -> dict[str, Any]:
+    return dict((store.read_record(f"readings/{key}.json") or {}).get("account", {}))
+
+
+def trained_columns(store: Store, model: ModelSource | None = None) -> list[str] | None:
+    """Return the names of the columns that a stored model read in the user's file, if they are known."""
+    if not model or model.kind != "stored" or not (artifact := store.peek(f"models/{model.version}")):
+        return None
+    if not kind_of(artifact.details["task"]).predicts_from_trained_columns:
+        return None
+    if named := read_notes(store, artifact.path).text_columns:
+        return named
+    readings = store.backend.folders(_folder(artifact.details["dataset"], "lines"), "")
+    return next(filter(None, (read_reading(store, key).get("text_columns") for key in sorted(readings))), None)
 
 
 def store_notes(store: Store, dataset: Artifact, key: str, folder: Path) -> None:

@@ -25,6 +25,10 @@ from prefect_finetune.store.artifacts import cached_note
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.tags import read_tag
 
+_UNCHECKED = {
+    "earlier version": "These scores are from before 0.5.0, and may be too good. evaluate/model scores the model again."
+}
+
 
 def intervals_of(store: Store, evaluation: Artifact, remember: bool = True) -> Intervals:
     """A command that only reads does not `remember`, so it needs no write access."""
@@ -53,7 +57,8 @@ def reproduction(model: Artifact, origin: Origin) -> str:
     values |= {"revision": commit} if (commit := hub_commit(details["base_model"])) else {}
     values |= {"trust_remote_code": True} if origin.trust_remote_code else {}
     defaults = {key: field.default for key, field in FORMS[name].model_fields.items()}
-    values |= {key: value for key, value in details["recipe"].items() if value != defaults.get(key)}
+    recipe = details["recipe"] | ({"epochs": None} if details["recipe"]["max_steps"] else {})
+    values |= {key: value for key, value in recipe.items() if value not in (None, defaults.get(key))}
     return run_command(name, values)
 
 
@@ -70,6 +75,8 @@ def _scores(store: Store, evaluation: Artifact) -> dict[str, Any]:
     with suppress(DamagedArtifact):  # the figures stand in the manifest; only the intervals need the rows
         found["intervals"] = intervals_of(store, evaluation, remember=False)
     found["tfidf"] = known_tfidf(store, evaluation)
+    notes = read_notes(store, evaluation.path)
+    found |= {"warnings": notes.warnings, "findings": _UNCHECKED if notes.findings is None else notes.findings}
     return found | {name: evaluation.details[name] for name in ("dataset", "metrics", "baseline")}
 
 

@@ -1,22 +1,19 @@
-"""The gate: a tag moves to a model only if that model beats the tag's holder on rows that neither has learned."""
+"""The gate: a tag moves only to a model that beats its holder and a constant, on rows that neither has learned."""
 
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from prefect_finetune.data.tables import dataset_of
 from prefect_finetune.errors import InputError, suggest
-from prefect_finetune.formatting import describe_interval
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.notes import add_notes
 from prefect_finetune.lineage.rows import rows_trained_on
-from prefect_finetune.scores.outcomes import Outcomes
+from prefect_finetune.lineage.verdicts import judge
+from prefect_finetune.scores.outcomes import Outcomes, Rival
 from prefect_finetune.scores.own import Metric
-from prefect_finetune.scores.resampling import difference
 from prefect_finetune.spec.parameters import Promotion
-from prefect_finetune.spec.records import ChangedRow, Verdict
+from prefect_finetune.spec.records import Verdict
 from prefect_finetune.spec.references import DatasetInfo, direction
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve
@@ -24,11 +21,9 @@ from prefect_finetune.store.tags import Tag, read_tag, replace_holder
 
 _FEWEST_ROWS = 30
 _SPLIT_REMEDY = (
-    "Keep the same rows held out from run to run, with split_by=content, group_column, time_column or "
-    "validation_data. To replace the current model now, score both on fresh rows with evaluate/model, or use `tag`"
+    "Keep the same rows held out from run to run, by leaving split_by=order and split_seed as they were. "
+    "To replace the current model now, score both on fresh rows with evaluate/model, or use `tag`"
 )
-_ROWS_SHOWN = 15
-_CHARACTERS_SHOWN = 300
 
 
 def choose_metric(parameter: str, asked: str | None, info: DatasetInfo, own: Iterable[str] = ()) -> str:
@@ -63,65 +58,37 @@ def describe_leak(role: str, rows: set[int] | None, info: DatasetInfo) -> str:
     return f"{role} was trained on {len(rows):,} of the {info.splits[split].rows:,} rows of {split}"
 
 
+def _base_of(store: Store, evaluation: Artifact) -> str | None:
+    model = store.peek(f"models/{evaluation.details['model']}")
+    return model.details["base_model"] if model else None
+
+
 def paired(store: Store, first: Artifact, second: Artifact, metric: str) -> tuple[Outcomes, Outcomes, bool]:
     """Return two evaluations' outcomes on the rows that both scored, and whether those are per byte."""
     _, info = dataset_of(store, first)
     kind, split = kind_of(info.task), str(info.decision_split)
     own, other = (kind.outcomes(store, each, split, metric) for each in (first, second))
+    if kind.depends_on_base(metric) and _base_of(store, first) != _base_of(store, second):
+        if _base_of(store, first) != second.details["model"] or not (base := kind.base(store, first, split, metric)):
+            raise InputError(
+                f"the two have different bases, and {metric} measures each against its own. "
+                "Set promote_metric to a metric of their answers, such as judge, or use `tag`"
+            )
+        other = base.outcomes  # the first was trained from the second
     if per_byte := own.only(set(other.rows)).truth != other.only(set(own.rows)).truth:
         own, other = (kind.outcomes_per_byte(store, each, split) for each in (first, second))
     return own.only(set(other.rows)), other.only(set(own.rows)), per_byte
 
 
-def _changed_rows(own: Outcomes, other: Outcomes, gains: Any) -> list[ChangedRow]:
-    order = np.argsort(-np.abs(gains), kind="stable")
-    return [
-        ChangedRow(
-            idx=own.rows[row],
-            better=better,
-            text=own.texts[row][:_CHARACTERS_SHOWN],
-            label=own.label(row),
-            before=other.describe(other.guess[row]),
-            after=own.describe(own.guess[row]),
-        )
-        for better in (False, True)
-        for row in order[gains[order] > 0 if better else gains[order] < 0][:_ROWS_SHOWN]
-    ]
+class _Contest(NamedTuple):
+    metric: str
+    own: Outcomes
+    rival: Rival
+    per_byte: bool = False
 
 
-def judge(metric: str, own: Outcomes, other: Outcomes, rules: Promotion, rival: str, unit: str = "") -> dict[str, Any]:
-    """The fields of a verdict that follow from the rows."""
-    if not own.is_defined(metric):
-        return {"outcome": "rejected", "reason": f"its {metric} is undefined"}
-    found, gains = (
-        difference(metric, own, other, rules.promote_confidence),
-        own.row_scores(metric) - other.row_scores(metric),
-    )
-    gap, promoted = found.candidate - found.rival, found.exceeds(rules.promote_margin)
-    if promoted:
-        finding = f"it is better than {rival}"
-    elif found.exceeds(0):
-        finding = f"it is better than {rival}, but not surely by the margin of {rules.promote_margin:g}"
-    elif max(end * direction(metric) for end in found.interval) < 0:
-        finding = f"it is worse than {rival}"
-    else:
-        finding = f"{len(own.rows):,} rows cannot tell it from {rival}"
-    return {
-        "outcome": "promoted" if promoted else "rejected",
-        "promoted": promoted,
-        "reason": f"{finding}: {metric}{unit} {found.candidate:.3f} against {found.rival:.3f}, a difference of "
-        f"{gap:+.3f} ({100 * found.confidence:g}% interval {describe_interval(found.interval, signed=True)}, "
-        f"p = {found.p_value:.2g})",
-        "rows": len(own.rows),
-        "candidate_score": found.candidate,
-        "rival_score": found.rival,
-        "difference": gap,
-        "interval": list(found.interval),
-        "p_value": found.p_value,
-        "rows_better": int((gains > 0).sum()),
-        "rows_worse": int((gains < 0).sum()),
-        "changed_rows": _changed_rows(own, other, gains),
-    }
+class _Undecided(Exception):
+    pass
 
 
 class Gate:
@@ -138,6 +105,7 @@ class Gate:
         self.name, self.split = str(rules.promote), str(self.info.decision_split)
         self.metric = choose_metric("promote_metric", rules.promote_metric, self.info, own_metrics)
         self._kind, self._own = kind_of(self.info.task), own_metrics.get(self.metric)
+        self._usual_metric = self.info.metrics[0] if self._own else self.metric
 
     def _outcomes(self, evaluation: Artifact) -> Outcomes:
         if self._own:
@@ -150,44 +118,82 @@ class Gate:
         other = self._outcomes(evaluation)
         return own.only(set(other.rows)), other.only(set(own.rows)), False
 
-    def _baseline(self) -> tuple[Outcomes, str]:
-        other, rival = self._kind.baseline(
-            self.store, self.evaluation, self.split, self.info.metrics[0] if self._own else self.metric
-        )
-        if self._own:
-            other = self._own.outcomes(self._kind.outputs(self.store, self.evaluation, self.split, of_baseline=True))
-        return other, rival
-
-    def _contest(self, holder: Artifact | None, score: Callable[[Artifact], Artifact]) -> dict[str, Any]:
-        store, learned, warnings = self.store, set[int](), []
+    def _learned(self, holder: Artifact | None) -> tuple[set[int], list[str]]:
+        """Return the rows that either model was trained on, and what to say of them."""
+        learned, warnings = set[int](), []
         for role, model in (("current model", holder), ("candidate", self.model)):
-            rows = rows_trained_on(store, model, self.dataset, self.split) if model else set()
+            rows = rows_trained_on(self.store, model, self.dataset, self.split) if model else set()
             if rows is None:
-                return {"outcome": "undecided", "reason": f"the {describe_leak(role, rows, self.info)}. Use `tag`"}
+                raise _Undecided(f"the {describe_leak(role, rows, self.info)}. Use `tag`")
             learned |= rows
             warnings += [f"The {describe_leak(role, rows, self.info)}, which are left out."] if rows else []
+        return learned, warnings
 
-        own, per_byte = self._outcomes(self.evaluation), False
-        scored = len(own.rows)
-        if holder:
-            evaluation, rival = score(holder), f"the current model, {holder.id}"
-            try:
-                own, other, per_byte = self._paired(own, evaluation)
-            except InputError as error:
-                return {"outcome": "undecided", "reason": str(error)}
-        else:
-            other, rival = self._baseline()
-        if unpaired := scored - len(own.rows):
+    def _against_holder(self, holder: Artifact, own: Outcomes, score: Callable[[Artifact], Artifact]) -> _Contest:
+        evaluation = score(holder)
+        try:
+            own, other, per_byte = self._paired(own, evaluation)
+        except InputError as error:
+            raise _Undecided(str(error)) from None
+        return _Contest(self.metric, own, Rival(f"the current model, {holder.id}", other), per_byte)
+
+    def _against_constant(self, metric: str) -> _Contest | None:
+        if not (constant := self._kind.constant(self.store, self.evaluation, self.split, metric)):
+            return None
+        if not constant.outcomes.is_defined(metric):  # as its correlation is
+            metric = constant.outcomes.sure_metric or metric
+        return _Contest(metric, self._kind.outcomes(self.store, self.evaluation, self.split, metric), constant)
+
+    def _for_first_model(self, own: Outcomes) -> _Contest:
+        """It must beat its base or, where that is not scored, the constant."""
+        base = self._kind.base(self.store, self.evaluation, self.split, self._usual_metric)
+        contest = _Contest(self.metric, own, base) if base else self._against_constant(self._usual_metric)
+        assert contest
+        if self._own:
+            other = self._own.outcomes(self._kind.outputs(self.store, self.evaluation, self.split, of_baseline=True))
+            if other.is_defined(self.metric):
+                return _Contest(self.metric, own, Rival(contest.rival.name, other))
+            own = self._kind.outcomes(self.store, self.evaluation, self.split, self._usual_metric)
+            return _Contest(self._usual_metric, own, base) if base else contest
+        return contest
+
+    def _judged(self, contest: _Contest, learned: set[int], rules: Promotion) -> dict[str, Any]:
+        fair = set(contest.own.rows) - learned
+        own, other = contest.own.only(fair), contest.rival.outcomes.only(fair)
+        unit = " per byte" if contest.per_byte else ""
+        return judge(contest.metric, own, other, rules, contest.rival.name, unit) | {"metric": contest.metric}
+
+    def _objection(self, has_holder: bool, learned: set[int]) -> dict[str, Any] | None:
+        """Return the verdict on a model that has won its contest and is still no good."""
+        rules, metric = self.rules.model_copy(update={"promote_margin": 0}), self._usual_metric
+        constant = self._against_constant(self.info.metrics[0])
+        if constant and (found := self._judged(constant, learned, rules))["outcome"] == "rejected":
+            return found
+        find_rival = self._kind.base if has_holder else self._kind.cheap_baseline
+        if not (rival := find_rival(self.store, self.evaluation, self.split, metric)):
+            return None
+        own = self._kind.outcomes(self.store, self.evaluation, self.split, metric)
+        found = self._judged(_Contest(metric, own, rival), learned, rules)
+        is_worse = "interval" in found and max(end * direction(metric) for end in found["interval"]) < 0
+        return found if is_worse else None
+
+    def _contest(self, holder: Artifact | None, score: Callable[[Artifact], Artifact]) -> dict[str, Any]:
+        learned, warnings = self._learned(holder)
+        own = self._outcomes(self.evaluation)
+        contest = self._against_holder(holder, own, score) if holder else self._for_first_model(own)
+        scored, rows = len(own.rows if holder else contest.own.rows), set(contest.own.rows)
+        if unpaired := scored - len(rows):
             warnings.append(f"{unpaired:,} of {scored:,} rows are left out, since not both scored them whole.")
 
-        fair = set(own.rows) - learned
-        found = {"warnings": warnings, "per_byte": per_byte, "rows_left_out": len(set(own.rows) & learned)}
-        if len(fair) < min(_FEWEST_ROWS, scored / 2):
+        found = {"warnings": warnings, "per_byte": contest.per_byte, "rows_left_out": len(rows & learned)}
+        if (fair := len(rows - learned)) < min(_FEWEST_ROWS, scored / 2):
             remedy = _SPLIT_REMEDY if found["rows_left_out"] else "Raise max_length"
-            reason = f"only {len(fair):,} of {scored:,} rows can compare it fairly with {rival}. {remedy}"
+            reason = f"only {fair:,} of {scored:,} rows can compare it fairly with {contest.rival.name}. {remedy}"
             return found | {"outcome": "undecided", "reason": reason}
-        unit = " per byte" if per_byte else ""
-        return found | judge(self.metric, own.only(fair), other.only(fair), self.rules, rival, unit)
+        verdict = self._judged(contest, learned, self.rules)
+        if verdict["outcome"] == "promoted" and (objection := self._objection(bool(holder), learned)):
+            return found | objection | {"per_byte": False}
+        return found | verdict
 
     def _verdict(self, tag: Tag, score: Callable[[Artifact], Artifact]) -> Verdict:
         holder = holder_of(self.store, self.name, tag, self.info)
@@ -197,17 +203,19 @@ class Gate:
         elif tag.was_undone_from(self.model.path):  # or the next scheduled run would undo a person's undo
             found = {"outcome": "rejected", "reason": "its move was undone. `prefect-finetune tag` can reinstate it"}
         else:
-            found = self._contest(holder, score)
+            try:
+                found = self._contest(holder, score)
+            except _Undecided as reason:
+                found = {"outcome": "undecided", "reason": str(reason)}
         return Verdict(
             tag=self.name,
             candidate=self.model.id,
             holder=holder.id if holder else None,
             dataset=self.dataset.id,
             split=self.split,
-            metric=self.metric,
             margin=self.rules.promote_margin,
             confidence=self.rules.promote_confidence,
-            **found,
+            **{"metric": self.metric} | found,
         )
 
     def decide(self, score: Callable[[Artifact], Artifact], by: str | None = None) -> Verdict:

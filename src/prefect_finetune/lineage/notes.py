@@ -37,6 +37,12 @@ class Notes(Record):
     exports: list[str] = Field(default_factory=list)
     verdicts: list[dict[str, Any]] = Field(default_factory=list)
     """The gate's last word on it for each tag and holder, oldest first."""
+    text_columns: list[str] | None = None
+    """Of a model: those of the file that it was last trained from."""
+    findings: dict[str, str] | None = None
+    """Of an evaluation: what the checks found. None if it is from before they were kept."""
+    warnings: dict[str, str] = Field(default_factory=dict)
+    """Of an evaluation: what is wrong with the model."""
 
 
 def in_threads(read: Callable[[T], R], names: Iterable[T]) -> list[R]:
@@ -97,11 +103,25 @@ def add_notes(
     return added
 
 
+def replace_notes(store: Store, path: str, **values: Any) -> bool:
+    """Returns whether that has changed anything."""
+    if read_notes(store, path).model_dump(include=set(values)) == values:
+        return False
+    store.update_record(f"notes/{path}/lineage.json", lambda record: record | values)
+    return True
+
+
 def evaluations_of(store: Store, model: Artifact, notes: Notes) -> list[Artifact]:
-    """Return a model's evaluations, those on its own dataset first. Without notes, they are found by their key."""
+    """Return a model's evaluations, those on its own dataset first. Without notes, they are found by their key.
+
+    One that an earlier version made is passed over once the model has been scored again on that dataset.
+    """
     key = evaluate_key(model.details["dataset"], stored_model(model, False), Scoring())
     paths = [f"evaluations/{each}" for each in notes.evaluations] or [
         path for each in candidates(key, rehearsal=True) if (path := key_target(store, each))
     ]
     found = [artifact for path in paths if (artifact := store.peek(path))]
+    current = [each for each in found if read_notes(store, each.path).findings is not None]
+    scored_again = {each.details["dataset"] for each in current}
+    found = [each for each in found if each in current or each.details["dataset"] not in scored_again]
     return sorted(found, key=lambda each: each.details["dataset"] != model.details["dataset"])

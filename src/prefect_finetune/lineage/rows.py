@@ -1,13 +1,15 @@
 """Which rows two stored datasets share, and what has changed between the runs of a schedule."""
 
 from collections import Counter
-from itertools import compress
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress
 
 import numpy as np
 
+from prefect_finetune.data.families import Content, families
 from prefect_finetune.data.parquet import read_rows
-from prefect_finetune.data.splits import fingerprints
 from prefect_finetune.data.tables import info_of
+from prefect_finetune.data.writing import contents
 from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.keys import digest
 from prefect_finetune.kinds import kind_of
@@ -19,36 +21,59 @@ from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched
 
 
+def _ancestors(store: Store, model_id: str) -> Iterator[Artifact]:
+    """Yield a stored model, and the stored models that it started from."""
+    visited = set()
+    while model_id not in visited and (model := store.peek(f"models/{model_id}")):
+        visited.add(model_id)
+        yield model
+        model_id = model.details["base_model"]
+
+
+def training_sets(store: Store, models: Iterable[ModelSource]) -> list[str]:
+    """Return the ids of the datasets that these models and their ancestors were trained on."""
+    stored = (model.version for model in models if model.kind == "stored")
+    return sorted({ancestor.details["dataset"] for each in stored for ancestor in _ancestors(store, each)})
+
+
+def _split_rows(store: Store, dataset: Artifact, split: str) -> Iterator[Content]:
+    with fetched(store, dataset, f"{split}.parquet") as file:
+        yield from contents(file, kind_of(info_of(dataset).task))
+
+
+def training_rows(store: Store, dataset_ids: Iterable[str]) -> Iterator[Content]:
+    for each in dataset_ids:
+        yield from _split_rows(store, store.load(f"datasets/{each}"), "train")
+
+
 def rows_trained_on(store: Store, model: Artifact, dataset: Artifact, split: str) -> set[int] | None:
-    """Return the `idx` of a split's rows that a model, or a stored model that it started from, was trained on.
+    """Return the `idx` of a split's rows that a model or its ancestors were trained on, or on near copies of.
 
     None means that its training data is gone.
     """
+    learned = {ancestor.details["dataset"] for ancestor in _ancestors(store, model.id)}
+    if dataset.details.get("audit", {}).get("left_out") is not None:  # its own train split has been seen to
+        learned.discard(dataset.id)
+    if not learned:
+        return set()
     with fetched(store, dataset, f"{split}.parquet") as file:
-        scored, numbers = fingerprints(file, info_of(dataset).text_columns), list(read_rows(file, ["idx"]))
-    seen, visited = np.zeros(len(scored), dtype=bool), set()
-    ancestor: Artifact | None = model
-    while ancestor and ancestor.id not in visited:
-        visited.add(ancestor.id)
-        try:
-            trained_on = store.load(f"datasets/{ancestor.details['dataset']}")
-            with fetched(store, trained_on, "train.parquet") as file:
-                seen |= np.isin(scored, fingerprints(file, info_of(trained_on).text_columns))
-        except DamagedArtifact:
-            return None
-        ancestor = store.peek(f"models/{ancestor.details['base_model']}")
-    return {number for (number,) in compress(numbers, seen)}
+        numbers = [number for (number,) in read_rows(file, ["idx"])]
+    try:
+        family = families(chain(_split_rows(store, dataset, split), training_rows(store, sorted(learned))))
+    except DamagedArtifact:
+        return None
+    return set(compress(numbers, np.isin(family[: len(numbers)], family[len(numbers) :])))
 
 
 def _contents(store: Store, dataset: Artifact) -> Counter[int]:
     """Count a dataset's rows by hash. Labels go by name, since a new class renumbers the others."""
-    info, contents = info_of(dataset), Counter[int]()
+    info, counts = info_of(dataset), Counter[int]()
     kind = kind_of(info.task)
     for split in info.splits:
         with fetched(store, dataset, f"{split}.parquet") as file:
             for *texts, label in read_rows(file, [*info.text_columns, "label"]):
-                contents[hash((*texts, repr(kind.example(info, texts, label) if info.labels else label)))] += 1
-    return contents
+                counts[hash((*texts, repr(kind.example(info, texts, label) if info.labels else label)))] += 1
+    return counts
 
 
 def describe_change(store: Store, before: str, after: str) -> str:

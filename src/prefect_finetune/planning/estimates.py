@@ -105,7 +105,7 @@ def estimate(
     if runs := alike or similar:
         speed = median(run.flops_per_second / max(run.gpus, 1) for run in runs) * max(gpus, 1)
         basis = counted(len(runs), "like run" if alike else "other run")
-    elif speed := _assumed_speed(offer, gpus):
+    elif speed := assumed_speed(offer, gpus):
         floor, basis = steps * _SHORTEST_STEP_SECONDS, "rule of thumb"
     else:
         return None, "no earlier run"
@@ -114,7 +114,7 @@ def estimate(
     return offer.start_seconds + _LOADING_SECONDS * (2 if steps else 1) + computing, basis
 
 
-def _assumed_speed(offer: Offer, gpus: int) -> float:
+def assumed_speed(offer: Offer, gpus: int) -> float:
     if not gpus:
         return offer.nodes * (offer.vcpus or 0) * _FLOPS_PER_VCPU
     peak = next((peak for name, peak in _PEAKS.items() if is_gpu(name, offer.gpu or "")), 0)

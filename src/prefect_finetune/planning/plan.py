@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.data.audit import concern
+from prefect_finetune.data.audit import concern, trained_rows_finding
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.formatting import counted
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.rows import training_sets
 from prefect_finetune.planning.disk import require_disk, save_seconds, transfer_mib
 from prefect_finetune.planning.estimates import estimate, read_timings
 from prefect_finetune.planning.layout import choose_layout, require_possible
@@ -18,6 +19,7 @@ from prefect_finetune.spec.parameters import Budget, Compute, Recipe, Sharding
 from prefect_finetune.spec.plans import Finding, Layout, Offer, Plan, Quote, describe_rejected
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.workload import Workload
+from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.targets.base import Target
 from prefect_finetune.work import Evaluate, ModelWork, Predict, ScoredWork, SelfTest, Train, Work
@@ -45,8 +47,7 @@ def _ranked(
     quotes, longest = cheapest_first(quotes), seconds_in(budget.max_duration) if budget.max_duration else None
     notes = offer_notes(quotes[0], compute, budget, longest) if quotes else []
     memory = quotes[0].layout.memory if quotes and quotes[0].layout else None
-    least = memory.total_mib if memory and compute.gpus else None
-    return {"offers": quotes, "rejected": rejected, "notes": notes, "memory": memory, "least_gpu_memory_mib": least}
+    return {"offers": quotes, "rejected": rejected, "notes": notes, "memory": memory}
 
 
 def plan_self_test(work: SelfTest, budget: Budget, target: Target, store: FinetuneStore) -> Plan:
@@ -63,16 +64,15 @@ def make_plan(
 ) -> Plan:
     """`measure` builds the model without weights, and raises what would fail the work."""
     plan = _empty_plan(work, target, work.cache_hits(store.opened))
-    if not plan.has_work:
-        return plan
     info, kind, execution = work.dataset.info, kind_of(work.dataset.info.task), work.execution
-    recipe, checks, dataset = None, list[Finding](), store.opened.load(f"datasets/{work.dataset.id}")
+    dataset = store.opened.load(f"datasets/{work.dataset.id}")
+    checks = list(_row_findings(work, dataset, store.opened))
+    if not plan.has_work:
+        return plan.model_copy(update={"checks": checks})
+    recipe = None
     if isinstance(work, Train):
         recipe = None if plan.cached["model"] else work.recipe
-        audit = Audit.model_validate(dataset.details["audit"])
-        checks += kind.data_findings(audit, info)
         kind.require_recipe(work.recipe, info)
-        checks += _recipe_findings(work) if recipe else ()
     if any(found.status == "failed" for found in checks):
         return plan.model_copy(update={"checks": checks})
 
@@ -109,6 +109,18 @@ def make_plan(
     return plan.model_copy(update=known | _ranked(offers, execution.compute, budget, quote_for))
 
 
+def _row_findings(work: ModelWork, dataset: Artifact, store: Store) -> Iterator[Finding]:
+    """Those that need no model built, and so are made for cached work too."""
+    info, kind = work.dataset.info, kind_of(work.dataset.info.task)
+    if isinstance(work, Train):
+        yield from kind.data_findings(Audit.model_validate(dataset.details["audit"]), info)
+        yield from _recipe_findings(work)
+    if isinstance(work, ScoredWork) and not kind.is_benchmark(info):
+        yield trained_rows_finding(work.dataset.left_out)
+        if not all(store.peek(f"datasets/{each}") for each in training_sets(store, [work.model])):
+            yield concern("lost training data", "The model's training data is gone, so it may know the scored rows.")
+
+
 def _recipe_findings(work: Train) -> Iterator[Finding]:
     recipe, info, kind = work.recipe, work.dataset.info, kind_of(work.dataset.info.task)
     steps, fewest = recipe.planned_steps(info.splits["train"].rows), kind.fewest_steps(recipe, info)
@@ -116,7 +128,7 @@ def _recipe_findings(work: Train) -> Iterator[Finding]:
         problem = (
             f"{counted(steps, 'step')} at lr={recipe.lr:g} may be too few to learn; this data needs about {fewest:,}."
         )
-        yield concern("too few steps", problem, remedy="Raise epochs or lr, or let finetune/auto choose.")
+        yield concern("too few steps", problem, remedy="Raise epochs or lr.")
     if recipe.lora_rank and recipe.lr <= kind.full_lr:
         problem = f"lr={recipe.lr:g} is a rate for training all weights, and LoRA usually needs ten times that."
         yield concern("rate for LoRA", problem, remedy="Raise lr.")

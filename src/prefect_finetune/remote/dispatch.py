@@ -76,6 +76,7 @@ class Dispatch:
         self._patience = patience
         self._detail = ""
         self._api_is_down = False
+        self._activity, self._active_at = None, time.monotonic()
 
     @property
     def child(self) -> ChildRun | None:
@@ -237,6 +238,17 @@ class Dispatch:
             )
         if self.heartbeat.silent:
             raise MachineLost(f"The job gave no sign of life for {describe_seconds(target.silence_seconds)}.")
+        self._require_activity()
+
+    def _require_activity(self) -> None:
+        activity = self.heartbeat.received.get("activity")
+        if activity != self._activity or not all(map(self._has_started, self.children)):
+            self._activity, self._active_at = activity, time.monotonic()
+        if time.monotonic() - self._active_at > (limit := self.target.stall_seconds):
+            raise TargetError(
+                f"The job made no progress for {describe_seconds(limit)}, so it was stopped. Read its log, and run "
+                "again to resume. If one of its steps takes that long, raise the target's stall_seconds."
+            )
 
     @staticmethod
     def _failure_of(child: ChildRun) -> FinetuneError:

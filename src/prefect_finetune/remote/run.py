@@ -13,6 +13,7 @@ from prefect_finetune.targets.base import Target
 from prefect_finetune.work import SelfTest, Work
 
 W = TypeVar("W", bound=Work, covariant=True)
+_LONGEST_RENT = "72h"
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,15 @@ class Run(Generic[W]):
     """Filled in as they are made. All that a run does shares its caps."""
     advice: Advice | None = None
     """How finetune/auto came to these parameters."""
+    is_recorded: bool = True
+    """Whether the scores go into the model's lineage. A tag's holder may be scored on rows that it has learned."""
 
     @property
     def budget(self) -> Budget:
-        return self.parameters.part(Budget)
+        asked = self.parameters.part(Budget)
+        if self.target.rents_machines and not asked.max_duration:
+            return asked.model_copy(update={"max_duration": _LONGEST_RENT})
+        return asked
 
     @property
     def spend(self) -> Spend:
@@ -36,4 +42,5 @@ class Run(Generic[W]):
 
     @property
     def shows_offers(self) -> bool:
-        return self.target.is_remote or bool(self.budget.confirm) or isinstance(self.work, SelfTest)
+        """Whether the time and the cost are shown first. Nobody knows them for a recipe that auto has chosen."""
+        return self.target.is_remote or bool(self.budget.confirm or self.advice) or isinstance(self.work, SelfTest)

@@ -13,6 +13,10 @@ from prefect_finetune.report.serving import serving_lines
 from prefect_finetune.store import Artifact, Store
 
 CARD = "README.md"
+_CHANGED = (
+    "These weights were rounded to 16 bits after the model was scored, so its scores are not theirs. "
+    "`prefect-finetune run evaluate -p model=PATH -p data=ROWS` scores them."
+)
 
 
 def _results(found: dict[str, Any], pipeline: str) -> list[EvalResult]:
@@ -27,7 +31,13 @@ def _results(found: dict[str, Any], pipeline: str) -> list[EvalResult]:
     ]
 
 
-def model_card(store: Store, model: Artifact, merged: bool = False) -> str:
+def _scores(found: dict[str, Any]) -> str:
+    rows = score_table(found["task"], found["metrics"], found["intervals"], found["baseline"], found["tfidf"])
+    remarks = found["warnings"] | {check.capitalize(): text for check, text in found["findings"].items()}
+    return f"On dataset {found['dataset']}:\n\n{table(rows)}\n\n{bullets(remarks)}".rstrip()
+
+
+def model_card(store: Store, model: Artifact, merged: bool = False, keeps_scores: bool = True) -> str:
     found = describe_artifact(store, model)
     kind, adapter = kind_of(found["task"]), bool(found["recipe"].get("lora_rank")) and not merged
     pipeline, name = kind.pipeline, found["base_model"]["name"]
@@ -38,7 +48,7 @@ def model_card(store: Store, model: Artifact, merged: bool = False) -> str:
         pipeline_tag=pipeline,
         tags=["prefect-finetune"],
         model_name=model.id,
-        eval_results=_results(found, pipeline) or None,
+        eval_results=(_results(found, pipeline) if keeps_scores else None) or None,
     )
     rows = ", ".join(f"{count:,} {split}" for split, count in dataset.get("rows", {}).items())
     facts = {
@@ -48,11 +58,8 @@ def model_card(store: Store, model: Artifact, merged: bool = False) -> str:
         "Training": f"{found['training']['steps']:,} steps on {found['hardware']}",
         "Packages": ", ".join(f"{package} {version}" for package, version in found["packages"].items()),
     }
-    tables = {
-        each["dataset"]: score_table(each["task"], each["metrics"], each["intervals"], each["baseline"], each["tfidf"])
-        for each in found["scores"]
-    }
-    scores = [f"On dataset {dataset_id}:\n\n{table(rows)}" for dataset_id, rows in tables.items() if rows]
+    latest = {each["dataset"]: each for each in found["scores"] if each["metrics"]}
+    scores = list(map(_scores, latest.values())) if keeps_scores else [_CHANGED]
     recipe = [{"parameter": key, "value": str(value)} for key, value in found["recipe"].items() if value is not None]
     parts = [
         f"---\n{header.to_yaml()}\n---",

@@ -3,9 +3,11 @@
 import shlex
 from collections.abc import Callable
 from datetime import UTC, datetime
+from urllib.parse import urlsplit
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 
 from prefect_finetune.errors import printable
 from prefect_finetune.formatting import bullets, table
@@ -16,7 +18,7 @@ from prefect_finetune.report.result import Result
 from prefect_finetune.spec.records import Section
 from prefect_finetune.spec.run_names import short_name
 from prefect_finetune.store import Store
-from prefect_finetune.store.index import name_run, report_path
+from prefect_finetune.store.index import free_report_path, name_run
 from prefect_finetune.store.tags import set_tag
 
 _CREATE: dict[str, Callable[..., object]] = {
@@ -24,9 +26,18 @@ _CREATE: dict[str, Callable[..., object]] = {
     "table": create_table_artifact,
     "image": create_image_artifact,
 }
+_WITHHELD = "This part quotes your data, so it is not sent to Prefect Cloud. The run's report in the store has it."
+
+
+def _is_prefect_cloud() -> bool:
+    settings = get_current_settings()
+    host = urlsplit(settings.api.url or "").hostname or ""
+    return settings.connected_to_cloud or host.endswith(".prefect.cloud")
 
 
 def _create_artifact(section: Section) -> None:
+    if section.holds_rows and _is_prefect_cloud():
+        section = section.model_copy(update={"kind": "markdown", "data": _WITHHELD})
     _CREATE[section.kind](section.data, key=section.key, description=section.description)
 
 
@@ -49,7 +60,8 @@ def name_output(result: Result, path: str, tag: str | None, store: Store) -> Non
 
 def publish(result: Result, sections: list[Section], store: Store, origin: dict[str, str] | None = None) -> None:
     """`origin` says what the run started from, which a terminal has shown already."""
-    result.report, result.headline = f"{store.uri}/{report_path(result.run)}", result.summary()
+    paths = {name: free_report_path(store, name, flow_run.id) for name in _run_names(result)}
+    result.report, result.headline = f"{store.uri}/{paths[result.run]}", printable(result.summary())
     facts = {"Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **(origin or {}), **result.facts()}
     text = bullets(facts)
     summary = Section(key="summary", description=result.headline, kind="markdown", data=text)
@@ -58,8 +70,8 @@ def publish(result: Result, sections: list[Section], store: Store, origin: dict[
     html = page(
         result.run, result.headline, [*scores, about, *(each for each in sections if each not in scores)]
     ).encode(errors="replace")
-    for name in _run_names(result):
-        store.backend.write(report_path(name), html)
+    for path in paths.values():
+        store.backend.write(path, html)
     for section in reversed(sections):  # the UI shows the newest first
         _create_artifact(section)
     # The UI gives each artifact a page, so the one that is opened first has the scores too.

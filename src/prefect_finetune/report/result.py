@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from prefect_finetune.data.audit import LEFT_OUT
 from prefect_finetune.formatting import counted, describe_figure, describe_interval, describe_mib, describe_seconds
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.report.sections import describe_verdict
@@ -130,6 +131,10 @@ class RunResult(Result):
     suspect_rows: list[SuspectRow] = []
     warnings: dict[str, str] = {}
     """What is wrong with the model, by a few words for the headline."""
+    findings: dict[str, str] = {}
+    """What to know beside the scores, by the name of the check that found it."""
+    rows_left_out: dict[str, int] = {}
+    """Per split, those that the model knew from training."""
     choices: list[Choice] = []
     command: str | None = None
     predictions: PredictionsResult | None = None
@@ -151,18 +156,23 @@ class RunResult(Result):
 
     def summary(self) -> str:
         if self.predictions:
-            return f"{self.predictions.rows:,} predictions"
+            cut = f", {counted(self.predictions.cut, 'row')} cut" if self.predictions.cut else ""
+            return f"{self.predictions.rows:,} predictions{cut}"
         if not (rows := self.table()):
             return f"Rows: {self.dataset.sizes}"
         split, verdict = rows[0]["split"], self.promotion
         scores = ", ".join(f"{row['metric']} {row['score']}" for row in rows if row["split"] == split)
         outcome = f"; {verdict.tag}: {verdict.outcome}" if verdict else ""
-        return ". ".join([*self.warnings, f"{scores} on {split}{outcome}"])
+        left_out = [f"{counted(count, 'trained row')} left out"] if (count := self.rows_left_out.get(split)) else []
+        checks = [name for name in self.findings if name != LEFT_OUT]
+        look_at = [f"Look at: {', '.join(checks)}"] if checks else []
+        return ". ".join([*self.warnings, f"{scores} on {split}{outcome}", *left_out, *look_at])
 
     def facts(self) -> dict[str, str]:
         dataset = self.dataset
         lines = {
             "Warning": " ".join(self.warnings.values()),
+            "Checks": " ".join(self.findings.values()),
             "Run": self.run,
             "Dataset": f"{dataset.id}{_cached(dataset)}: {dataset.task}, {dataset.sizes}",
             "Tag": self.tag,
@@ -187,6 +197,7 @@ class RunResult(Result):
     def _places(self) -> dict[str, str | None]:
         if made := self.predictions:
             empty = f", none for {made.unanswered:,} of the input's" if made.unanswered else ""
+            empty += f", {made.cut:,} read only in part (see the column cut)" if made.cut else ""
             guarded = f" (with ' before {counted(made.guarded_cells, 'cell')})" if made.guarded_cells else ""
             output = made.output and made.output + guarded
             return {"Predictions": f"{made.uri}{_cached(made)}: {made.rows:,} rows{empty}", "Output": output}

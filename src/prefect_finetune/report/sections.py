@@ -31,7 +31,11 @@ def verdict_section(verdict: Verdict) -> Section:
     ]
     text = f"{bullets({title: fact for title, fact in facts.items() if fact})}\n\n{table(rows)}"
     return Section(
-        key="promotion", description=f"The gate of {verdict.tag}: {verdict.outcome}", kind="markdown", data=text
+        key="promotion",
+        description=f"The gate of {verdict.tag}: {verdict.outcome}",
+        kind="markdown",
+        data=text,
+        holds_rows=bool(rows),
     )
 
 
@@ -46,7 +50,7 @@ def suspects_section(suspects: list[SuspectRow]) -> Section:
         for each in suspects
     ]
     description = "The rows most likely to be mislabelled. The suggestions are model-labelled"
-    return Section(key="suspect-labels", description=description, kind="markdown", data=table(rows))
+    return Section(key="suspect-labels", description=description, kind="markdown", data=table(rows), holds_rows=True)
 
 
 def loss_curve(history: History) -> str:

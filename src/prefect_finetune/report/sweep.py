@@ -32,6 +32,7 @@ class TrialResult(Record):
     score: float | None = None
     metrics: Scores | None = None
     warnings: dict[str, str] | None = None
+    findings: dict[str, str] | None = None
     stopped_at: PauseRecord | None = None
     error: str | None = None
 
@@ -131,7 +132,7 @@ class SweepResult(Result):
                 "score": describe_figure(each.score) if each.model else "",
                 "note": f"at step {each.stopped_at.step:,}: {describe_figures(each.stopped_at.figures)}"
                 if each.stopped_at
-                else ". ".join(each.warnings or ()),
+                else ". ".join([*(each.warnings or ()), *(each.findings or {}).values()]),
                 "run": each.run or "",
                 "model or error": each.model or each.error or "",
             }

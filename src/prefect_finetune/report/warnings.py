@@ -1,34 +1,26 @@
-"""What a run says before its scores: that training diverged, that the rows were known, or that TF-IDF did better."""
+"""What a run says before its scores: that the rows were known, or that something simpler does better."""
 
-from statistics import median
+from typing import Any
 
 from prefect_finetune.data.tables import dataset_of
 from prefect_finetune.formatting import describe_interval
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.baselines import beside
 from prefect_finetune.lineage.gate import describe_leak
 from prefect_finetune.lineage.rows import rows_trained_on
-from prefect_finetune.spec.references import TRAINING_FILE, DatasetInfo, Rivals, direction
+from prefect_finetune.spec.references import direction
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.artifacts import read_json
+from prefect_finetune.store.artifacts import cached_note
+
+_REMEDY = "Train for longer, change lr, or try another model."
 
 
-def divergence(store: Store, model: Artifact, info: DatasetInfo) -> dict[str, str]:
-    steps = read_json(store, model, TRAINING_FILE)["history"]["steps"][: model.details["training"].get("kept_step")]
-    losses = [step["loss"] for step in steps if step["loss"] is not None]
-    if not losses or not kind_of(info.task).has_diverged(
-        losses[0], last := median(losses[len(losses) * 2 // 3 :]), info
-    ):
-        return {}
-    return {
-        "Diverged": f"Training diverged: the loss rose from {losses[0]:,.2f} to {last:,.2f}. "
-        f"Do not use this model; lower lr (it is {model.details['recipe']['lr']:g}) and train again."
-    }
-
-
-def leak(store: Store, model: Artifact, evaluation: Artifact) -> dict[str, str]:
-    """Warn if a stored model has learned over one in a hundred of the scored rows. Many datasets repeat a few."""
+def _leak(store: Store, model: Artifact, evaluation: Artifact) -> dict[str, str]:
+    """A benchmark's rows are all scored, so warn if the model has learned over one in a hundred of them."""
     dataset, info = dataset_of(store, evaluation)
-    rows = rows_trained_on(store, model, dataset, split := str(info.decision_split))
+    if not (kind_of(info.task).is_benchmark(info) and (split := info.decision_split)):
+        return {}
+    rows = rows_trained_on(store, model, dataset, split)
     if not rows or len(rows) <= info.splits[split].rows / 100:
         return {}
     return {
@@ -37,8 +29,8 @@ def leak(store: Store, model: Artifact, evaluation: Artifact) -> dict[str, str]:
     }
 
 
-def loss_to_tfidf(title: str, tfidf: Rivals, split: str, metric: str) -> dict[str, str]:
-    rival = tfidf.get(split, {}).get(metric, {})
+def loss_to(title: str, rival: dict[str, Any], metric: str) -> dict[str, str]:
+    """`rival` has its `score`, and the model's `difference` from it with its `interval`."""
     if (gap := rival.get("difference") or 0) * direction(metric) >= 0:
         return {}
     low, high = rival["interval"]
@@ -46,5 +38,37 @@ def loss_to_tfidf(title: str, tfidf: Rivals, split: str, metric: str) -> dict[st
     return {
         f"Loses to {title}": f"This model loses to {title}{doubt}: {metric} "
         f"{rival['score'] + gap:.3f} against {rival['score']:.3f} (95% interval of the difference "
-        f"{describe_interval(rival['interval'], signed=True)}). Train for longer, raise lr, or try another model."
+        f"{describe_interval(rival['interval'], signed=True)}). {_REMEDY}"
     }
+
+
+def _no_better_than_constant(store: Store, evaluation: Artifact, split: str, metric: str) -> dict[str, str]:
+    kind = kind_of(dataset_of(store, evaluation)[1].task)
+    if not (constant := kind.constant(store, evaluation, split, metric)):
+        return {}
+    metric = metric if constant.outcomes.is_defined(metric) else constant.outcomes.sure_metric or metric
+    own, other = kind.outcomes(store, evaluation, split, metric).score(metric), constant.outcomes.score(metric)
+    if own is None or other is None or (own - other) * direction(metric) > 0:
+        return {}
+    problem = f"This model is no better than {constant.name}: {metric} {own:.3f} against {other:.3f}."
+    return {"No better than a constant": f"{problem} {_REMEDY}"}
+
+
+def _rivals(store: Store, evaluation: Artifact) -> dict[str, str]:
+    _, info = dataset_of(store, evaluation)
+    if not (split := info.decision_split):
+        return {}
+    kind, metric = kind_of(info.task), info.metrics[0]
+    found = _no_better_than_constant(store, evaluation, split, metric)
+    base = kind.base(store, evaluation, split, metric) if evaluation.details["baseline"] else None
+    for rival in filter(None, [kind.cheap_baseline(store, evaluation, split, metric), base]):
+        own = kind.outcomes(store, evaluation, split, metric)
+        found |= loss_to(rival.name, beside(metric, own, rival.outcomes), metric)
+    return found
+
+
+def warnings_of(store: Store, evaluation: Artifact) -> dict[str, str]:
+    found: dict[str, str] = cached_note(store, evaluation.path, "rivals", lambda: _rivals(store, evaluation))
+    if model := store.peek(f"models/{evaluation.details['model']}"):
+        found = cached_note(store, evaluation.path, "leak", lambda: _leak(store, model, evaluation)) | found
+    return found

@@ -1,14 +1,16 @@
-"""Loading a user's metric: a function in a module, or a local module of the `evaluate` library."""
+"""Loading a user's metric: a function in a module, or a module of the `evaluate` library."""
 
+import inspect
 import runpy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_finetune.errors import FinetuneError, InputError, suggest
+from prefect_finetune.formatting import listed
 from prefect_finetune.keys import file_digest
 
 Function = Callable[[list[str], list[Any], list[Any]], Any]
@@ -44,19 +46,28 @@ def load_function(spec: str, folder: Path) -> tuple[Function, str]:
     return names[name], source
 
 
-def load_evaluate_module(script: Path) -> tuple[Function, str]:
-    """Its score is the one named as its file, or else its only one."""
-    try:
-        import evaluate
-    except ImportError:
-        raise InputError(f"metrics: {script.name} needs `pip install prefect-finetune[evaluate]`.") from None
-    with explaining(script.name):
-        module = evaluate.load(str(script), keep_in_memory=True)
+class Module(NamedTuple):
+    function: Function
+    source: str
+    takes_numbers: bool
+    """Whether it wants classes by their number."""
+
+
+def load_evaluate_module(place: str, name: str) -> Module:
+    """`place` is a file, or the name of one of the library's own modules. `name` is that of the score to take."""
+    import evaluate
+
+    evaluate.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report each use
+    with explaining(name):
+        module = evaluate.load(place, module_type="metric", keep_in_memory=True)
 
     def compute(inputs: list[str], references: list[Any], outputs: list[Any]) -> Any:
         scores = module.compute(predictions=outputs, references=references)
-        if len(scores) > 1 and script.stem not in scores:
-            raise InputError(f'metrics: {script.name} gives several scores. Call the one that counts "{script.stem}".')
-        return scores.get(script.stem, next(iter(scores.values())))
+        known = [each for each in (name, "score", *(scores if len(scores) == 1 else ())) if each in scores]
+        if not known:
+            raise InputError(f"metrics: {name} gives {listed(list(scores))}. Name one, as in {name}.{min(scores)}.")
+        return scores[known[0]]
 
-    return compute, file_digest(script)
+    features = module.features[0] if isinstance(module.features, list) else module.features
+    takes_numbers = "int" in getattr(features.get("predictions"), "dtype", "")
+    return Module(compute, file_digest(Path(inspect.getfile(type(module)))), takes_numbers)

@@ -12,7 +12,6 @@ import httpx
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import quoted
 from prefect_finetune.keys import digest
-from prefect_finetune.spec.parameters import OwnMetrics
 from prefect_finetune.store import Store
 
 _QUESTION = "Is the output a correct response to the input, in agreement with the reference?"
@@ -25,34 +24,45 @@ _RETRY_SECONDS = (1, 4, 16)
 
 
 @dataclass(frozen=True)
-class Judge:
-    options: OwnMetrics
-    store: Store
+class Endpoint:
+    url: str
+    model: str
     api_key: str | None = field(default=None, repr=False)
 
+
+@dataclass(frozen=True)
+class Judge:
+    endpoint: Endpoint
+    question: str | None
+    store: Store
+
+    @property
+    def source(self) -> str:
+        return digest([self.endpoint.url, self.endpoint.model, self.question])
+
     def __call__(self, inputs: list[str], references: list[Any], outputs: list[Any]) -> list[bool]:
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        headers = {"Authorization": f"Bearer {self.endpoint.api_key}"} if self.endpoint.api_key else {}
         with httpx.Client(headers=headers, timeout=120) as client, ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
             return list(threads.map(lambda *row: self._verdict(client, *row), inputs, references, outputs))
 
     def _verdict(self, client: httpx.Client, text: str, reference: Any, output: Any) -> bool:
         messages = {
-            "system": _INSTRUCTIONS.format(question=self.options.judge_question or _QUESTION),
+            "system": _INSTRUCTIONS.format(question=self.question or _QUESTION),
             "user": json.dumps({"input": text, "reference": reference, "output": output}, ensure_ascii=False),
         }
-        request: dict[str, Any] = {"model": self.options.judge_model, "temperature": 0}
+        request: dict[str, Any] = {"model": self.endpoint.model, "temperature": 0}
         request |= {"messages": [{"role": role, "content": content} for role, content in messages.items()]}
-        path = f"verdicts/{digest([self.options.judge_url, request])[:32]}.json"
+        path = f"verdicts/{digest([self.endpoint.url, request])[:32]}.json"
         if not (record := self.store.read_record(path)):
             reply = self._ask(client, request).rpartition("</think>")[2]
             if not (word := re.match(r"\W*(yes|no)\b", reply, re.IGNORECASE)):
                 raise InputError(f"judge_model: it replied {quoted(reply)}, and not yes or no. Choose another model.")
-            record = {"passed": word[1].lower() == "yes", "model_labelled_by": self.options.judge_model}
+            record = {"passed": word[1].lower() == "yes", "model_labelled_by": self.endpoint.model}
             self.store.write_record(path, record)
         return bool(record["passed"])
 
     def _ask(self, client: httpx.Client, request: dict[str, Any]) -> str:
-        url = f"{str(self.options.judge_url).rstrip('/').removesuffix('/chat/completions')}/chat/completions"
+        url = f"{self.endpoint.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         try:
             response = client.post(url, json=request)
             for seconds in _RETRY_SECONDS:
@@ -63,6 +73,7 @@ class Judge:
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             cause = f"status {error.response.status_code}" if isinstance(error, httpx.HTTPStatusError) else repr(error)
             raise InputError(
-                f"judge_url: it gave no verdict ({cause}). Check it, judge_model and the setting judge_api_key. "
+                f"judge_url: it gave no verdict ({cause}). Check it and judge_model. If it needs a key, save both in a "
+                "Finetune LLM Endpoint block, and set judge_url=llm://NAME. "
                 "The verdicts so far are kept."
             ) from None

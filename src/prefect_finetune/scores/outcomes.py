@@ -1,10 +1,11 @@
 """What a model gave for each scored row. A metric is a function of sums over rows, so resampling is one product."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,10 +30,16 @@ class Outputs:
         """Return a label or a prediction as a user's own metric gets it."""
         return value
 
+    def numbered(self, value: Any) -> Any:
+        """The same, but with a class as its number."""
+        return self.plain(value)
+
 
 class Outcomes(Outputs, ABC):
     most_draws: ClassVar[int] = 10_000
     """The resamples that an interval or a test can afford."""
+    sure_metric: ClassVar[str | None] = None
+    """One that is defined even for a constant answer."""
 
     @abstractmethod
     def terms(self, metric: str, models: Sequence[Self]) -> Any:
@@ -40,29 +47,35 @@ class Outcomes(Outputs, ABC):
 
     @abstractmethod
     def value(self, metric: str, sums: Array) -> Array:
-        """Return the metric of each line of summed terms, and 0 where it is undefined: [resamples]."""
+        """Return the metric of each line of summed terms, and NaN where it is undefined: [resamples]."""
 
     @abstractmethod
     def row_scores(self, metric: str) -> Array:
         """Return how well each row went. Higher is better."""
 
     def is_defined(self, metric: str) -> bool:
-        return bool(self.rows) and bool(np.isfinite(self.row_scores(metric)).all())
+        return self.score(metric) is not None
 
     def is_a_share(self, metric: str) -> bool:
         """Whether the metric is the share of rows that passed."""
         return False
 
     def score(self, metric: str) -> float | None:
-        if not self.is_defined(metric):
+        if not self.rows:
             return None
-        return float(self.value(metric, self.terms(metric, [self]).sum(axis=0)[None])[0])
+        score = float(self.value(metric, self.terms(metric, [self]).sum(axis=0)[None])[0])
+        return score if math.isfinite(score) else None
 
     def describe(self, value: Any) -> str:
         return f"{value:.4g}"
 
     def label(self, row: int) -> str | None:
         return self.describe(self.truth[row])
+
+
+class Rival(NamedTuple):
+    name: str
+    outcomes: Outcomes
 
 
 class WeightedMean(Outcomes):
@@ -82,6 +95,11 @@ class WeightedMean(Outcomes):
 
     def label(self, row: int) -> None:
         return None
+
+
+def ratio(above: Array, below: Array) -> Array:
+    """NaN where there is nothing to divide by."""
+    return np.divide(above, below, out=np.full_like(above, np.nan), where=below > 0)
 
 
 def mean_of(sums: Array) -> Array:

@@ -1,8 +1,9 @@
 """The metrics that a user asks for. Each turns a model's stored outputs into outcomes, for intervals and the gate."""
 
-import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +26,8 @@ _OF_EACH_ROW: dict[str, Callable[[str, str], Any]] = {
     "valid_json": answers.valid_json,
     "chrf": chrf_counts,
 }
+_MODULE_NAME = re.compile(r"(?P<module>\w+)(\.(?!py$)(?P<score>\w+))?")
+"""Without an owner, so that only the library's own code is fetched and run."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,10 @@ class _Whole(Outcomes):
     def value(self, metric: str, sums: Array) -> Array:
         examples = list(self.metric.examples.values())
         drawn = ([examples[place] for place in np.arange(len(line)).repeat(line.round().astype(int))] for line in sums)
-        return np.nan_to_num([self.metric.call(each) for each in drawn])
+        return np.array([self.metric.call(each) for each in drawn], dtype=float)
 
     def row_scores(self, metric: str) -> Array:
         return np.zeros(len(self.rows))
-
-    def is_defined(self, metric: str) -> bool:
-        examples = list(self.metric.examples.values())
-        return bool(self.rows) and math.isfinite(self.metric.call([examples[place] for place in self.guess]))
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ class Metric:
     function: Function
     source: str
     """A digest of all that decides its values."""
+    takes_numbers: bool = False
+    """Whether it gets classes by their number."""
     examples: dict[str, tuple[str, Any, Any]] = field(default_factory=dict, compare=False)
 
     def call(self, examples: list[tuple[str, Any, Any]]) -> Any:
@@ -70,7 +71,8 @@ class Metric:
 
     def outcomes(self, outputs: Outputs) -> Outcomes:
         rows, texts, ones = outputs.rows, outputs.texts, [1] * len(outputs.rows)
-        examples = list(zip(texts, map(outputs.plain, outputs.truth), map(outputs.plain, outputs.guess), strict=True))
+        given = outputs.numbered if self.takes_numbers else outputs.plain
+        examples = list(zip(texts, map(given, outputs.truth), map(given, outputs.guess), strict=True))
         if isinstance(values := self.call(examples) if examples else [], list):
             return (NGrams if self.name == "chrf" else WeightedMean)(rows, texts, ones, values)
         self.examples.update(zip(keys := list(map(digest, examples)), examples, strict=True))
@@ -82,18 +84,25 @@ def _each_row(function: Callable[[str, str], Any], inputs: list[str], references
     return list(map(function, map(show_value, references), map(show_value, outputs)))
 
 
-def load_metric(spec: str, folder: Path, judge: Judge) -> Metric:
-    """`spec` is a built-in name, MODULE:FUNCTION, or the path of an `evaluate` module."""
+def load_metric(spec: str, folder: Path, judge: Judge | None) -> Metric:
+    """`spec` is a built-in name, MODULE:FUNCTION, or the path or the name of an `evaluate` module."""
     path = folder / Path(spec).expanduser()
     if (name := spec.lower().replace("-", "_")) in _OF_EACH_ROW:
         return Metric(name, partial(_each_row, _OF_EACH_ROW[name]), name)
-    if name == "judge":
-        return Metric(name, judge, digest(judge.options.model_dump(exclude={"metrics"})))
+    if name == "judge" and judge:
+        return Metric(name, judge, judge.source)
     if ":" in spec:
         return Metric(spec.rpartition(":")[2], *load_function(spec, folder))
     if (script := path / f"{path.name}.py" if path.is_dir() else path).is_file():
-        return Metric(script.stem, *load_evaluate_module(script))
+        return Metric(script.stem, *load_evaluate_module(str(script), script.stem))
+    cause = ""
+    if (match := _MODULE_NAME.fullmatch(spec)) and not get_close_matches(name, [*_OF_EACH_ROW, "judge"], cutoff=0.85):
+        name = match["score"] or match["module"]
+        try:
+            return Metric(name, *load_evaluate_module(match["module"], name))
+        except InputError as error:
+            cause = f" As a module's name: {str(error).removeprefix('metrics: ')}"
     raise InputError(
-        f'metrics: "{spec}" is not built in, nor MODULE:FUNCTION, nor the path of an evaluate module. '
-        + suggest(spec, [*_OF_EACH_ROW, "judge"])
+        f'metrics: "{spec}" is not built in, nor MODULE:FUNCTION, nor an evaluate module. '
+        f"{suggest(spec, [*_OF_EACH_ROW, 'judge'])}{cause}"
     )

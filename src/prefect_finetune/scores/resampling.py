@@ -47,7 +47,8 @@ class _Rows:
 
 
 def _ends(draws: Array, confidence: float) -> tuple[float, float]:
-    low, high = np.quantile(draws, [(1 - confidence) / 2, (1 + confidence) / 2])
+    """A resample on which the metric is undefined says nothing."""
+    low, high = np.nanquantile(draws, [(1 - confidence) / 2, (1 + confidence) / 2])
     return float(low), float(high)
 
 
@@ -86,15 +87,21 @@ class Difference:
     def least_gain(self) -> float:
         return min(end * direction(self.metric) for end in self.interval)
 
+    @property
+    def is_clear_loss(self) -> bool:
+        return max(end * direction(self.metric) for end in self.interval) < 0
+
     def exceeds(self, margin: float) -> bool:
         # The interval alone promotes too often when few rows differ; the swap test is exact at any size.
         return self.least_gain > margin and self.p_value <= (1 - self.confidence) / 2
 
 
 def difference(metric: str, candidate: Outcomes, rival: Outcomes, confidence: float = CONFIDENCE) -> Difference:
+    """The metric must be defined for both."""
     rows, sign, draws = _Rows(metric, candidate, rival), direction(metric), candidate.most_draws
     own, other = (float(rows.value(sums)[0]) for sums in rows.sums)
     drawn = rows.bootstrap(draws)
-    as_large = sign * rows.swapped(draws) >= sign * (own - other) - 1e-9 * max(abs(own), abs(other))
-    p_value = (int(as_large.sum()) + 1) / (draws + 1)
+    swapped = rows.swapped(draws)
+    as_large = sign * swapped >= sign * (own - other) - 1e-9 * max(abs(own), abs(other))
+    p_value = (int(as_large.sum()) + 1) / (int(np.isfinite(swapped).sum()) + 1)
     return Difference(metric, own, other, _ends(drawn[0] - drawn[1], confidence), p_value, confidence)

@@ -25,7 +25,8 @@ class Exporting(Group):
         None,
         ge=0,
         description="The export is refused if its main score is worse than the model's by more than this. "
-        "The default is 0.02 for onnx, and 0.05 of the loss per token for gguf.",
+        "The default is 0.02 for onnx, and 0.05 of the loss per token for gguf. For a regression, it is a share of "
+        "the labels' standard deviation.",
     )
     max_eval_rows: int | None = Field(
         None,
@@ -59,6 +60,8 @@ class ExportScores(Record):
     export: Measured
     differences: dict[str, dict[str, Any]]
     """By metric, the main one first: the export's paired `difference` from the original, and its `interval`."""
+    unit: float = 1
+    """What `max_loss` is a share of: for a regression, the labels' standard deviation."""
     rows_changed: int
     """Rows with another outcome in onnxruntime, or with another prompt in llama.cpp."""
     rows_with_tools: int = 0

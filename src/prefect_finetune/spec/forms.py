@@ -75,7 +75,33 @@ class GlueParameters(Classifying, FinetuneParameters, GlueSource):
     """Fine-tune a model on one of the nine GLUE tasks, and score it."""
 
 
-class TextParameters(Classifying, FinetuneParameters, OwnSource):
+class SizedParameters(FinetuneParameters):
+    """Those of a deployment that takes what is left unset from the rules of finetune/auto."""
+
+    epochs: float | None = Field(  # type: ignore[assignment]
+        None,
+        gt=0,
+        description="Train for this many passes over the training rows. By default, it follows from the data.",
+    )
+    lr: float | None = Field(  # type: ignore[assignment]
+        None,
+        gt=0,
+        description="The learning rate rises to this value. By default, it follows from the model and from LoRA.",
+    )
+    max_length: int | None = Field(
+        None, ge=4, description="Cut rows to this many tokens. By default, they stay whole if the model can read them."
+    )
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        return self.model_copy(update={"epochs": self.epochs or SharedRecipe().epochs} | values)
+
+    @property
+    def unset(self) -> list[str]:
+        given = {"max_steps": self.max_steps or self.epochs, "lr": self.lr, "max_length": self.max_length}
+        return [name for name, value in given.items() if value is None]
+
+
+class TextParameters(Classifying, SizedParameters, OwnSource):
     """Fine-tune a classifier or a regressor on your own rows. `prefect-finetune inspect` shows how they are read."""
 
 
@@ -140,31 +166,33 @@ class PreferenceParameters(Answering, Thinking, Preference, FinetuneParameters, 
         return values | {name: value for name, value in unset.items() if values.get(name) is None}
 
 
-class TokensParameters(FinetuneParameters, TokensSource):
+class TokensParameters(SizedParameters, TokensSource):
     """Teach a model to mark entities in a text, from tagged tokens or from character spans."""
 
     reads = "tokens"
-    lr: LearningRate = 5e-5
-    max_length: int | None = Field(256, ge=4, description="A longer text is read in overlapping windows of this size.")
+    max_length: int | None = Field(
+        None,
+        ge=4,
+        description="A longer text is read in overlapping windows of this size. By default, it follows from the data.",
+    )
 
 
-class Seq2SeqParameters(Prefixing, FinetuneParameters, Seq2SeqSource):
+class Seq2SeqParameters(Prefixing, SizedParameters, Seq2SeqSource):
     """Teach an encoder-decoder model, such as T5 or BART, to summarise, translate or rewrite a text."""
 
     reads = "seq2seq"
     model: Model = "google/flan-t5-small"
-    lr: LearningRate = 3e-4
     max_length: int | None = Field(
         None,
         ge=4,
-        description="Cut sources and targets to this many tokens each. The default is the model's own limit.",
+        description="Cut sources and targets to this many tokens each. By default, they stay whole if they can.",
     )
     max_new_tokens: int | None = Field(
         None, ge=1, description="A scored output ends after this many tokens. The default is 128."
     )
 
 
-class EmbeddingsParameters(SearchPrompts, FinetuneParameters, EmbeddingsSource):
+class EmbeddingsParameters(SearchPrompts, SizedParameters, EmbeddingsSource):
     """Teach an embedding model to find each query's documents, and compare it with its base and with BM25."""
 
     reads = "embeddings"
@@ -175,8 +203,6 @@ class EmbeddingsParameters(SearchPrompts, FinetuneParameters, EmbeddingsSource):
         description="Each step learns from this many rows, over all GPUs together. A row's negatives are the other "
         "rows' documents.",
     )
-    lr: LearningRate = 5e-5
-    max_length: MaxLength = None
 
 
 FORMS: dict[str, type[FinetuneParameters]] = {

@@ -306,10 +306,12 @@ class OwnMetrics(Group):
     metrics: Names | None = Field(
         None,
         description="Also report these metrics: exact_match, last_number, valid_json, chrf, judge, your own as "
-        "my_module:my_function, or the path of an evaluate module.",
+        "my_module:my_function, or the name or path of an evaluate module.",
     )
     judge_url: Text | None = Field(
-        None, description="The judge is asked at this OpenAI-compatible endpoint, such as http://localhost:8000/v1."
+        None,
+        description="The judge is asked at this OpenAI-compatible endpoint: llm://BLOCK, or the URL of one that needs "
+        "no key.",
     )
     judge_model: Text | None = Field(None, description="This is the name of the judge's model at that endpoint.")
     judge_question: Text | None = Field(
@@ -321,7 +323,7 @@ class OwnMetrics(Group):
     @model_validator(mode="after")
     def _a_judge_needs_an_endpoint(self) -> Self:
         if "judge" in map(str.lower, self.metrics or ()):
-            if not (self.judge_url and self.judge_model):
+            if not (self.judge_url and (self.judge_model or self.judge_url.startswith("llm://"))):
                 raise ValueError("metrics: judge needs an endpoint and a model. Set judge_url and judge_model.")
         elif self.judge_url or self.judge_model or self.judge_question:
             raise ValueError("metrics: the judge is not among them. Add judge, or leave its parameters out.")
@@ -452,7 +454,9 @@ class Budget(Group):
         None, gt=0, description="Save a checkpoint and stop once the estimated cost reaches this many dollars."
     )
     max_duration: Duration | None = Field(
-        None, description="Save a checkpoint and stop after this much time on machines, such as 90m or 72h."
+        None,
+        description="Save a checkpoint and stop after this much time on machines, such as 90m. The default is 72h on "
+        "rented machines.",
     )
     confirm: bool = Field(
         False, description="Show the estimated cost and wait for your approval before any work starts."
@@ -536,6 +540,9 @@ class Delivery(Group):
         None,
         description="Write the predictions to this .jsonl, .parquet or .csv file, which may be an s3:// URI. They "
         "are always kept in the store too.",
+    )
+    overwrite: bool = Field(
+        False, description="Replace the output file even if it is not an earlier prediction's, or has been edited."
     )
     shard_rows: int | None = Field(
         None,

@@ -161,7 +161,6 @@ class Plan(Record):
     resumes_from_row: int | None = None
     memory: Memory | None = None
     """On the first offer."""
-    least_gpu_memory_mib: int | None = None
     offers: list[Quote] = Field(default_factory=list)
     """Cheapest first."""
     rejected: dict[str, str] = Field(default_factory=dict)

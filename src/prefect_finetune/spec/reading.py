@@ -88,8 +88,7 @@ class Splitting(SplitColumns, Subset):
     split_by: Literal["content", "order"] | None = Field(
         None,
         description="With content, a row stays in its split however the file is sorted or grown. With order, each "
-        "class gives its exact share. The default is order for labelled texts and conversations from a path, S3 or "
-        "the Hub, and content otherwise.",
+        "class gives its exact share. The default is content.",
     )
 
 

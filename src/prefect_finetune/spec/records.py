@@ -1,6 +1,7 @@
 """What is kept beside a dataset, a model, its scores or a tag, for checks and reports to show."""
 
 import math
+from statistics import median
 from typing import Any, Literal
 
 from pydantic import Field
@@ -20,6 +21,8 @@ class Audit(Record):
     duplicates: int = 0
     conflicts: int = 0
     overlap: dict[str, int] = Field(default_factory=dict)
+    left_out: dict[str, int] | None = None
+    """Scored rows per split that a model would have known. None in a dataset from before they were looked for."""
 
 
 class StepRecord(Record):
@@ -37,6 +40,15 @@ def skipped_steps(steps: list[StepRecord]) -> int:
 
 def is_mostly_skipped(skipped: int, steps: int) -> bool:
     return skipped > steps / 2
+
+
+def divergence(steps: list[StepRecord], squared: bool = False) -> str | None:
+    """Say how the loss rose, if that is beyond the noise between batches. `squared` errors vary far more."""
+    if not (losses := [step.loss for step in steps if step.loss is not None]):
+        return None
+    first, last = losses[0], median(losses[len(losses) * 2 // 3 :])
+    has_risen = last > (50 * first if squared else 2 * first + 1)
+    return f"the loss rose from {first:,.2f} to {last:,.2f}" if has_risen else None
 
 
 class EpochRecord(Record):
@@ -143,3 +155,5 @@ class Section(Record):
     description: str
     kind: Literal["markdown", "table", "image"]
     data: Any
+    holds_rows: bool = False
+    """Whether it quotes the user's data."""

@@ -21,9 +21,13 @@ Rivals = dict[str, dict[str, dict[str, Any]]]
 """Split name -> metric -> a baseline's `score`, and the model's paired `difference` from it with its `interval`."""
 
 
+_ERRORS = {"loss", "perplexity", "rmse", "mae", "mse", "mape", "smape", "mase", "brier_score"}
+_ERRORS |= {"wer", "cer", "ter", "cer_score", "charcut_mt"}
+
+
 def direction(metric: str) -> int:
     """1 where higher is better, and -1 where lower is."""
-    return -1 if metric in ("loss", "perplexity", "rmse", "mae") or metric.endswith(("_error", "_loss")) else 1
+    return -1 if metric in _ERRORS or metric.endswith(("_error", "_loss")) else 1
 
 
 class Record(BaseModel):
@@ -42,6 +46,8 @@ class DatasetSchema(Record):
     multi_label: bool = False
     metrics: list[str]
     """The headline metric comes first."""
+    rare_label: str | None = Field(None, exclude_if=lambda label: label is None)
+    """Of two classes, the one whose F1 is meant. Without it, that is the second."""
     thresholds: list[float] | None = Field(None, exclude=True)
     """The probability from which a model gives each of several labels. It is the model's, so no dataset stores it."""
 
@@ -123,8 +129,10 @@ class DatasetRef(Reference):
     """The key under which the store has the scored rows' other columns."""
     lines: str | None = None
     """The key under which it has each row's file and line."""
-    was_split: bool = False
-    """Whether its validation rows were held out from the training rows."""
+    left_out: dict[str, int] = Field(default_factory=dict)
+    """Rows per split that are not scored, since the model would know them from training."""
+    text_columns: list[str] | None = None
+    """The names that its texts had in the user's file."""
 
 
 class ModelRef(Reference):
@@ -138,6 +146,12 @@ class EvaluationRef(Reference):
     predictions: dict[str, int]
     """Rows per split, labelled or not."""
     precision: str = "fp32"
+    rows_left_out: dict[str, int] = Field(default_factory=dict)
+    """Per split, those that the model knew from training."""
+    findings: dict[str, str] = Field(default_factory=dict)
+    """What to know beside the scores, by the name of the check that found it."""
+    warnings: dict[str, str] = Field(default_factory=dict)
+    """What is wrong with the model, by a few words for a headline."""
 
 
 class PredictionsRef(Reference):
@@ -146,6 +160,8 @@ class PredictionsRef(Reference):
     unanswered: int
     precision: str
     resumed_from_row: int | None = None
+    cut: int = 0
+    """Rows of which the model read only the start."""
 
 
 class ModelSource(Record):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from prefect_finetune.errors import redacted
 from prefect_finetune.spec.reading import GLUE_DATA
 
 _MADE_UP = re.compile(r"[A-Za-z]+-[A-Za-z]+")
@@ -12,7 +13,7 @@ _PART_CHARACTERS = 28
 
 def _part(value: Any) -> str:
     """The last piece of a path or a Hub id, in the characters that every kind of worker accepts in a name."""
-    last = re.sub(r"(\.[a-z]+\d?)+$", "", str(value).partition("?")[0].rstrip("/").rpartition("/")[2])
+    last = re.sub(r"(\.[a-z]+\d?)+$", "", redacted(str(value)).partition("?")[0].rstrip("/").rpartition("/")[2])
     return re.sub(r"[^\w.]+|_+", "-", last, flags=re.ASCII)[:_PART_CHARACTERS].strip("-.")
 
 

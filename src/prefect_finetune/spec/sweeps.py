@@ -71,6 +71,10 @@ class SweepParameters(Preset, Outcome, Sweep):
         # The seed comes first, so that a sweep that is cut short has tried every recipe.
         return dict(sorted(axes.items(), key=lambda axis: axis[0] != "seed"))
 
+    @property
+    def has_several_bases(self) -> bool:
+        return any(len(self.axes.get(name, ())) > 1 for name in ("model", "revision"))
+
     @model_validator(mode="after")
     def _makes_trials(self) -> Self:
         form, axes = FORMS[self.deployment], self.axes

@@ -79,7 +79,7 @@ class Workload(Record):
     """What the plan should warn of in this model and these rows, by the name of the check."""
     shape: Shape | None = None
     trace: Trace | None = Field(None, exclude=True)
-    """It is no part of a plan's JSON, whose keys must last."""
+    """It is no part of a plan's JSON."""
     untraced_because: str | None = None
 
     def rows(self, info: DatasetInfo, split: str) -> int:

@@ -20,6 +20,15 @@ AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error, Resp
 _VARIABLE = "FINETUNE_AWS_ACCESS"
 
 
+def session_keys(key_id: str, secret: str, token: str | None) -> dict[str, str]:
+    keys = {"aws_access_key_id": key_id, "aws_secret_access_key": secret}
+    return keys | ({"aws_session_token": token} if token else {})
+
+
+def are_long_lived(keys: dict[str, str]) -> bool:
+    return "aws_secret_access_key" in keys and "aws_session_token" not in keys
+
+
 class AwsAccess(Spec):
     """Whatever is unset comes from boto3's usual sources."""
 
@@ -52,6 +61,12 @@ class AwsAccess(Spec):
         """The S3 server's address, unless it is Amazon's."""
         url: str = self.connect("s3", 1).meta.endpoint_url
         return None if str(urlsplit(url).hostname).endswith(".amazonaws.com") else url
+
+    def own_keys(self) -> dict[str, str]:
+        """The keys that this machine would use now, as a session's arguments."""
+        if not (credentials := self.new_session().get_credentials()):
+            return {}
+        return session_keys(*credentials.get_frozen_credentials()[:3])
 
     def for_another_machine(self, keys: dict[str, str]) -> "AwsAccess":
         """The same server and region, with only these keys. Without any, that machine finds its own."""

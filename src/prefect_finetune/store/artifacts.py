@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, ValidationError, field_validator
 
 from prefect_finetune.errors import DamagedArtifact, FinetuneError, StoreError
-from prefect_finetune.keys import digest, file_digest
+from prefect_finetune.keys import NOTE_VERSIONS, digest, file_digest
 from prefect_finetune.store.backend import Backend, stays_inside
 
 FORMAT = 1
@@ -263,10 +263,12 @@ def read_json(store: Store, artifact: Artifact, name: str) -> Any:
 def cached_note(
     store: Store, path: str, name: str, make: Callable[[], Any], write: bool = True, refresh: bool = False
 ) -> Any:
-    """Return a JSON value that follows from the artifact alone, worked out once."""
-    if not refresh and (record := store.read_record(f"notes/{path}/{name}.json")):
+    """Return a JSON value that follows from the artifact alone, worked out once by each version of its rules."""
+    version = NOTE_VERSIONS[name.partition("-")[0]]
+    record = None if refresh else store.read_record(f"notes/{path}/{name}.json")
+    if record and record.get("version", 1) == version:
         return record["value"]
     value = make()
     if write:
-        store.write_record(f"notes/{path}/{name}.json", {"value": value})
+        store.write_record(f"notes/{path}/{name}.json", {"value": value, "version": version})
     return value

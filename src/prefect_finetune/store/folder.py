@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -25,6 +26,16 @@ def _has_attributes(file: Path) -> bool:
     return True
 
 
+def _is_for_a_group(folder: Path) -> bool:
+    """Whether it passes its group on, has an access list, or has been given to another group than the user's own."""
+    status = folder.stat()
+    if status.st_mode & stat.S_ISGID or (status.st_gid != os.getgid() and status.st_mode & stat.S_IWGRP):
+        return True
+    with suppress(OSError, AttributeError):
+        return any("posix_acl" in name for name in os.listxattr(folder))
+    return False
+
+
 def _unless_absent(error: OSError) -> None:
     """A folder that cannot be listed must not pass for an empty one."""
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
@@ -35,6 +46,16 @@ class FolderBackend(Backend):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.uri = str(root)
+
+    def _make_folder(self, folder: Path) -> None:
+        """A new store is for its owner alone, unless its folder is set up for a group."""
+        if folder.is_dir():
+            return
+        self.root.mkdir(parents=True, exist_ok=True)
+        if not any(self.root.iterdir()) and self.root.stat().st_uid == os.getuid() and not _is_for_a_group(self.root):
+            with suppress(PermissionError):  # some mounts have no modes
+                self.root.chmod(0o700)
+        folder.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
     def _explained(self, written: Path | None = None) -> Iterator[None]:
@@ -51,7 +72,7 @@ class FolderBackend(Backend):
         destination = self.root / inside(path)
         partial = destination.with_name(f".{destination.name}.{uuid.uuid4().hex}.partial")
         with self._explained():
-            destination.parent.mkdir(parents=True, exist_ok=True)
+            self._make_folder(destination.parent)
             try:
                 yield partial
                 # Without this, a power cut could keep a manifest and lose the files it vouches for.
@@ -136,7 +157,7 @@ class FolderBackend(Backend):
     @contextmanager
     def lock(self, name: str, on_wait: Callable[[], None]) -> Iterator[threading.Event]:
         with self._explained():
-            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            self._make_folder(self.root / "locks")
             lock = FileLock(self.root / "locks" / name)
             try:
                 lock.acquire(blocking=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
+from prefect_finetune import __version__
 from prefect_finetune.errors import DamagedArtifact, HubError, InputError
 from prefect_finetune.formatting import show_value
 from prefect_finetune.keys import candidates
@@ -49,8 +50,25 @@ def _run_path(name: str) -> str:
     return f"runs/{file_name(name)}.json"
 
 
-def report_path(run_name: str) -> str:
-    return f"reports/{file_name(run_name)}.html"
+def report_path(run_name: str, run_id: str | None = None) -> str:
+    """The id is for a run whose name an earlier run has had."""
+    return f"reports/{file_name(run_name)}{f'-{run_id[:8]}' if run_id else ''}.html"
+
+
+def latest_report(store: Store, run_name: str) -> str:
+    return str((store.read_record(_report_record(run_name)) or {}).get("report") or report_path(run_name))
+
+
+def free_report_path(store: Store, run_name: str, run_id: str | None) -> str:
+    """Return a path that replaces no other run's report, and make it the latest of that name."""
+    if store.backend.read(report_path(run_name)) is None:
+        return report_path(run_name)
+    store.write_record(_report_record(run_name), {"report": report_path(run_name, run_id)})
+    return report_path(run_name, run_id)
+
+
+def _report_record(run_name: str) -> str:
+    return f"reports/{file_name(run_name)}.json"
 
 
 def _pointed_at(record: dict[str, Any] | None) -> str | None:
@@ -64,7 +82,7 @@ def _recent_inputs(store: Store, key: Key) -> list[dict[str, Any]]:
 
 
 def point(store: Store, key: Key, artifact: Artifact, run_id: str | None = None) -> None:
-    record = {"artifact": artifact.path, "inputs": key.inputs, "run_id": run_id}
+    record = {"artifact": artifact.path, "inputs": key.inputs, "run_id": run_id, "release": __version__}
     store.write_record(_key_path(key), record)
     earlier = [each for each in _recent_inputs(store, key) if each != key.inputs]
     store.write_record(_latest_path(key), record | {"earlier": earlier[: _REMEMBERED - 1]})
@@ -82,7 +100,7 @@ def look_up(store: Store, keys: list[Key]) -> Lookup:
         if path := _pointed_at(record):
             try:
                 artifact = store.load(path)
-                fault = known_fault(store, artifact)
+                fault = known_fault(store, artifact, record.get("release"))
             except DamagedArtifact as error:
                 fault = f"the stored copy is damaged: {error}"
             if not fault:
@@ -109,7 +127,9 @@ def _miss_reason(store: Store, key: Key) -> str:
     if differences(nearest) == ["rehearsal"] and nearest.get("rehearsal"):
         return "the stored result is a rehearsal on emulated GPUs, which never serves a real run"
     changes = [f"{name} ({_show(nearest.get(name))} -> {_show(key.inputs.get(name))})" for name in differences(nearest)]
-    return f"it differs from the nearest result in {', '.join(changes)}" if changes else "its key is gone"
+    if not changes:
+        return "an earlier version's result may be wrong, or its key is gone"
+    return f"it differs from the nearest result in {', '.join(changes)}"
 
 
 def _show(value: Any) -> str:

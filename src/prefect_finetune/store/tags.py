@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -92,11 +93,23 @@ def _move(store: Store, name: str, choose: Callable[[Tag], dict[str, Any] | None
     return before
 
 
+def require_tag_for(store: Store, name: str | None, kind: str) -> None:
+    """Refuse to move a tag to another kind of artifact, where whatever loads it would break."""
+    with suppress(DamagedArtifact):  # setting a damaged tag mends it
+        if name and (held := read_tag(store, name).artifact) and not held.startswith(f"{kind}s/"):
+            raise InputError(
+                f'tag: "{name}" stands for {held}, and not for one of the {kind}s. '
+                f"Choose another name, or free this one with `prefect-finetune tag --delete {name}`."
+            )
+
+
 def set_tag(store: Store, name: str, path: str | None, by: str | None = None) -> str | None:
     """Let a tag stand for an artifact, or for nothing. Returns what it stood for before.
 
     A damaged record is kept beside the new one, since a person may still make out its history.
     """
+    if path:
+        require_tag_for(store, name, path.partition("/")[0].removesuffix("s"))
     try:
         read_tag(store, name)
     except DamagedArtifact:

@@ -57,6 +57,11 @@ class Target(Block, ABC):
         return LOCAL_POOL
 
     @property
+    def rents_machines(self) -> bool:
+        """Whether its time is paid for."""
+        return False
+
+    @property
     def has_deepspeed(self) -> bool:
         """Whether plans may use DeepSpeed. Our image has it, and elsewhere the engine says if it is missing."""
         return True
@@ -147,6 +152,10 @@ class FixedPriceTarget(Target, ABC):
         default=None, ge=0, description="An hour of this machine costs you this many dollars. max_cost needs it."
     )
 
+    @property
+    def rents_machines(self) -> bool:
+        return bool(self.price_per_hour)
+
     def _offer(self, instance: str, **shape: Any) -> Offer:
         cause = f'set price_per_hour on the target "{self.name}" (0 if it is free), or use max_duration'
         return Offer(instance=instance, spot=False, price=self.price_per_hour, unpriced_because=cause, **shape)
@@ -178,6 +187,9 @@ class RemoteTarget(Target, ABC):
         default=120,
         ge=10,
         description="A job or its coordinator counts as dead after this many seconds without a heartbeat.",
+    )
+    stall_seconds: float = Field(
+        default=7200, gt=0, description="A job that is alive and makes no progress is stopped after this many seconds."
     )
 
     @field_validator("env")

@@ -21,6 +21,10 @@ class Cheapest(Target, ABC):  # Prefect registers no block type for a class that
     def name(self) -> str:
         return CHEAPEST
 
+    @property
+    def rents_machines(self) -> bool:
+        return any(member.rents_machines for member in self.members.values())
+
     def owner(self, offer: Offer) -> Target:
         return self.members[str(offer.target)]
 

@@ -1,10 +1,13 @@
 """What all containers have in common."""
 
+import inspect
 import ipaddress
 from abc import ABC
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from pydantic import Field
+from prefect.settings.models.server.root import ServerSettings
+from pydantic import BaseModel, Field
 
 from prefect_finetune.targets.base import RemoteTarget
 
@@ -19,16 +22,21 @@ _WORKER_ONLY = (
     "PREFECT_PROFILES_PATH",
     "PREFECT_LOGGING_CONFIG_PATH",
     "PREFECT_RESULTS_LOCAL_STORAGE_PATH",
-    "PREFECT_SERVER_DATABASE_CONNECTION_URL",
-    "PREFECT_SERVER_DATABASE_PASSWORD",
-    "PREFECT_SERVER_MEMO_STORE_PATH",
-    "PREFECT_SERVER_API_AUTH_STRING",
 )
 
 
+def _variables(group: type[BaseModel]) -> Iterator[str]:
+    for name, field in group.model_fields.items():
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel):
+            yield from _variables(field.annotation)
+        else:
+            yield f"{group.model_config.get('env_prefix')}{name}".upper()
+
+
 def container_environment(api_url: str | None, extra: dict[str, str]) -> dict[str, str | None]:
-    """The `env` job variable. None removes a variable."""
-    environment: dict[str, str | None] = {**dict.fromkeys(_WORKER_ONLY), **extra}
+    """The `env` job variable. None removes a variable. The worker may have any of the server's settings."""
+    withheld = [*_WORKER_ONLY, *_variables(ServerSettings)]
+    environment: dict[str, str | None] = {**dict.fromkeys(withheld), **extra}
     if api_url:
         environment["PREFECT_API_URL"] = api_url
     return environment

@@ -35,6 +35,10 @@ class Objective(ABC, Generic[R]):
     scale: float = 1.0
     """Of the data's units to the network's."""
 
+    @property
+    def squares_errors(self) -> bool:
+        return False
+
     def enable_packing(self, strategy: Strategy, rows: Iterable[R], session: Session) -> None:
         """Take the fast path if the network allows. Call it on the devices, with the rows to come."""
         if not strategy.packs:

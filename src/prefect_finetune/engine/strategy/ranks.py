@@ -12,6 +12,7 @@ from importlib.util import find_spec
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, gather_object
 
 from prefect_finetune.errors import EngineCrash, InputError
@@ -105,6 +106,12 @@ def join(hardware: Hardware, precision: str = "fp32") -> Accelerator:
     if active != wanted:
         raise EngineCrash(f"The job asks for {wanted}, but accelerate set up {active}. Unset ACCELERATE_*.")
     return accelerator
+
+
+def rejoin_in_fp32(hardware: Hardware) -> Accelerator:
+    """accelerate keeps one precision for a process. The group of ranks outlasts this."""
+    AcceleratorState._reset_state()
+    return join(hardware)
 
 
 def leave() -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prefect_finetune.data.audit import cut_finding, duplicates_finding, left_out_finding, overlap_findings
+from prefect_finetune.data.audit import cut_finding, duplicates_finding, left_out_finding
+from prefect_finetune.data.families import Content
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
@@ -19,7 +20,7 @@ from prefect_finetune.kinds.chat import advice, calls, reading
 from prefect_finetune.kinds.chat.records import ANSWERS_FILE, CALLS_FILE
 from prefect_finetune.kinds.sections import texts_section
 from prefect_finetune.kinds.sizing import Allowance, BaseModel
-from prefect_finetune.scores.outcomes import Outcomes, Outputs, WeightedMean
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, WeightedMean
 from prefect_finetune.scores.overlap import rouge_l
 from prefect_finetune.spec.parameters import Generation, Predicting, Scoring
 from prefect_finetune.spec.plans import Finding
@@ -45,7 +46,6 @@ class ChatKind(Kind):
     task = reading.CHAT.task
     holds, inputs, column_titles = "conversations", "prompts", ("Prompt", "Answer")
     model_noun, pipeline = "a language model", "text-generation"
-    split_by = "order"
     lora_lr = 2e-4
     predicting, scored_beside_base = Generation, True
     export_format, is_conversational = "gguf", True
@@ -67,6 +67,12 @@ class ChatKind(Kind):
         *prompt, answer = map(calls.text_of, calls.conversation(texts[0], label))
         return {"texts": prompt, "label": answer}
 
+    def content(self, texts: list[str], label: Any) -> Content:
+        messages = calls.conversation(texts[0], label)
+        said = list(map(calls.text_of, messages))
+        answers = (place for place, message in enumerate(messages) if place and message["role"] == "assistant")
+        return Content(texts, said[:-1], [f"{said[place - 1]}\n{said[place]}" for place in answers if said[place]])
+
     def read_by_a_model(self, texts: list[str], label: Any) -> list[str]:
         messages = calls.conversation(texts[0], label)
         return [*map(calls.text_of, messages), *map(json.dumps, messages[0].get("tools", ())), _TEMPLATE]
@@ -81,7 +87,7 @@ class ChatKind(Kind):
         return any(name.endswith(endings) for name in config.get("architectures") or ())
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
-        return [duplicates_finding(audit, info), *overlap_findings(audit, info)]
+        return [duplicates_finding(audit, info)]
 
     def length_findings(self, workload: Workload, info: DatasetInfo) -> Iterable[Finding]:
         if any(split.labelled for split in info.splits.values()):  # a prompt is never cut
@@ -111,10 +117,8 @@ class ChatKind(Kind):
     def training_metrics(self, info: DatasetInfo) -> list[str]:
         return [name for name in super().training_metrics(info) if name not in ("rouge_l", *calls.METRICS)]
 
-    def comparison_warning(self, metric: str) -> str | None:
-        if metric in ("loss", "perplexity"):
-            return "Losses compare only between models with one tokenizer. Otherwise set metric=rouge_l."
-        return None
+    def depends_on_tokenizer(self, metric: str) -> bool:
+        return metric in ("loss", "perplexity")
 
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False) -> Outcomes:
         if metric == "rouge_l":
@@ -148,8 +152,8 @@ class ChatKind(Kind):
         texts = last_messages(store, evaluation, split, places.tolist())
         return WeightedMean(*texts, sizes.tolist(), (tokens * losses / sizes).tolist())
 
-    def baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> tuple[Outcomes, str]:
-        return self.outcomes(store, evaluation, split, metric, of_base=True), "its base model"
+    def base(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
+        return Rival("its base model", self.outcomes(store, evaluation, split, metric, of_base=True))
 
     def shown_metrics(self, figures: Figures) -> dict[str, int]:
         answered = {"rouge_l": int(figures["answered_rows"] or 0)} if "rouge_l" in figures else {}

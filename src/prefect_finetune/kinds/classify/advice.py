@@ -1,6 +1,8 @@
 """The recipe that `finetune/auto` gives a classifier or a regressor."""
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +11,13 @@ from prefect_finetune.kinds.classify.checks import IMBALANCE
 from prefect_finetune.kinds.sizing import (
     BATCH_SIZE,
     LORA_FROM,
-    LORA_RATE,
     Allowance,
     BaseModel,
     method_choices,
     model_choice,
+    rate,
     size_run,
+    whole_length,
 )
 from prefect_finetune.spec.records import Choice
 
@@ -37,8 +40,8 @@ _SIGHTINGS = 100
 """How often training should meet the rarest class of imbalanced data."""
 
 
-def _rate(model: BaseModel) -> float:
-    return LORA_RATE if model.active >= LORA_FROM else next(lr for most, lr in _RATES.items() if model.active <= most)
+def _full_rate(model: BaseModel) -> float:
+    return next(lr for most, lr in _RATES.items() if model.active <= most)
 
 
 def _models(profile: Profile) -> tuple[list[BaseModel], str]:
@@ -57,28 +60,35 @@ def _rare_rows(profile: Profile) -> int | None:
     return min(counts) if counts and most > IMBALANCE * min(counts) else None
 
 
-def _for_rare_classes(profile: Profile, keeps_best: bool) -> list[Choice]:
+def _for_rare_classes(profile: Profile) -> list[Choice]:
     if not (rare := _rare_rows(profile)):
         return []
     reason = f"The rarest class has {rare:,} of {profile.rows:,} rows, and would otherwise be ignored."
-    metric = Choice(name="keep_metric", value="macro_f1", reason="Accuracy would overlook the rare classes.")
-    can_choose = keeps_best and metric.value in profile.info.metrics
-    return [Choice(name="class_weights", value="sqrt", reason=reason), *([metric] if can_choose else [])]
+    return [Choice(name="class_weights", value="sqrt", reason=reason)]
+
+
+def _steps(profile: Profile, model: BaseModel, batch_size: int = BATCH_SIZE) -> int:
+    epoch, classes = math.ceil(profile.rows / batch_size), max(2, len(profile.info.labels or ()))
+    usual_rate = rate(model, _full_rate(model), lora=model.active >= LORA_FROM)
+    for_the_head = round(_TRAVEL * math.log2(classes) / usual_rate)
+    for_the_rare = math.ceil(_SIGHTINGS / max(rare, 10)) * epoch if (rare := _rare_rows(profile)) else 0
+    return max(_FEWEST_EPOCHS * epoch, for_the_rare, min(for_the_head, _MOST_EPOCHS * epoch))
+
+
+def usual_values(profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+    return {
+        "max_steps": _steps(profile, model, batch_size),
+        "lr": rate(model, _full_rate(model), lora),
+        "max_length": whole_length(profile, model),
+    }
 
 
 def advise(profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-    epoch, classes = math.ceil(profile.rows / BATCH_SIZE), max(2, len(profile.info.labels or ()))
-
-    def wanted(model: BaseModel) -> int:
-        for_the_head = round(_TRAVEL * math.log2(classes) / _rate(model))
-        for_the_rare = math.ceil(_SIGHTINGS / max(rare, 10)) * epoch if (rare := _rare_rows(profile)) else 0
-        return max(_FEWEST_EPOCHS * epoch, for_the_rare, min(for_the_head, _MOST_EPOCHS * epoch))
-
     models, suits = _models(profile)
-    model, sizes = size_run(profile, allowance, [given] if given else models, wanted, shortest=128)
+    model, sizes = size_run(profile, allowance, [given] if given else models, partial(_steps, profile), shortest=128)
     return [
         *([] if given else [model_choice(model, suits, allowance)]),
-        *method_choices(model, _rate(model)),
+        *method_choices(model, _full_rate(model)),
         *sizes,
-        *_for_rare_classes(profile, any(each.name == "keep" for each in sizes)),
+        *_for_rare_classes(profile),
     ]

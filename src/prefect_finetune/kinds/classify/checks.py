@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from prefect_finetune.data.audit import concern, duplicates_finding, overlap_findings
+from prefect_finetune.data.audit import concern, duplicates_finding
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.records import Audit
@@ -16,7 +16,8 @@ def _class_findings(found: Audit, info: DatasetInfo, names: list[str]) -> Iterat
     if present := sorted((count, name) for count, name in zip(train, names, strict=True) if count):
         (least, rarest), (most, commonest) = present[0], present[-1]
         balance = f"Training rows per class run from {least:,} ({quoted(rarest)}) to {most:,} ({quoted(commonest)})."
-        yield concern("class balance", balance, most > IMBALANCE * least, "Accuracy will flatter the model.")
+        remedy = "If the model overlooks the rare ones, set class_weights."
+        yield concern("class balance", balance, most > IMBALANCE * least, remedy)
     for split, counts in found.classes.items():
         if absent := [name for name, count in zip(names, counts, strict=True) if not count]:
             effect = "cannot be learned" if split == "train" else "is not scored there"
@@ -41,4 +42,3 @@ def data_findings(found: Audit, info: DatasetInfo) -> Iterator[Finding]:
     yield duplicates_finding(found, info)
     subject = "1 training text occurs" if found.conflicts == 1 else f"{found.conflicts:,} training texts occur"
     yield concern("conflicting labels", f"{subject} with different labels.", found.conflicts > 0)
-    yield from overlap_findings(found, info)

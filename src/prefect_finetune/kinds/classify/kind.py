@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.data import cards
+from prefect_finetune.data.audit import overlap_findings
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
@@ -18,11 +19,11 @@ from prefect_finetune.kinds.base import Kind
 from prefect_finetune.kinds.classify import advice, checks, reading
 from prefect_finetune.kinds.classify.baseline import tfidf_of
 from prefect_finetune.kinds.classify.glue import FIXED_TASKS
-from prefect_finetune.kinds.classify.metrics import Classes, Numbers, outcomes_of
+from prefect_finetune.kinds.classify.metrics import Classes, Numbers, outcomes_of, with_own_metrics
 from prefect_finetune.kinds.classify.records import BREAKDOWN_FILE, Breakdown
 from prefect_finetune.kinds.classify.report import breakdown_sections
 from prefect_finetune.kinds.sizing import Allowance, BaseModel
-from prefect_finetune.scores.outcomes import Outcomes, Outputs
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
 from prefect_finetune.spec.parameters import Classifying, Deciding, Recipe
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.reading import GLUE_DATA, DataSource, GlueSource, Reading
@@ -53,7 +54,6 @@ def _named(schema: DatasetSchema, label: Any) -> Any:
 class ClassifyKind(Kind):
     task = reading.OWN_TASK
     holds, inputs, column_titles = "labelled texts", "texts", ("Text", "Label")
-    split_by = "order"
     model_noun, pipeline = "a classifier", "text-classification"
     predicting = Deciding
     baseline_title = "constant"
@@ -91,6 +91,16 @@ class ClassifyKind(Kind):
     def example(self, schema: DatasetSchema, texts: list[str], label: Any) -> dict[str, Any]:
         return {"texts": texts, "label": _named(schema, label)}
 
+    def is_benchmark(self, schema: DatasetSchema) -> bool:
+        return schema.task in FIXED_TASKS
+
+    def with_metrics(self, info: DatasetInfo, audit: Audit) -> DatasetInfo:
+        is_scored = any(split.labelled for split in info.splits.values())
+        return with_own_metrics(info, audit) if is_scored and not self.is_benchmark(info) else info
+
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+        return advice.usual_values(profile, model, batch_size, lora)
+
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
         return advice.advise(profile, allowance, given)
 
@@ -98,7 +108,9 @@ class ClassifyKind(Kind):
         return True
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
-        return checks.data_findings(audit, info)
+        yield from checks.data_findings(audit, info)
+        if self.is_benchmark(info):
+            yield from overlap_findings(audit, info)
 
     def require_recipe(self, recipe: Recipe, info: DatasetInfo) -> None:
         super().require_recipe(recipe, info)
@@ -114,9 +126,6 @@ class ClassifyKind(Kind):
         """A new head's weights move by about `lr` a step, and have further to go with more classes."""
         return max(20, round(0.002 * math.log2(max(2, len(info.labels or ()))) / recipe.lr))
 
-    def has_diverged(self, first: float, last: float, info: DatasetInfo) -> bool:
-        return super().has_diverged(first, last, info) if info.labels else last > 50 * first  # errors are squared
-
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Classes | Numbers:
         _, info = dataset_of(store, evaluation)
         columns = ["idx", *info.text_columns, "label", "prediction"]
@@ -124,20 +133,20 @@ class ClassifyKind(Kind):
         joined = [" || ".join(parts) for parts in zip(*texts, strict=True)]
         return outcomes_of(info, rows, joined, list(map(_comparable, truth)), list(map(_comparable, guess)))
 
-    def baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> tuple[Outcomes, str]:
+    def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
         (dataset, info), own = dataset_of(store, evaluation), self.outcomes(store, evaluation, split, metric)
         labels = own.truth
         if "train" in info.splits:
             (stored,) = read_columns(store, dataset, "train.parquet", ["label"])
             labels = [_comparable(_named(info, label)) for label in stored]
-        return own.constant(labels), "always giving the " + ("most common label" if info.labels else "mean")
+        return Rival("always giving the " + ("most common label" if info.labels else "mean"), own.constant(labels))
 
     def example_outputs(self, store: Store, dataset: DatasetRef, count: int) -> Outputs:
         info, artifact = dataset.info, store.load(f"datasets/{dataset.id}")
         columns = read_columns(store, artifact, f"{info.decision_split}.parquet", ["idx", *info.text_columns, "label"])
         rows, *texts, labels = (each[:count] for each in columns)
-        named = [_named(info, label) for label in labels]
-        return Outputs(rows, list(map(" || ".join, zip(*texts, strict=True))), named, named)
+        named = [_comparable(_named(info, label)) for label in labels]
+        return outcomes_of(info, rows, list(map(" || ".join, zip(*texts, strict=True))), named, named)
 
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         if not (found := tfidf_of(store, evaluation)):

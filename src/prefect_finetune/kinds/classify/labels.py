@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
+from typing import Literal
 
 from prefect_finetune.data.lists import as_list
 from prefect_finetune.data.names import SCORES, is_number, plain
@@ -18,6 +20,7 @@ from prefect_finetune.spec.reading import Reading
 
 MAX_CLASSES = 10_000
 _MOST_UNDOUBTED_CLASSES = 20
+_ROWS_OF_A_CLASS = 5
 _WHOLE = re.compile(r"[+-]?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d{1,2})?")
 _STRUCTURE = re.compile(r"""\{.*\}|\[\s*['"\[{(].*|\[.*[,;].*\]|(array)?\(\s*['"\[].*\)""", re.DOTALL)
 
@@ -25,9 +28,15 @@ Label = int | float | list[int] | None
 
 
 @lru_cache(maxsize=2 * MAX_CLASSES)
+def _spelling(cell: str) -> str:
+    """Remove the differences that nobody sees."""
+    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u200b", "").split())
+
+
+@lru_cache(maxsize=2 * MAX_CLASSES)
 def tidy(cell: str) -> str:
-    """Remove the differences that nobody sees, and write 1.0 as 1. 007 stays."""
-    text = " ".join(unicodedata.normalize("NFKC", cell).replace("\u200b", "").split())
+    """Also write 1.0 as 1. 007 stays."""
+    text = _spelling(cell)
     return str(int(float(text))) if _WHOLE.fullmatch(text) and float(text).is_integer() else text
 
 
@@ -69,7 +78,7 @@ def _as_list(cell: str) -> list[str] | None:
     items = as_list(cell)
     if items is None or not all(isinstance(item, str | int | float | None) for item in items):
         return None
-    return [tidy(as_cell(item)) for item in items]
+    return [_spelling(item) if isinstance(item, str) else tidy(as_cell(item)) for item in items]
 
 
 def _require_known_shapes(seen: Seen, options: Reading) -> None:
@@ -158,52 +167,74 @@ def _regression(seen: Seen, options: Reading) -> Scheme:
         raise seen.doubt(
             cells[doubtful], f"{quoted(doubtful)} can be read in two ways. Set decimal=point or decimal=comma."
         )
-    spellings = defaultdict(set)
-    for cell in (cell.strip() for cell in cells if options.kind is None and re.fullmatch(r"\s*\d+\.\d+\s*", cell)):
-        spellings[numbers.parse(cell, mark)].add(cell)
-    warnings = [
-        f"The labels are read as numbers, so {listed(sorted(group))} are the same. If they are codes, put a letter "
-        "before each."
-        for number, group in spellings.items()
-        if number is not None and len(group) > 1
-    ]
-    return Scheme(lambda cell: numbers.parse(unicodedata.normalize("NFKC", cell), mark), warnings=warnings[:1])
+    if options.kind is None:
+        _require_no_codes(seen, mark)
+    return Scheme(lambda cell: numbers.parse(unicodedata.normalize("NFKC", cell), mark))
+
+
+def _require_no_codes(seen: Seen, mark: Literal["point", "comma"]) -> None:
+    """Ask about decimals that may be the numbers of sections or diagnoses.
+
+    One number may be spelled in two ways, or a few values may lie too unevenly for steps of a scale.
+    """
+    cells = [cell for cell in seen.counts if re.fullmatch(r"\s*\d+\.\d+\s*", cell)]
+    values = sorted({value for cell in seen.counts if (value := numbers.parse(cell, mark)) is not None})
+    gaps = [round(high - low, 9) for low, high in pairwise(values)]
+    is_scale = len(set(gaps)) <= 1 or all((4 * value).is_integer() for value in values)
+    are_few = len(values) <= min(_MOST_UNDOUBTED_CLASSES, seen.counts.total() / _ROWS_OF_A_CLASS)
+    respelled = len({cell.strip() for cell in cells}) > len({float(cell) for cell in cells})
+    if cells and (respelled or (are_few and not is_scale)) and plain(seen.column) not in SCORES:
+        problem = f"{quoted(cells[0])} could be a number or a code. Set kind=regression or kind=classification."
+        raise seen.doubt(cells[0], problem)
+
+
+def _naming(cells: Iterable[str]) -> Callable[[str], str]:
+    """Among whole numbers, 1.0 is surely 1. Beside 401.9 or V58, 250 and 250.0 may be different codes."""
+    has_codes = any(re.search(r"\d", name) and not name.lstrip("+-").isdecimal() for name in map(tidy, cells))
+    return _spelling if has_codes else tidy
 
 
 def _classes(
     spellings: Counter[str], column: str, given: list[str] | None
-) -> tuple[list[str], dict[str, int], list[str]]:
-    """The class names, each one's index by its folded spelling, and warnings."""
-    if given and {tidy(name).casefold() for name in spellings} <= (known := {tidy(n).casefold() for n in given}):
+) -> tuple[list[str], Callable[[str], int | None], list[str]]:
+    """The class names, what gives a cell's index among them, and warnings."""
+    name_of = _naming([*spellings, *(given or ())])
+
+    def fold(cell: str) -> str:
+        return name_of(cell).casefold()
+
+    def finder(keys: Iterable[str]) -> Callable[[str], int | None]:
+        index = {key: number for number, key in enumerate(keys)}
+        return lambda cell: index.get(fold(cell))
+
+    if given and set(map(fold, spellings)) <= (known := set(map(fold, given))):
         if len(known) < len(given):
             raise InputError(f"data: the class names of {quoted(column)} differ only in case or spaces. Rename them.")
-        return given, {tidy(name).casefold(): index for index, name in enumerate(given)}, []
+        return given, finder(map(fold, given)), []
     groups = defaultdict(list)
     for spelling, _ in sorted(spellings.items(), key=lambda item: (-item[1], item[0])):
-        groups[tidy(spelling).casefold()].append(spelling)
+        groups[fold(spelling)].append(spelling)
     if len(groups) > MAX_CLASSES or (len(groups) > 50 and len(groups) > spellings.total() / 2):
         limit = f"more than the limit of {MAX_CLASSES:,}" if len(groups) > MAX_CLASSES else f"{len(groups):,}"
         raise InputError(
             f"label_column: {quoted(column)} has {limit} classes, so it looks like text or ids. Choose another."
         )
     numeric = all(_WHOLE.fullmatch(key) for key in groups)
-    keys = sorted(groups, key=float) if numeric else sorted(groups)
-    # Among whole numbers, 1.0 is surely 1. Beside 401.9 or V58, 250.0 and 250.00 may be different codes.
-    has_codes, warnings = not all(key.lstrip("+-").isdecimal() for key in groups), []
-    for key, group in groups.items():
-        if not _WHOLE.fullmatch(key) and len(group) > 1:
-            warnings.append(f"The labels {listed(group)} differ only in case or spaces, and are merged.")
-        elif _WHOLE.fullmatch(key) and has_codes and {each.strip() for each in group} != {key}:
-            warnings.append(f'{listed(group)} is read as the class "{key}". Put a letter before a code to keep it.')
+    keys = sorted(sorted(groups), key=float) if numeric else sorted(groups)
+    warnings = [
+        f"The labels {listed(group)} differ only in case or spaces, and are merged."
+        for key, group in groups.items()
+        if not _WHOLE.fullmatch(key) and len(group) > 1
+    ]
     if "-1" in groups and "0" in groups and "2" in groups and "-2" not in groups:
         warnings.append("The label -1 is taken for a class. If it means that a row has none, leave those cells empty.")
     alike = defaultdict(list)
     for key in () if numeric else keys:
-        alike[plain(key) or key].append(groups[key][0])
+        alike[key if _WHOLE.fullmatch(key) else plain(key) or key].append(groups[key][0])
     warnings += [
         f"The labels {listed(group)} look alike, and are kept apart." for group in alike.values() if len(group) > 1
     ]
-    return [tidy(groups[key][0]) for key in keys], {key: index for index, key in enumerate(keys)}, warnings[:20]
+    return [name_of(groups[key][0]) for key in keys], finder(keys), warnings[:20]
 
 
 def _multi_label(seen: Seen, separator: str | None, cells: Iterable[str], given: list[str] | None) -> Scheme:
@@ -218,10 +249,10 @@ def _multi_label(seen: Seen, separator: str | None, cells: Iterable[str], given:
             items = [part.strip() for part in cell.split(separator)] if separator else [cell]
         return [str(i) for i, item in enumerate(items) if item == "1"] if is_vector else list(filter(None, items))
 
-    names, index, warnings = _classes(Counter(part for cell in cells for part in parts(cell)), seen.column, given)
+    names, find, warnings = _classes(Counter(part for cell in cells for part in parts(cell)), seen.column, given)
 
     def parse(cell: str) -> Label:
-        found = [index.get(tidy(part).casefold()) for part in parts(cell)]
+        found = list(map(find, parts(cell)))
         return None if None in found else sorted({number or 0 for number in found})
 
     return Scheme(parse, names, True, warnings)
@@ -240,8 +271,8 @@ def infer_scheme(seen: Seen, options: Reading, cells: Iterable[str], given: list
     )
     if kind == "multilabel" or separator:
         return _multi_label(seen, separator, cells, given)
-    names, index, warnings = _classes(seen.counts, seen.column, given)
-    return Scheme(lambda cell: index.get(tidy(cell).casefold()), names, warnings=warnings)
+    names, find, warnings = _classes(seen.counts, seen.column, given)
+    return Scheme(find, names, warnings=warnings)
 
 
 def official_scheme(labels: list[str] | None) -> Scheme:

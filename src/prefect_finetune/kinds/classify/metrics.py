@@ -10,12 +10,13 @@ import numpy as np
 import scipy  # which loads scipy.sparse on first use
 
 from prefect_finetune.kinds.classify.records import ClassFigures
-from prefect_finetune.scores.outcomes import Array, Outcomes, mean_of
-from prefect_finetune.spec.references import DatasetSchema
+from prefect_finetune.scores.outcomes import Array, Outcomes, mean_of, ratio
+from prefect_finetune.spec.records import Audit
+from prefect_finetune.spec.references import DatasetInfo, DatasetSchema
 
-
-def _ratio(above: Array, below: Array) -> Array:
-    return np.divide(above, below, out=np.zeros_like(above), where=below > 0)
+_UNEVEN = 2
+"""From this ratio of the commonest class to the rarest, accuracy hides a model that ignores a class."""
+_FEWEST_ROWS_TO_TELL = 100
 
 
 def _counts(sums: Array) -> list[Array]:
@@ -25,36 +26,36 @@ def _counts(sums: Array) -> list[Array]:
 
 def _class_f1(sums: Array) -> Array:
     hits, guessed, true = _counts(sums)
-    return _ratio(2 * hits, guessed + true)
+    return ratio(2 * hits, guessed + true)
 
 
 def _macro_f1(sums: Array) -> Array:
-    _, guessed, true = _counts(sums)
-    return _ratio(_class_f1(sums).sum(axis=1), (guessed + true > 0).sum(axis=1))
+    each = _class_f1(sums)
+    return ratio(np.nansum(each, axis=1), np.isfinite(each).sum(axis=1))
 
 
 def _micro_f1(sums: Array) -> Array:
     hits, guessed, true = (each.sum(axis=1) for each in _counts(sums))
-    return _ratio(2 * hits, guessed + true)
+    return ratio(2 * hits, guessed + true)
 
 
 def _matthews(sums: Array) -> Array:
+    """A constant answer gets 0, which is this metric's limit there and what GLUE reports."""
     rows, (hits, guessed, true) = sums[:, 0], _counts(sums)
     spread = (rows**2 - (guessed**2).sum(axis=1)) * (rows**2 - (true**2).sum(axis=1))
-    return _ratio(hits.sum(axis=1) * rows - (guessed * true).sum(axis=1), np.sqrt(spread))
+    return np.nan_to_num(ratio(hits.sum(axis=1) * rows - (guessed * true).sum(axis=1), np.sqrt(spread)))
 
 
 def _correlation(sums: Array) -> Array:
     x, y, xx, yy, xy = (sums[:, 1:] / sums[:, :1]).T
     spread = (xx - x * x) * (yy - y * y)
-    return _ratio(xy - x * y, np.sqrt(spread * (spread > 1e-12)))
+    return ratio(xy - x * y, np.sqrt(spread * (spread > 1e-12)))
 
 
-# F1 is that of the data's second label, as in GLUE. Macro F1 is over the classes that occur or are predicted.
+# Macro F1 is over the classes that occur or are predicted.
 # With several labels a row, accuracy counts the rows that have all of them right.
 _VALUES: dict[str, Callable[[Array], Array]] = {
     "accuracy": mean_of,
-    "f1": lambda sums: _class_f1(sums)[:, 1],
     "macro_f1": _macro_f1,
     "micro_f1": _micro_f1,
     "matthews_correlation": _matthews,
@@ -75,11 +76,20 @@ def one_hot(labels: Sequence[Sequence[Any]], classes: dict[Any, int]) -> Any:
 class Classes(Outcomes):
     """A row's label and its prediction are sorted tuples of class names."""
 
+    sure_metric = "accuracy"
     names: list[str]
     multi_label: bool = False
+    rare_label: str | None = None
 
     def plain(self, value: tuple[str, ...]) -> str | list[str]:
         return list(value) if self.multi_label else value[0]
+
+    def numbered(self, value: tuple[str, ...]) -> int | list[int]:
+        if self.multi_label:
+            return [int(name in value) for name in self.names]
+        if self.rare_label:
+            return int(value[0] == self.rare_label)
+        return self.names.index(value[0]) if value[0] in self.names else len(self.names)
 
     def terms(self, metric: str, models: Sequence[Self]) -> Any:
         ones = np.ones((len(self.rows), 1))
@@ -92,13 +102,12 @@ class Classes(Outcomes):
         return scipy.sparse.hstack([scipy.sparse.csr_array(ones), true * predicted, predicted, true])
 
     def value(self, metric: str, sums: Array) -> Array:
+        if metric == "f1":
+            return _class_f1(sums)[:, self.names.index(self.rare_label) if self.rare_label else 1]
         return _VALUES[metric](sums)
 
     def row_scores(self, metric: str) -> Array:
         return np.array([true == guess for true, guess in zip(self.truth, self.guess, strict=True)], float)
-
-    def is_defined(self, metric: str) -> bool:
-        return bool(self.rows) and (metric != "macro_f1" or any([*self.truth, *self.guess]))
 
     def is_a_share(self, metric: str) -> bool:
         return metric == "accuracy"
@@ -131,6 +140,8 @@ def _standardised(values: Array, ranked: bool) -> Array:
 
 
 class Numbers(Outcomes):
+    sure_metric = "rmse"
+
     def terms(self, metric: str, models: Sequence[Self]) -> Array:
         ones, errors = np.ones(len(self.rows)), -self.row_scores(metric)
         if metric in ("rmse", "mae"):
@@ -144,18 +155,33 @@ class Numbers(Outcomes):
     def row_scores(self, metric: str) -> Array:
         return np.asarray(-np.abs(np.subtract(self.guess, self.truth)), dtype=float)
 
-    def is_defined(self, metric: str) -> bool:
-        varies = len(set(self.truth)) > 1 and len(set(self.guess)) > 1
-        return super().is_defined(metric) and (varies or _VALUES[metric] is not _correlation)
-
     def constant(self, labels: list[Any]) -> Self:
         """Return the outcomes of always giving the mean of these labels."""
         return replace(self, guess=[fmean(labels)] * len(self.rows))
+
+
+def _unevenness(counts: list[int]) -> float:
+    return max(counts) / min(filter(None, counts), default=1)
+
+
+def with_own_metrics(info: DatasetInfo, audit: Audit) -> DatasetInfo:
+    """Choose the metrics of a user's rows, the deciding one first, by the most uneven of their splits."""
+    if not info.labels:
+        return info.model_copy(update={"metrics": ["rmse", "mae", "pearson", "spearmanr"]})
+    if info.multi_label:
+        return info.model_copy(update={"metrics": ["macro_f1", "accuracy", "micro_f1"]})
+    overall = [sum(each) for each in zip(*audit.classes.values(), strict=True)]
+    large = [each for each in audit.classes.values() if sum(each) >= _FEWEST_ROWS_TO_TELL]
+    counts = max([overall, *large], key=_unevenness)
+    metrics = ["macro_f1", "accuracy"] if _unevenness(counts) >= _UNEVEN else ["accuracy", "macro_f1"]
+    if len(info.labels) != 2:
+        return info.model_copy(update={"metrics": metrics})
+    return info.model_copy(update={"metrics": [*metrics, "f1"], "rare_label": info.labels[counts[1] <= counts[0]]})
 
 
 def outcomes_of(
     schema: DatasetSchema, rows: list[int], texts: list[str], truth: list[Any], guess: list[Any]
 ) -> Classes | Numbers:
     if schema.labels:
-        return Classes(rows, texts, truth, guess, schema.labels, schema.multi_label)
+        return Classes(rows, texts, truth, guess, schema.labels, schema.multi_label, schema.rare_label)
     return Numbers(rows, texts, truth, guess)

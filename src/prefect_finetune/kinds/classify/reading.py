@@ -33,12 +33,6 @@ from prefect_finetune.spec.references import DatasetSchema
 
 OWN_TASK = "text"
 """The task of a user's own data."""
-_METRICS = {
-    "binary": ["accuracy", "macro_f1", "f1"],
-    "multiclass": ["accuracy", "macro_f1"],
-    "multilabel": ["accuracy", "macro_f1", "micro_f1"],
-    "regression": ["pearson", "spearmanr", "rmse", "mae"],
-}
 _YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
 _RAW = pa.schema(
     {"first": pa.large_string(), "second": pa.large_string(), "label": pa.large_string()}
@@ -202,7 +196,7 @@ def read_labelled(
         text_columns=["text", "text_pair"][: 1 + pair],
         labels=scheme.names,
         multi_label=scheme.multi_label,
-        metrics=_METRICS[scheme.kind],
+        metrics=[],  # they depend on the classes' sizes, and are chosen when the rows are written
     )
     files = {split: scratch / f"{split}.rows" for split in splits}
     for split, file in files.items():

@@ -43,7 +43,9 @@ def breakdown_sections(split: str, breakdown: Breakdown) -> Iterator[Section]:
         for mistake in breakdown.mistakes
     ]
     description = f"The worst mistakes on {split}"
-    yield Section(key="mistakes", description=description, kind="markdown", data=table(mistakes) or "None.")
+    yield Section(
+        key="mistakes", description=description, kind="markdown", data=table(mistakes) or "None.", holds_rows=True
+    )
 
 
 def confusion_picture(breakdown: Breakdown) -> str:

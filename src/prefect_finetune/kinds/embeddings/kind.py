@@ -1,6 +1,6 @@
 """Embeddings for search, as the rest of the package sees them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from prefect_finetune.kinds.base import Kind
 from prefect_finetune.kinds.embeddings import reading
 from prefect_finetune.kinds.sections import texts_section
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, UsualRecipe
-from prefect_finetune.scores.outcomes import Outcomes, Outputs, WeightedMean
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, WeightedMean
 from prefect_finetune.spec.parameters import Embedding
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.records import Choice, Section
@@ -39,6 +39,15 @@ _RECIPE = UsualRecipe(
 )
 
 
+_Scorer = Callable[[list[str], Any], Callable[[Any, Any], Any]]
+"""From all texts and the places of the corpus, to a function that scores [queries, documents]."""
+
+
+def _at_random(texts: list[str], corpus: Any) -> Callable[[Any, Any], Any]:
+    chance = np.random.RandomState(0)
+    return lambda queries, documents: chance.random_sample((len(queries), len(documents)))
+
+
 def _read(store: Store, evaluation: Artifact, split: str, columns: list[str], of_base: bool = False) -> list[list[Any]]:
     return read_columns(store, evaluation, f"{'baseline' if of_base else 'predictions'}/{split}.parquet", columns)
 
@@ -49,6 +58,7 @@ class EmbeddingsKind(Kind):
     model_noun, pipeline = "an embedding model", "sentence-similarity"
     library = "sentence-transformers"
     predicting, scored_beside_base = Embedding, True
+    predicts_from_trained_columns = False  # they are the queries, and it is mostly documents that are embedded
     baseline_title, baseline_description, tfidf_title = "base model", "BM25 and the base model", "BM25"
 
     def recognises(self, table: Table, options: Reading) -> bool:
@@ -73,6 +83,9 @@ class EmbeddingsKind(Kind):
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
         return _RECIPE.advise(profile, allowance, given)
 
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+        return _RECIPE.usual_values(profile, model, batch_size, lora)
+
     def runs(self, config: dict[str, Any], folder: Path) -> bool:
         has_head = any(name.endswith("Classification") for name in config.get("architectures") or ())
         return (folder / "modules.json").exists() and not has_head
@@ -84,18 +97,25 @@ class EmbeddingsKind(Kind):
         rows, queries, scores = _read(store, evaluation, split, ["idx", "query", metric], of_base)
         return WeightedMean(rows, queries, [1] * len(rows), scores)
 
-    def baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> tuple[Outcomes, str]:
-        return self.outcomes(store, evaluation, split, metric, of_base=True), "its base model"
+    def base(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
+        return Rival("its base model", self.outcomes(store, evaluation, split, metric, of_base=True))
 
-    def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes:
-        from prefect_finetune.kinds.embeddings.bm25 import bm25  # SciPy is slow to load
-        from prefect_finetune.kinds.embeddings.search import Search
+    def _ranked_by(self, store: Store, evaluation: Artifact, split: str, metric: str, scorer: _Scorer) -> Outcomes:
+        from prefect_finetune.kinds.embeddings.search import Search  # SciPy is slow to load
 
         stored = read_columns(store, dataset_of(store, evaluation)[0], f"{split}.parquet", ["query", "label"])
         search, texts = Search.of(*stored)
-        found = search.run(entries := np.arange(len(texts)), bm25(texts, search.distinct(entries)[1]))
+        found = search.run(entries := np.arange(len(texts)), scorer(texts, search.distinct(entries)[1]))
         own = self.outcomes(store, evaluation, split, metric)
         return WeightedMean(own.rows, own.texts, own.truth, found[metric])
+
+    def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
+        return Rival("ranking at random", self._ranked_by(store, evaluation, split, metric, _at_random))
+
+    def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes:
+        from prefect_finetune.kinds.embeddings.bm25 import bm25
+
+        return self._ranked_by(store, evaluation, split, metric, bm25)
 
     def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
         for split in list(evaluation.details["metrics"])[:1]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from prefect_finetune.data.audit import cut_finding, left_out_finding, overlap_findings
+from prefect_finetune.data.audit import cut_finding, left_out_finding
+from prefect_finetune.data.families import Content
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
 from prefect_finetune.data.tables import dataset_of, read_columns
@@ -14,7 +15,7 @@ from prefect_finetune.kinds.chat.kind import ChatKind, last_messages
 from prefect_finetune.kinds.preference import reading
 from prefect_finetune.kinds.preference.metrics import pair_scores
 from prefect_finetune.kinds.sections import texts_section
-from prefect_finetune.scores.outcomes import Outcomes, WeightedMean
+from prefect_finetune.scores.outcomes import Outcomes, Rival, WeightedMean
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.records import Audit, Section
@@ -27,7 +28,7 @@ _PAIRS_SHOWN = 16
 
 class PreferenceKind(ChatKind):
     task = reading.PAIRS.task
-    holds, split_by = "preference pairs", "content"
+    holds = "preference pairs"
     full_lr, lora_lr = 5e-6, 5e-5
 
     def recognises(self, table: Table, options: Reading) -> bool:
@@ -42,6 +43,9 @@ class PreferenceKind(ChatKind):
     def example(self, schema: DatasetSchema, texts: list[str], label: Any) -> dict[str, Any]:
         return super().example(schema, texts, label["chosen"]) | {"rejected": label["rejected"]}
 
+    def content(self, texts: list[str], label: Any) -> Content:
+        return super().content(texts, label["chosen"])
+
     def read_by_a_model(self, texts: list[str], label: Any) -> list[str]:
         return super().read_by_a_model(texts, label["chosen"]) + super().read_by_a_model(texts, label["rejected"])
 
@@ -49,15 +53,21 @@ class PreferenceKind(ChatKind):
         return False  # nothing in a configuration says how a language model was tuned
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
-        return overlap_findings(audit, info)  # one prompt may well have several pairs
+        return []  # one prompt may well have several pairs
 
     def length_findings(self, workload: Workload, info: DatasetInfo) -> Iterable[Finding]:
         yield cut_finding(workload, info)
         if workload.left_out:
             yield left_out_finding("equal once cut", "pairs do not differ", workload, info)
 
-    def comparison_warning(self, metric: str) -> str:
-        return "Each model's rewards are measured against its own base, so a higher score does not mean a better model."
+    def depends_on_base(self, metric: str) -> bool:
+        return metric in reading.PAIRS.metrics
+
+    def depends_on_tokenizer(self, metric: str) -> bool:
+        return False
+
+    def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
+        return Rival("preferring neither answer", self.outcomes(store, evaluation, split, metric, of_base=True))
 
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False) -> Outcomes:
         places, margins = read_columns(store, evaluation, f"predictions/{split}.parquet", ["row", "reward_margin"])

@@ -1,7 +1,9 @@
 """Sequence to sequence, as the rest of the package sees it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,13 @@ import numpy as np
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
-from prefect_finetune.data.tables import read_columns
+from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.kinds.base import Kind
 from prefect_finetune.kinds.sections import texts_section
 from prefect_finetune.kinds.seq2seq import reading
 from prefect_finetune.kinds.seq2seq.metrics import outcomes_of
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, UsualRecipe
-from prefect_finetune.scores.outcomes import Outcomes, Outputs, WeightedMean
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, WeightedMean
 from prefect_finetune.spec.parameters import Generation, Predicting, Scoring
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.records import Choice, Section
@@ -69,6 +71,9 @@ class Seq2SeqKind(Kind):
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
         return _RECIPE.advise(profile, allowance, given)
 
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+        return _RECIPE.usual_values(profile, model, batch_size, lora)
+
     def runs(self, config: dict[str, Any], folder: Path) -> bool:
         endings = ("ForConditionalGeneration", "MTModel", "WithLMHeadModel", "EncoderDecoderModel")
         return any(name.endswith(endings) for name in config.get("architectures") or ())
@@ -81,8 +86,8 @@ class Seq2SeqKind(Kind):
     def training_metrics(self, info: DatasetInfo) -> list[str]:
         return ["loss"]
 
-    def comparison_warning(self, metric: str) -> str | None:
-        return "Losses compare only between models with one tokenizer." if metric == "loss" else None
+    def depends_on_tokenizer(self, metric: str) -> bool:
+        return metric == "loss"
 
     def outputs(self, store: Store, evaluation: Artifact, split: str, of_baseline: bool = False) -> Outputs:
         columns = ["idx", "source", "label", "prediction"]
@@ -94,8 +99,16 @@ class Seq2SeqKind(Kind):
         columns = ["idx", "source", "tokens", "loss"]
         return WeightedMean(*read_columns(store, evaluation, _file(split, of_base), columns))
 
-    def baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> tuple[Outcomes, str]:
-        return self.outcomes(store, evaluation, split, metric, of_base=True), "its base model"
+    def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
+        if metric == "loss":
+            return None
+        (dataset, info), own = dataset_of(store, evaluation), self.outputs(store, evaluation, split)
+        targets = read_columns(store, dataset, "train.parquet", ["label"])[0] if "train" in info.splits else own.truth
+        written = replace(own, guess=[mode(targets)] * len(own.rows))
+        return Rival("always writing the most common target", outcomes_of(written, metric))
+
+    def base(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
+        return Rival("its base model", self.outcomes(store, evaluation, split, metric, of_base=True))
 
     def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
         for split in list(evaluation.details["metrics"])[:1]:

@@ -1,6 +1,7 @@
 """Marking entities, as the rest of the package sees it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from prefect_finetune.kinds.sections import texts_section
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, UsualRecipe
 from prefect_finetune.kinds.tokens import reading
 from prefect_finetune.kinds.tokens.metrics import Entities
-from prefect_finetune.scores.outcomes import Outcomes
+from prefect_finetune.scores.outcomes import Rival
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.reading import Reading
@@ -73,11 +74,13 @@ class TokensKind(Kind):
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
         return _RECIPE.advise(profile, allowance, given)
 
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
+        return _RECIPE.usual_values(profile, model, batch_size, lora)
+
     def runs(self, config: dict[str, Any], folder: Path) -> bool:
         return any(name.endswith("ForTokenClassification") for name in config.get("architectures") or ())
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
-        yield from super().data_findings(audit, info)
         counts = zip(info.labels or (), audit.classes["train"], strict=True)
         if rare := [name for name, count in counts if count < _FEWEST_ENTITIES]:
             problem = f"The training rows have fewer than {_FEWEST_ENTITIES} entities of {listed(rare)}."
@@ -100,9 +103,14 @@ class TokensKind(Kind):
         ]
         return Entities.of(*read_columns(store, evaluation, f"predictions/{split}.parquet", columns))
 
-    def baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> tuple[Outcomes, str]:
-        rival = self.baseline_description if evaluation.details["baseline"] else "marking nothing"
-        return self.outcomes(store, evaluation, split, metric, of_base=True), rival
+    def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
+        own = self.outcomes(store, evaluation, split, metric)
+        return Rival("marking nothing", replace(own, guess=[()] * len(own.rows)))
+
+    def cheap_baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
+        if not evaluation.details["baseline"]:
+            return None
+        return Rival("a dictionary", self.outcomes(store, evaluation, split, metric, of_base=True))
 
     def shown_metrics(self, figures: Figures) -> dict[str, int]:
         return {name: rows for name, rows in super().shown_metrics(figures).items() if name != "loss"}

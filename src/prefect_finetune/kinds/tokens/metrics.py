@@ -1,12 +1,13 @@
 """An entity is right if its type and both its ends are, as in seqeval."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from prefect_finetune.scores.outcomes import Array, Outcomes
+from prefect_finetune.scores.outcomes import Array, Outcomes, ratio
 from prefect_finetune.spec.references import Figures
 
 METRICS = ("f1", "precision", "recall")
@@ -16,11 +17,18 @@ Span = dict[str, Any]
 def _value(metric: str, sums: Array) -> Array:
     right, given, wanted = sums.T
     whole = {"precision": given, "recall": wanted, "f1": (given + wanted) / 2}[metric]
-    return np.asarray(right / np.where(whole > 0, whole, 1))
+    return ratio(right, whole)
+
+
+def _figures(sums: list[int]) -> Figures:
+    values = {name: float(_value(name, np.array([sums], dtype=float))[0]) for name in METRICS}
+    return {name: None if math.isnan(value) else value for name, value in values.items()}
 
 
 class Entities(Outcomes):
     """A row's `truth` and `guess` are tuples of entities, each a start, an end, a type and its text."""
+
+    sure_metric = "f1"
 
     @classmethod
     def of(cls, rows: list[int], texts: list[str], truth: list[list[Span]], guess: list[list[Span]]) -> Self:
@@ -55,7 +63,6 @@ class Entities(Outcomes):
         both = ({*truth} & {*guess} for truth, guess in zip(self.truth, self.guess, strict=True))
         counts = [Counter(entity[2] for row in rows for entity in row) for rows in (both, self.guess, self.truth)]
         return {
-            label: {"entities": counts[2][label]}
-            | {name: float(_value(name, np.array([each[label] for each in counts], dtype=float))) for name in METRICS}
+            label: {"entities": counts[2][label]} | _figures([each[label] for each in counts])
             for label in sorted(counts[1] | counts[2])
         }

@@ -1,6 +1,7 @@
 """Targets whose worker lends a job its nodes, and those of them that are reached through a login."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +23,18 @@ from prefect_finetune.targets.cluster.shell import Login, Shell, Unreachable
 
 Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _WEEK = 7 * 86400
+_AWS_VARIABLE = re.compile(
+    r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED)"
+)
+
+
+def _store_variables(store: FinetuneStore) -> dict[str, str]:
+    """A profile is a name in this machine's files, so a node gets the keys that it stands for."""
+    variables = {name: value for name, value in os.environ.items() if _AWS_VARIABLE.fullmatch(name)}
+    access = store.access
+    if "profile_name" in access.session or {"AWS_PROFILE", "AWS_DEFAULT_PROFILE"} & os.environ.keys():
+        access = access.for_another_machine(access.own_keys())
+    return variables | access.to_environment()
 
 
 class ClusterTarget(RemoteTarget, ABC):
@@ -97,8 +110,7 @@ class LoginTarget(FixedPriceTarget, ClusterTarget, ABC):
 
     def request(self, token: str, store: FinetuneStore, **asked: Any) -> AllocationRequest:
         # Nodes reach an S3 store as this process does. Its keys travel in their environment, and in no command.
-        keys = {k: v for k, v in os.environ.items() if k.startswith("AWS_")} | store.access.to_environment()
-        environment = (keys if store.bucket else {}) | self.env
+        environment = (_store_variables(store) if store.bucket else {}) | self.env
         return replace(super().request(token, store, **asked), port=self.port, environment=environment)
 
     def offers(self, store: FinetuneStore) -> list[Offer]:

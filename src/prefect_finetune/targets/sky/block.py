@@ -26,7 +26,7 @@ from prefect_finetune.targets.sky.allocation import SAVING_SECONDS, SkyAllocatio
 from prefect_finetune.targets.sky.catalog import SLURM, may_cost_more, read_catalog, shortlist
 from prefect_finetune.targets.sky.command import Sky
 from prefect_finetune.targets.sky.keys import Keys, issue_keys
-from prefect_finetune.targets.sky.task import MachineSettings
+from prefect_finetune.targets.sky.task import MACHINES_HAVE_A_ROLE, MachineSettings
 
 _BOOT_SECONDS = 420
 """To boot a machine and install the engine there. Assumed, not measured."""
@@ -66,6 +66,11 @@ class SkyTarget(ClusterTarget):
     role_arn: str | None = Field(
         default=None, description="The machines get short-lived keys of this role, which needs access to the store."
     )
+    long_lived_keys: bool = Field(
+        default=False,
+        description="Let machines have keys that do not expire: those of their cloud, except on AWS and GCP, and "
+        "those of a store that issues no others.",
+    )
     python: str | None = Field(
         default=None,
         description="Use this interpreter on the machines. It must have this version of prefect-finetune. By "
@@ -92,6 +97,10 @@ class SkyTarget(ClusterTarget):
                 f'"{odd[0]}" is no cloud. Regions go in regions; Kubernetes and SSH have their own targets'
             )
         return list(dict.fromkeys(cloud.lower() for cloud in clouds))
+
+    @property
+    def rents_machines(self) -> bool:
+        return True
 
     @property
     def sky(self) -> Sky:
@@ -174,7 +183,8 @@ class SkyTarget(ClusterTarget):
         return super().job_variables(compute, offer, store, token) | {"placement": offer.placement}
 
     def _keys(self, store: FinetuneStore) -> Keys | None:
-        return issue_keys(store, self.role_arn, 3600 * self.max_hours + SAVING_SECONDS) if store.bucket else None
+        seconds = 3600 * self.max_hours + SAVING_SECONDS
+        return issue_keys(store, self.role_arn, seconds, self.long_lived_keys) if store.bucket else None
 
     @property
     def settings(self) -> MachineSettings:
@@ -221,6 +231,12 @@ class SkyTarget(ClusterTarget):
 
     def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def clouds() -> str:
+            need_keys = [cloud for cloud in self.clouds if cloud not in (*MACHINES_HAVE_A_ROLE, SLURM)]
+            if need_keys and not self.long_lived_keys:
+                raise TargetError(
+                    f"A machine needs your key of {' and '.join(need_keys)} to remove itself, and that key does not "
+                    f"expire. To allow that, run `prefect-finetune target add sky {self.name} -p long_lived_keys=true`."
+                )
             enabled = list(read_catalog(self.sky, store.opened, afresh=thorough))
             if others := " ".join(cloud for cloud in self.clouds if cloud not in enabled):
                 raise (Caution if enabled else TargetError)(
@@ -238,9 +254,7 @@ class SkyTarget(ClusterTarget):
             if not (keys := self._keys(store)):
                 return "the nodes must share its folder"
             if endpoint and not self.role_arn:
-                raise Caution(
-                    "Machines get the store's own keys. Limit those to its folder, or set role_arn if it has STS."
-                )
+                return "the store's own keys"
             return f"keys for its folder alone, which last {describe_seconds(round(keys.expiry - time.time(), -2))}"
 
         found = [finding("clouds", clouds), finding("store from a job", store_from_a_job)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import TargetError
-from prefect_finetune.store.access import AWS_ERRORS, AwsAccess, error_code
+from prefect_finetune.store.access import AWS_ERRORS, AwsAccess, are_long_lived, error_code, session_keys
 
 _NAME = "prefect-finetune"
 _HOUR = 3600
@@ -43,13 +43,17 @@ def _assume(sts: Any, role_arn: str, limits: str, seconds: int) -> Any:
         return sts.assume_role(**asked, DurationSeconds=_HOUR)  # all that a role allows by default, or to another role
 
 
-def issue_keys(store: FinetuneStore, role_arn: str | None, seconds: float) -> Keys:
-    """Return keys for the store's folder alone, or the store's own keys where it cannot issue any."""
+def issue_keys(store: FinetuneStore, role_arn: str | None, seconds: float, long_lived: bool = False) -> Keys:
+    """Return keys for the store's folder alone, or, if that is allowed, its own where it cannot issue any."""
     access, limits = store.access, json.dumps(policy(store.uri))
     try:
         if (endpoint := access.own_endpoint) and not role_arn:
-            own = access.new_session().get_credentials()
-            return Keys(_with(access, *own.get_frozen_credentials()[:3]) if own else access.for_another_machine({}))
+            if are_long_lived(own := access.own_keys()) and not long_lived:
+                raise TargetError(
+                    "The store's server issues no short-lived keys, so machines would get its own. Set the target's "
+                    "role_arn if it has STS. Or limit those keys to the store, and set long_lived_keys=true."
+                )
+            return Keys(access.for_another_machine(own))
         sts = access.model_copy(update={"client": access.client | {"endpoint_url": endpoint}}).connect("sts", 3)
         if role_arn:
             answer = _assume(sts, role_arn, limits, max(int(seconds), _HOUR))
@@ -62,10 +66,5 @@ def issue_keys(store: FinetuneStore, role_arn: str | None, seconds: float) -> Ke
             "and that you may assume, or allow your IAM user sts:GetFederationToken."
         ) from None
     keys = answer["Credentials"]
-    issued = _with(access, keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"])
-    return Keys(issued, keys["Expiration"].timestamp())
-
-
-def _with(access: AwsAccess, key_id: str, secret: str, token: str | None) -> AwsAccess:
-    keys = {"aws_access_key_id": key_id, "aws_secret_access_key": secret}
-    return access.for_another_machine(keys | ({"aws_session_token": token} if token else {}))
+    issued = session_keys(keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"])
+    return Keys(access.for_another_machine(issued), keys["Expiration"].timestamp())

@@ -17,7 +17,7 @@ _UV = "~/.local/bin/uv"
 
 # SkyPilot copies the keys of every cloud that it finds to every machine, except where this setting forbids it.
 _CAN_WITHHOLD_KEYS = ("aws", "gcp", "azure", "kubernetes", "oci", "vast", "nebius")
-_MACHINES_HAVE_A_ROLE = ("aws", "gcp")
+MACHINES_HAVE_A_ROLE = ("aws", "gcp")
 """Elsewhere a machine needs the keys of its own cloud to remove itself."""
 
 
@@ -55,7 +55,7 @@ def _resources(request: AllocationRequest, settings: MachineSettings) -> dict[st
 
 def _configuration(placement: dict[str, str]) -> list[str]:
     own = placement["infra"].partition("/")[0]
-    withheld = [cloud for cloud in _CAN_WITHHOLD_KEYS if cloud != own or cloud in _MACHINES_HAVE_A_ROLE]
+    withheld = [cloud for cloud in _CAN_WITHHOLD_KEYS if cloud != own or cloud in MACHINES_HAVE_A_ROLE]
     settings = [f"{cloud}.remote_identity=NO_UPLOAD" for cloud in withheld]
     if own == "vast" and "spot" in placement:  # SkyPilot would bid whatever the first host that it finds asks
         settings.append(f"vast.create_instance_kwargs.price={placement['price']}")

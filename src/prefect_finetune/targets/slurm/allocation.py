@@ -182,6 +182,7 @@ class SlurmAllocation(Allocation):
         # In this option Slurm reads % as a pattern, unless there is a backslash, which it then reads as an escape.
         log = self._log.replace("\\", "\\\\") if "\\" in self._log else self._log.replace("%", "%%")
         script = (
+            "unset AWS_PROFILE AWS_DEFAULT_PROFILE\n"
             f"{exports(self._request.environment)}mkdir -p -- {path_word(cluster.log_folder)} &&\n"
             f"printf %s {shlex.quote(batch_script(cluster, self._request, node_options))} |\n"
             f"sbatch --parsable --output={path_word(log)} {shlex.join([*flags, *cluster.extra_flags])}"

@@ -93,9 +93,10 @@ class _Scorer:
             written = answer(model, self.strategy, [question.prompt for question in questions], self.options)
             answers[split] = [each.reply or "" for each in written]
             if unfinished := sum(each.reply is None for each in written):
-                self.session.warn(
+                self.session.caveat(
+                    "answer length",
                     f"{unfinished} of {len(written)} answers end within their reasoning, so rouge_l gives them 0. "
-                    f"Raise max_new_tokens (it is {self.options.max_new_tokens}), or set enable_thinking=false."
+                    f"Raise max_new_tokens (it is {self.options.max_new_tokens}), or set enable_thinking=false.",
                 )
             if questions:
                 references = (split_reasoning(question.label)[1] for question in questions)
@@ -117,7 +118,7 @@ def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Sess
     requests = {}
     if METRICS[0] in job.dataset.info.metrics:
         if not (readable := files.chat.can_read_calls):
-            session.warn("This model writes calls in a form that is not read here, so they get no scores.")
+            session.caveat("calls", "This model writes calls in a form that is not read here, so they get no scores.")
         requests = {s: Requests.sample(inputs.dataset / f"{s}.parquet", files, count * readable) for s in rows}
     scorer = _Scorer(strategy, session, rows, questions, requests, options, session.counting(total))
 

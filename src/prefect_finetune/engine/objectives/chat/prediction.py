@@ -28,6 +28,8 @@ def _tools(prompt: str) -> str:
 
 
 class Predictor:
+    was_cut = None  # a prompt that is too long gets no answer
+
     def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy, session: Session) -> None:
         assert isinstance(inputs.files, ChatFiles)
         self._options, self._strategy, self._rows = job.predicting, strategy, inputs.rows("test")

@@ -58,7 +58,7 @@ class ClassifyFiles(HeadedFiles[Rows]):
         multi = info.multi_label or self.config.problem_type == "multi_label_classification"
         if multi != info.multi_label:
             raise self._refusal("gives each row several labels, and the data gives one. Set kind=multilabel.")
-        # A binary F1 is that of the second label, which means nothing once labels have been added.
+        # A binary F1 is that of one of two labels, which means nothing once labels have been added.
         metrics = [name for name in info.metrics if name != "f1" or wider == info.labels]
         return info.model_copy(update={"labels": wider, "metrics": metrics})
 

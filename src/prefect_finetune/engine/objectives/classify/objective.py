@@ -34,6 +34,10 @@ class ClassifyObjective(Objective[Rows]):
     """`export` divides the output layer by it, so plain transformers gives calibrated probabilities."""
     packer: packing.Packer | None = None
 
+    @property
+    def squares_errors(self) -> bool:
+        return self.schema.labels is None
+
     def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
         if isinstance(found := packing.start_packing(self.network, strategy, longest), str):
             return found

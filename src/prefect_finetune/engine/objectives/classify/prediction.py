@@ -57,6 +57,7 @@ class Predictor:
         self._source, self._strategy, self._rows = job.model, strategy, inputs.rows("test")
         self._model = inputs.files.for_running(inputs.files.own_schema(info), Scoring(), inputs.max_length, strategy)
         self._model.enable_packing(strategy, [self._rows], session)
+        self.was_cut = self._rows.was_cut
         chunks = chunks_of(inputs.dataset / "test.parquet", info.text_columns)
         self._empty = np.fromiter((not any(row) for texts in chunks for row in zip(*texts, strict=True)), dtype=bool)
 

@@ -24,6 +24,7 @@ class Predictor:
         self._model = inputs.files.for_running(inputs.max_length, strategy)
         self._model.enable_packing(strategy, [self._rows], session)
         self._sequences = self._rows.bounds[:-1] if job.predicting.embed_as == "query" else self._rows.bounds[1:] - 1
+        self.was_cut = self._rows.was_cut[self._sequences]
 
     def __call__(self, rows: Indices) -> Any:
         if not np.isfinite(vectors := self._model.vectors(self._strategy, self._rows, self._sequences[rows])).all():

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from prefect_finetune.engine.objectives.embeddings.modules import Modules
-from prefect_finetune.engine.texts import encode
+from prefect_finetune.engine.texts import encode, marks
 from prefect_finetune.engine.tokens import Sequences, append_arrays
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds.embeddings.search import POSITIVE, QUERY, Search
@@ -41,7 +41,9 @@ def tokenise_queries(file: Path, tokenizer: Any, modules: Modules, max_length: i
         part = list(map(str.lower, part)) if modules.lower_case else part
         encoded, too_long = encode(tokenizer, max_length, text=part)
         ids = [each or [tokenizer.pad_token_id] for each in encoded["input_ids"]]
-        append_arrays(folder, file.stem, {"input_ids": ids, "lengths": [map(len, ids)]})
+        append_arrays(
+            folder, file.stem, {"input_ids": ids, "lengths": [map(len, ids)], "cut": [marks(too_long, len(ids))]}
+        )
         counts.update(tokens=sum(map(len, ids)))
         cut |= {rows[start + index] for index in too_long}
     return dict(counts, cut=len(cut))

@@ -75,9 +75,10 @@ def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Sess
             for asked, new, old in zip(questions[split], after[split], before[split], strict=True)
         ]
         if unfinished := sum(not each.stopped for each in after[split] + before[split]):
-            session.warn(
+            session.caveat(
+                "answer length",
                 f"{unfinished} of {2 * len(after[split])} answers were cut at {options.max_new_tokens} tokens, so "
-                "answer_tokens is too low. Raise max_new_tokens."
+                "answer_tokens is too low. Raise max_new_tokens.",
             )
     (output / ANSWERS_FILE).write_text(json.dumps(answers, indent=1))
     return {"metrics": metrics, "baseline": baseline, "predictions": {split: len(each) for split, each in rows.items()}}

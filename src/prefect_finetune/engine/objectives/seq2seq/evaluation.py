@@ -38,9 +38,10 @@ def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Sess
         prompts = [Prompt(rows.source(row).tolist()) for row in range(len(rows))]
         texts, reasons = map(list, zip(*model.write(strategy, prompts, options, advance), strict=True))
         if (cut := reasons.count("length")) > 0.01 * len(rows):
-            session.warn(
+            session.caveat(
+                "answer length",
                 f"{whose} reached max_new_tokens ({options.max_new_tokens}) in {cut:,} of the {len(rows):,} rows of "
-                f"{split}. Raise it if the targets are that long."
+                f"{split}. Raise it if the targets are that long.",
             )
         given = pq.read_table(inputs.dataset / f"{split}.parquet", columns=["idx", "source", "label"]).to_pydict()
         written = Outputs(given["idx"], given["source"], given["label"], texts)

@@ -21,6 +21,7 @@ class Predictor:
         assert isinstance(inputs.files, Seq2SeqFiles)
         self._options, self._strategy, self._rows = job.predicting, strategy, inputs.rows("test")
         self._model = inputs.files.for_running(inputs.max_length, strategy)
+        self.was_cut = self._rows.was_cut
         self.outputs_per_row = job.predicting.samples
         self.shard_rows = max(1, _SHARD_OUTPUTS[strategy.device.type] // self.outputs_per_row)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.texts import encode
+from prefect_finetune.engine.texts import encode, marks
 from prefect_finetune.engine.tokens import Tokens, append_arrays, chunks_of
 
 
@@ -21,7 +21,7 @@ def tokenise_pairs(file: Path, tokenizer: Any, prefix: str, max_length: int, fol
             targets, cut = encoded["input_ids"], cut | also_cut
         rows = [source + target if text else [] for text, source, target in zip(texts, sources, targets, strict=True)]
         arrays = {"input_ids": rows, "lengths": [list(map(len, rows))], "answers.int": [list(map(len, targets))]}
-        append_arrays(folder, file.stem, dict(arrays))
+        append_arrays(folder, file.stem, {**arrays, "cut": [marks(cut, len(rows))]})
         counts.update(tokens=sum(map(len, rows)), answer_tokens=sum(map(len, targets)), cut=len(cut))
         counts.update(unwritable=sum(tokenizer.unk_token_id in target for target in targets))
     return dict(counts)

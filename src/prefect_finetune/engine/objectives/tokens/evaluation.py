@@ -23,7 +23,7 @@ def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Sess
     assert isinstance(inputs.files, TokensFiles)
     info, model = job.dataset.info, inputs.files.for_running(job, inputs.max_length, strategy)
     if unknown := sorted(set(info.labels or ()) - {kind for _, kind in model.tags}):
-        session.warn(f"The model has no tags for {listed(unknown)}, so it misses all such entities.")
+        session.caveat("missing tags", f"The model has no tags for {listed(unknown)}, so it misses all such entities.")
     splits, (column,) = {split: inputs.rows(split) for split in info.held_out}, info.text_columns
     model.enable_packing(strategy, splits.values(), session)
     advance = session.counting(total := sum(len(rows.lengths) for rows in splits.values()))

@@ -21,6 +21,7 @@ SPANS = pa.list_(
 class Predictor:
     shard_rows = 4096
     outputs_per_row = 1
+    was_cut = None  # a long text is read in windows
 
     def __init__(self, job: PredictJob, inputs: Inputs, strategy: Strategy, session: Session) -> None:
         assert isinstance(inputs.files, TokensFiles)

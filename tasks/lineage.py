@@ -1,0 +1,51 @@
+"""Keeping what a run has learned of a model beside it: its cost, its scores, what the checks found, and its card."""
+
+from prefect.runtime import flow_run
+
+from prefect_finetune.data.audit import LEFT_OUT
+from prefect_finetune.lineage.baselines import tfidf_scores
+from prefect_finetune.lineage.details import intervals_of
+from prefect_finetune.lineage.notes import Origin, add_notes, read_notes, replace_notes
+from prefect_finetune.report.card import CARD, model_card
+from prefect_finetune.report.warnings import warnings_of
+from prefect_finetune.spec.plans import Plan, Spend
+from prefect_finetune.store import Artifact, Store
+from prefect_finetune.work import ModelWork, Results
+
+
+def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: Store) -> dict[str, str]:
+    """A cached run builds no model, so it takes what that showed from the run that did."""
+    found = dict(read_notes(store, evaluation.path).findings or {})
+    found.pop(LEFT_OUT, None)  # another file may have given the same rows
+    own: dict[str, list[str]] = {}
+    for each in plan.checks:
+        if each.status == "warning":
+            own.setdefault(each.check, []).append(each.message)
+    for artifact in filter(None, [model, evaluation]):
+        found |= artifact.details.get("caveats", {})
+    return found | {check: " ".join(messages) for check, messages in own.items()}
+
+
+def record_lineage(work: ModelWork, plan: Plan, results: Results, spend: Spend, store: Store) -> Results:
+    """Return the results with what stands beside their scores."""
+    trained, scores = results.model, results.evaluation
+    if not scores:
+        return results
+    evaluation = store.load(f"evaluations/{scores.id}")
+    model = store.peek(f"models/{evaluation.details['model']}")
+    remarks = {"findings": _findings(plan, evaluation, model, store), "warnings": warnings_of(store, evaluation)}
+    is_new = replace_notes(store, evaluation.path, **remarks)
+    origin = Origin(
+        run=flow_run.name,
+        run_id=flow_run.id,
+        spend=spend if trained and not trained.cached else None,
+        trust_remote_code=work.model.trust_remote_code,
+    )
+    if model and trained and work.dataset.text_columns:
+        replace_notes(store, model.path, text_columns=work.dataset.text_columns)
+    if model and (add_notes(store, model.path, origin if trained else None, evaluation.id) or is_new):
+        intervals_of(store, evaluation)
+        tfidf_scores(store, evaluation)
+        store.backend.write(f"{model.path}/{CARD}", model_card(store, model).encode())
+    scores = scores.model_copy(update=remarks | {"rows_left_out": work.dataset.left_out})
+    return results.model_copy(update={"evaluation": scores})
