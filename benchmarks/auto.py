@@ -1,4 +1,4 @@
-"""`finetune/auto` beside TF-IDF and the defaults of `finetune/text`, on four sorts of real data.
+"""`finetune/auto` and the defaults of `finetune/text` beside TF-IDF, on four sorts of real data.
 
     python -m benchmarks.auto CORPORA REVIEWS [auto] [text] [questions] [news] [chinese] [chat]
 

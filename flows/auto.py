@@ -6,17 +6,18 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.flows import finetune
 from prefect_finetune.flows.coordinator import pin, place
 from prefect_finetune.flows.form import planned_flow
-from prefect_finetune.flows.sizing import card_of, profile_of, size_of
+from prefect_finetune.flows.sizing import card_of, profile_of
 from prefect_finetune.formatting import run_command, show_value
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.sizing import Allowance
 from prefect_finetune.remote.run import Run
 from prefect_finetune.report.progress import log
 from prefect_finetune.spec.forms import FORMS, AutoParameters
-from prefect_finetune.spec.parameters import Budget, Sampling
+from prefect_finetune.spec.parameters import Budget, Prompting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Advice, Choice
 from prefect_finetune.tasks import download
+from prefect_finetune.tasks.check import size_of
 from prefect_finetune.work import Train
 
 
@@ -28,7 +29,7 @@ def prepare(p: AutoParameters, store: FinetuneStore) -> Run[Train]:
     kind, budget = kind_of(dataset.info.task), p.part(Budget)
     allowance = Allowance.of(budget, card_of(target, execution, budget, store))
     form, asked = FORMS[kind.task], p.model_dump(exclude_defaults=True, exclude={"preset"})
-    size = size_of(given, dataset, form.parse({"data": p.data}), store) if given else None
+    size = size_of(given, dataset, Prompting(), store) if given else None
     choices = kind.advise(profile_of(dataset, store), allowance, size)
 
     values = {name: value for name, value in asked.items() if name in form.model_fields}

@@ -32,11 +32,11 @@ def prepare(
     base = pin(p.part(ModelChoice), store)
     dataset = download(p.source, p.part(Sampling), store, models=[base])
     _require_trainable(dataset.info, p)
-    if isinstance(p, SizedParameters):
-        p = with_usual_values(p, base, dataset, store)
     scoring = p.part(Answering).part(Scoring)
     work = Train(dataset=dataset, model=base, recipe=p.part(Recipe), scoring=scoring, execution=execution)
-    return Run(with_holder(work, p, store), p, target, store)
+    kind_of(dataset.info.task).require_recipe(work.recipe, dataset.info)
+    work = with_holder(work, p, store)
+    return Run(with_usual_values(work, p, store) if isinstance(p, SizedParameters) else work, p, target, store)
 
 
 def finetune(run: Run[Train]) -> RunResult:

@@ -4,28 +4,22 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.profile import Profile, profile
 from prefect_finetune.formatting import show_values
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.kinds.sizing import BaseModel, Card
+from prefect_finetune.kinds.sizing import Card
 from prefect_finetune.planning.estimates import assumed_speed
 from prefect_finetune.planning.offers import rejection_reason
 from prefect_finetune.report.progress import log
-from prefect_finetune.spec.forms import FinetuneParameters, SizedParameters
+from prefect_finetune.spec.forms import SizedParameters
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Budget, Recipe
-from prefect_finetune.spec.references import DatasetRef, ModelSource
+from prefect_finetune.spec.parameters import Budget, Prompting
+from prefect_finetune.spec.references import DatasetRef
 from prefect_finetune.targets.base import Target
-from prefect_finetune.tasks.check import measure
+from prefect_finetune.tasks.check import size_of
 from prefect_finetune.work import Train
 
 
 def profile_of(dataset: DatasetRef, store: FinetuneStore) -> Profile:
     artifact = store.opened.load(f"datasets/{dataset.id}")
     return profile(store.opened, artifact, kind_of(dataset.info.task).read_by_a_model)
-
-
-def size_of(model: ModelSource, dataset: DatasetRef, p: FinetuneParameters, store: FinetuneStore) -> BaseModel:
-    recipe = Recipe(**p.model_dump(include=set(Recipe.model_fields), exclude_none=True) | {"max_length": None})
-    size = measure(Train(dataset=dataset, model=model, recipe=recipe, execution=Execution()), store)
-    return BaseModel(model.name, size.parameters, size.active_parameters, size.max_length)
 
 
 def card_of(target: Target, execution: Execution, budget: Budget, store: FinetuneStore) -> Card | None:
@@ -40,14 +34,13 @@ def card_of(target: Target, execution: Execution, budget: Budget, store: Finetun
     return Card()._replace(**{name: value for name, value in known.items() if value})  # type: ignore[arg-type]
 
 
-def with_usual_values(
-    p: SizedParameters, model: ModelSource, dataset: DatasetRef, store: FinetuneStore
-) -> SizedParameters:
+def with_usual_values(work: Train, p: SizedParameters, store: FinetuneStore) -> Train:
     """Fill in what is unset. No machine and no budget has a say, so the recipe is the same wherever it runs."""
     if not p.unset:
-        return p.with_values({})
-    size = size_of(model, dataset, p, store)
-    usual = kind_of(dataset.info.task).usual_values(profile_of(dataset, store), size, p.batch_size, bool(p.lora_rank))
+        return work
+    size = size_of(work.model, work.dataset, p.part(Prompting), store)
+    kind = kind_of(work.dataset.info.task)
+    usual = kind.usual_values(profile_of(work.dataset, store), size, p.batch_size, bool(p.lora_rank))
     chosen = {name: usual[name] for name in p.unset}
     log(f"Chosen from the data and the model: {show_values(chosen)}.")
-    return p.with_values(chosen)
+    return work.model_copy(update={"recipe": work.recipe.model_copy(update=chosen)})

@@ -62,6 +62,10 @@ def start_from_the_form(page, values):
 
 def test_a_run_from_the_form_to_its_artifacts(site, page, s3_url, tmp_path, tiny_model):
     ui, data = site.url.replace("/api", "/v2"), make_data(tmp_path / "rows", "rte", validation=20)
+    page.goto(ui)
+    page.locator("input[type=password]").fill(site.password)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("link", name="Deployments").first).to_be_visible()
     page.goto(f"{ui}/deployments/deployment/{site.api.read_deployment_by_name('finetune/glue').id}/run")
     values = {"data": data, "model": shutil.copytree(tiny_model, tmp_path / "tiny"), "gpus": 0}
     given = start_from_the_form(page, values | {"max_steps": 40, "lr": 0.003})

@@ -249,8 +249,21 @@ def test_a_machines_keys_are_short_lived_and_only_for_the_stores_folder(sts, rol
     assert "testsecret" not in keys.access.model_dump_json()
 
 
-def test_another_server_lends_its_own_keys_unless_a_role_was_asked_for():
-    keys = issue_keys(store := FinetuneStore.at("s3://team"), None, 7200)
+def test_a_cloud_whose_machines_need_its_key_is_used_only_if_the_target_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("prefect_finetune.targets.sky.block.read_catalog", lambda sky, *_, **__: sky.clouds)
+    monkeypatch.setattr("prefect_finetune.targets.base.RemoteTarget.findings", lambda *_: [])
+    for fields, status in [
+        ({"clouds": "gcp"}, "ok"),
+        ({"clouds": "gcp,vast"}, "failed"),
+        ({"clouds": "vast", "long_lived_keys": True}, "ok"),
+    ]:
+        assert named(SkyTarget(**fields)).findings(FinetuneStore(folder=str(tmp_path)), False)[0].status == status
+
+
+def test_another_server_lends_its_own_keys_only_if_the_target_says_so():
+    with pytest.raises(TargetError, match="long_lived_keys=true"):
+        issue_keys(store := FinetuneStore.at("s3://team"), None, 7200)
+    keys = issue_keys(store, None, 7200, long_lived=True)
     assert (keys.access.session["aws_access_key_id"], keys.access.client) == (
         "testkey",
         {"endpoint_url": "http://127.0.0.1:9"},

@@ -67,7 +67,7 @@ def test_an_old_stores_training_is_paid_for_again_only_if_it_may_be_wrong(old, i
     assert "earlier version" in answer(browse.show, before["model"]["id"])["scores"][0]["findings"]
     again = start(*old["finished"]["second"]["run"])
     assert (again["model"]["cached"], again["evaluation"]["cached"]) == (is_kept, False)
-    assert again["metrics"]["validation"] == pytest.approx(before["metrics"]["validation"], 1e-4)
+    assert (again["model"]["id"] == before["model"]["id"]) is is_kept
     assert start(*old["finished"]["second"]["run"])["attempts"] == []
     (scores,) = answer(browse.show, again["model"]["id"])["scores"]
     assert "earlier version" not in scores["findings"]

@@ -72,12 +72,12 @@ def test_minus_one_among_named_classes_is_no_label(reads, tmp_path):
     assert "-1 is taken for a class" in reads(column(["0", "1", "2", "-1"])).remarks
 
 
-def test_codes_that_are_read_as_one_number_are_named(reads):
-    remarks = reads(column(["250.00", "250.0", "428.0", "401.9"]), kind="classification").remarks
-    assert '"250.0", "250.00" is read as the class "250"' in remarks
-    assert '"428.0" is read as the class "428"' in remarks
-    assert reads(column(["1", "1.0", "2"])).remarks == ""
-    assert '"250.0", "250.00" are the same' in reads(column(["250.00", "250.0", "428.0", "401.9"])).remarks
+def test_codes_are_not_read_as_numbers(reads):
+    codes = ["250.00", "250.0", "428.0", "401.9"]
+    assert sorted(reads(column(codes), kind="classification").summary["labels"]) == sorted(codes)
+    assert list(reads(column(["1", "1.0", "2"])).summary["labels"]) == ["1", "2"]
+    with pytest.raises(InputError, match="could be a number or a code"):
+        reads(column(codes))
 
 
 def test_tagged_tokens_are_no_multi_label_task(bench):
@@ -223,13 +223,13 @@ def test_the_checks_count_what_is_there(bench):
         (
             "class balance",
             "warning",
-            'Training rows per class run from 1 ("small") to 21 ("big"). Accuracy will flatter the model.',
+            'Training rows per class run from 1 ("small") to 21 ("big"). '
+            "If the model overlooks the rare ones, set class_weights.",
         ),
         ("missing classes", "warning", 'train has no row of "unseen", which cannot be learned.'),
         ("missing classes", "warning", 'validation has no row of "small", which is not scored there.'),
         ("duplicates", "warning", "2 of 22 (9.1%) training rows repeat an earlier text."),
         ("conflicting labels", "warning", "1 training text occurs with different labels."),
-        ("overlap", "warning", "1 of 3 (33.3%) rows of validation are also training rows. The score will be too high."),
     ]
     assert findings(bench, [("a", "x"), ("b", "y")], [("c", "x"), ("d", "y")]) == []
 

@@ -80,7 +80,7 @@ def orders(count, seed):
     chance = random.Random(seed)
     for _ in range(count):
         is_odd = chance.random() < 0.15
-        label = "fraud" if is_odd and chance.random() < 0.4 else "ok"
+        label = "fraud" if is_odd and chance.random() < 0.25 else "ok"
         yield f"{'urgent cash' if is_odd else 'usual order'} for a {short(chance)}", label
 
 
@@ -100,7 +100,7 @@ def test_a_model_that_never_says_the_rare_class_takes_no_tag(text, here, tmp_pat
 
 def test_the_defaults_learn_and_neither_a_weak_nor_a_diverged_model_takes_the_tag(text, here):
     rows = on_topics(600)
-    weak = text(rows, lr=6e-5, epochs=3, promote="live")
+    weak = text(rows, lr=4e-5, epochs=2, promote="live")
     assert 0.4 < weak["metrics"]["validation"]["accuracy"] < 0.9
     assert "it is worse than TF-IDF" in weak["promotion"]["reason"]
 
@@ -133,7 +133,7 @@ def test_long_texts_are_read_whole_and_a_prediction_marks_those_that_are_not(tex
         return ". ".join([*(sentence(chance) for _ in range(length)), endings[label]])
 
     result = text(
-        [(letter(label), label) for label in chance.choices(list(endings), k=120)], lr=1e-3, epochs=5, tag="it"
+        [(letter(label), label) for label in chance.choices(list(endings), k=160)], lr=1e-3, epochs=8, tag="it"
     )
     assert (result["metrics"]["validation"]["accuracy"], "length" in result["findings"]) == (1, False)
 

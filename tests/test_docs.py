@@ -11,6 +11,7 @@ from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.flows.presets import bundled_presets, read_preset
 from prefect_finetune.targets.saved import KINDS
 from tests.support.environment import ROOT
+from tests.support.processes import command as run
 from tests.support.reference import commands_of, reference
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,10 +33,20 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or f"- {page.name}\n" in (ROOT / "mkdocs.yml").read_text()
 
 
-def test_every_command_in_the_manual_is_valid():
-    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+def manual_of(release):
+    if not release:
+        return "".join(page.read_text() for page in PAGES)
+    if (found := run("git", "grep", "-h", "", release, "--", "README.md", "docs/*.md", cwd=ROOT)).status:
+        pytest.skip(f"this copy's history lacks {release}")
+    return found.out
+
+
+@pytest.mark.parametrize("release", [None, "74b442a"])
+def test_every_command_in_the_manual_is_valid(release):
+    manual = manual_of(release)
+    blocks = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
     lines = [line.strip() for block in blocks for line in re.split("\n|&&", block)]
-    lines += re.findall(r"`(prefect-finetune [^`]*-p [^`]*)`", "".join(page.read_text() for page in PAGES))
+    lines += re.findall(r"`(prefect-finetune [^`]*-p [^`]*)`", manual)
     lines = [re.sub("^prefect deployment run", "prefect-finetune run", line).replace(" --watch", "") for line in lines]
     lines = [line for line in lines if "finetune/tickets" not in line]  # the tutorial's own deployment
     ours = [shlex.split(line, comments=True) for line in lines if line.startswith("prefect-finetune ")]

@@ -135,9 +135,12 @@ def test_download_and_evaluate_run_alone(glue, data):
     assert "Trained on these rows" not in scored["warnings"]
 
     (known,) = data.rglob("train*")
-    flattered = evaluate.model(model=f"@{trained['run']}", data=str(known), model_labels="0,1", gpus=0)
-    assert flattered["headline"].startswith("Trained on these rows. ")
-    assert "was trained on 35 of the 35 rows" in (warning := flattered["warnings"]["Trained on these rows"])
+    with pytest.raises(InputError, match="each of the 35 rows of validation is a training row"):
+        evaluate.model(model=f"@{trained['run']}", data=str(known), model_labels="0,1", gpus=0)
+    published = evaluate.model(model=f"@{trained['run']}", data=str(known), task="mrpc", gpus=0)
+    assert (published["metrics"]["validation"]["rows"], published["rows_left_out"]) == (35, {})
+    assert published["headline"].startswith("Trained on these rows. ")
+    assert "was trained on 35 of the 35 rows" in (warning := published["warnings"]["Trained on these rows"])
     assert warning.endswith(f"data=@{stored['id']}.")
 
 

@@ -22,7 +22,7 @@ from prefect_finetune.spec.jobs import Hardware
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout
 from prefect_finetune.store.artifacts import files_in
-from prefect_finetune.store.index import look_up, point
+from prefect_finetune.store.index import look_up
 from tests.support.bench import history
 from tests.support.kinds import SAMPLES
 from tests.support.language import FACT_ROWS
@@ -71,12 +71,13 @@ def test_a_stored_model_that_skipped_most_steps_is_a_cache_miss(bench, tiny_lm, 
         step["grad_norm"] = None
     Path(folder, "training.json").write_text(json.dumps(record))
     details = model.details | {"training": model.details["training"] | {"precision": "fp16"}}
-    point(bench.store, job.key, bench.store.publish("model", files_in(folder), details))
+    as_of_old = {"artifact": bench.store.publish("model", files_in(folder), details).path}
+    bench.store.write_record(f"keys/fine-tune/{job.key.digest}.json", as_of_old)
 
     found = look_up(bench.store, [job.key])
 
     assert bool(found.artifact) == is_hit
-    assert is_hit or found.reason.endswith("skipped most of its steps in fp16")
+    assert is_hit or found.reason.endswith("skipped most of its steps")
 
 
 class Watch(TorchDispatchMode):

@@ -13,6 +13,7 @@ from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import evaluate, finetune, predict
 from prefect_finetune.flows.presets import bundled_presets, read_preset
+from prefect_finetune.kinds import kind_of
 from tests.support.bench import run_here
 from tests.support.language import FACT_ROWS, FACTS, make_language_model, make_pairs
 from tests.support.processes import cli, params
@@ -29,6 +30,8 @@ def facts(tmp_path):
 
 @pytest.fixture
 def instruct(api, store, facts, tiny_lm, monkeypatch):
+    """Its model is too small to generalise, so it is scored on the rows that it learns, as if they were published so."""
+    monkeypatch.setattr(kind_of("instruct"), "is_benchmark", lambda _: True)
     monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
     defaults = {"data": facts, "validation_data": facts, "model": str(tiny_lm), "gpus": 0, "precision": "fp32"}
     return lambda **values: finetune.instruct(**defaults | {"max_steps": 2, "max_new_tokens": 16} | values)
@@ -164,5 +167,7 @@ def test_flashcards_on_a_tiny_llama(instruct, tmp_path):
     result = instruct(
         preset="llama2-flashcards", data=str(tmp_path / "rows.jsonl"), validation_data=None, max_steps=None
     )
-    assert (result["training"]["steps"], result["metrics"]["validation"]["rows"]) == (10, 16)
+    rows = result["dataset"]["rows"]
+    assert (result["training"]["steps"], result["metrics"]["validation"]["rows"]) == (10, rows["validation"])
+    assert (rows["train"] + rows["validation"], rows["validation"]) == (len(dolly_rows()), 17)
     assert loss(result) < loss(result, "baseline")

@@ -216,7 +216,9 @@ def test_packed_micro_batches_are_filled_by_real_tokens():
 
 
 @pytest.mark.parametrize("rank", [0, 4])
-def test_a_model_that_bf16_does_not_suit_is_named(taught, bench, tmp_path, rank):
+def test_a_model_that_bf16_does_not_suit_is_named_and_auto_trains_it_in_fp32(
+    taught, bench, tmp_path, rank, monkeypatch
+):
     """The same amount on every logit changes nothing in fp32, and leaves bf16 no digits to tell them apart."""
     sound = Path(taught[1].uri)
     shifted = shutil.copytree(sound, tmp_path / "shifted", ignore=shutil.ignore_patterns("manifest.json"))
@@ -232,3 +234,8 @@ def test_a_model_that_bf16_does_not_suit_is_named(taught, bench, tmp_path, rank)
     assert "changes this model's loss" not in bench.notes
     bench.train(dataset, shifted, max_steps=1, precision="bf16", lora_rank=rank)
     assert re.search(r"precision: bf16 changes this model's loss on the first rows from 0\.\d\d to [1-9]", bench.notes)
+
+    monkeypatch.setattr("prefect_finetune.engine.strategy.ranks.has_bf16", lambda _: True)
+    models = [bench.train(dataset, each, max_steps=2, precision="auto", lora_rank=rank) for each in (sound, shifted)]
+    assert [each.details["training"]["precision"] for each in models] == ["bf16", "fp32"]
+    assert history(models[1]) == history(bench.train(dataset, shifted, max_steps=2, lora_rank=rank))

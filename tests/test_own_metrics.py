@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
+from prefect_finetune.blocks import LlmEndpoint, documents
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import finetune, sweep
+from prefect_finetune.kinds.classify.metrics import outcomes_of
 from prefect_finetune.scores import answers
 from prefect_finetune.scores.outcomes import Outputs
-from prefect_finetune.scores.own import load_metric
+from prefect_finetune.scores.own import Metric, load_metric
 from prefect_finetune.scores.resampling import difference, interval
+from prefect_finetune.spec.references import DatasetSchema
 from tests.support.bench import rows_of
+from tests.support.http import Handler, serving
 from tests.support.language import FACT_ROWS
 from tests.support.samples import save, write_rows
 
@@ -113,6 +117,36 @@ def test_a_local_evaluate_module(tmp_path):
     )
 
 
+def test_an_evaluate_module_by_its_name_gets_classes_as_it_wants_them(tmp_path, monkeypatch):
+    class Spaces(Handler):
+        def answer(self):
+            is_there = self.path == "/evaluate-metric/kappa/main/kappa.py"
+            self.reply(KAPPA.replace("string", "int32").encode(), 200 if is_there else 404)
+
+    schema = DatasetSchema(task="text", text_columns=["text"], labels=["a", "b"], metrics=[], rare_label="a")
+    outcomes = outcomes_of(schema, [*range(5)], [""] * 5, [*zip("aabbb")], [*zip("abbba")])
+    with serving(Spaces) as url:
+        monkeypatch.setattr("evaluate.config.HUB_EVALUATE_URL", url + "/{path}/{revision}/{name}")
+        metrics = [load_metric(name, tmp_path, None) for name in ("kappa", "kappa.other")]
+        with pytest.raises(InputError, match="is not built in, nor MODULE:FUNCTION, nor an evaluate module"):
+            load_metric("no_such_module", tmp_path, None)
+    assert [each.outcomes(outcomes).score(each.name) for each in metrics] == [
+        cohen_kappa_score([*"aabbb"], [*"abbba"]),
+        0,
+    ]
+
+
+def test_an_undefined_score_is_not_taken_for_nought():
+    def missed(inputs, references, outputs):
+        wrong = [output != reference for reference, output in zip(references, outputs, strict=True) if reference == "a"]
+        return np.mean(wrong) if wrong else None
+
+    metric = Metric("missed_error", missed, "")
+    outcomes = metric.outcomes(Outputs([*range(9)], [""] * 9, [*"aabbbbbbb"], [*"bbbbbbbbb"]))
+    assert (outcomes.score(metric.name), interval(metric.name, outcomes)) == (1, None)  # and not from 0 to 1
+    assert outcomes.only(range(2, 9)).score(metric.name) is None
+
+
 def test_a_metric_decides_the_gate_and_an_edit_rescores_without_training(rows, mine):
     values = rows | {"metrics": "mine:red_error,exact_match", "promote": "live", "promote_metric": "red_error"}
     first = finetune.text(**values, lr=1e-2)
@@ -172,21 +206,24 @@ def test_a_judge_is_asked_once_for_each_answer(glue, tiny_lm, tmp_path, monkeypa
             reply = "**Yes.**" if row["input"] == FACT_ROWS[0]["prompt"] else "<think>yes?</think> No"
             self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
 
-    for split in ("train", "validation"):
-        write_rows(tmp_path / f"rows/{split}.jsonl", FACT_ROWS[:4])
+    write_rows(tmp_path / "rows/train.jsonl", FACT_ROWS[4:])
+    write_rows(tmp_path / "rows/validation.jsonl", FACT_ROWS[:4])
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         values = {"data": str(tmp_path / "rows"), "model": str(tiny_lm), "gpus": 0, "max_new_tokens": 4}
-        values |= {
-            "metrics": "judge,last_number",
-            "judge_url": f"http://127.0.0.1:{server.server_port}/v1",
-            "judge_model": "m",
-        }
+        values |= {"metrics": "judge,last_number", "judge_url": "llm://judge"}
+        url = f"http://127.0.0.1:{server.server_port}"
+        documents.save(LlmEndpoint(url=f"{url}/v1", api_key="hush", model="m"), "judge")
         result, count = finetune.instruct(**values), len(asked)
         finetune.instruct(**values, promote="live", promote_metric="judge")
+        judged = list(asked)
+        finetune.instruct(**values | {"judge_url": f"{url}/elsewhere", "judge_model": "m"})
         server.shutdown()
 
     assert result["metrics"]["validation"]["judge"] == result["baseline"]["validation"]["judge"] == 0.25
-    assert len(asked) == count == len(set(map(str, asked)))
-    assert {each[:2] for each in asked} == {("/v1/chat/completions", "Bearer hush")}
+    assert len(judged) == count == len(set(map(str, judged)))
+    assert {each[:2] for each in asked} == {
+        ("/v1/chat/completions", "Bearer hush"),
+        ("/elsewhere/chat/completions", None),
+    }
     assert "judge (model-labelled) 0.250" in result["headline"]

@@ -30,6 +30,7 @@ def plan(sky, tmp_path_factory, tiny_model):
     with prefect_server(folder / "home") as url:
         settings = {"PREFECT_API_URL": url, STORE: sky.home / "store"}
         fields = {"clouds": "GCP, azure,lambda,runpod,vast", "sky_command": sky.program, "egress_price": 0.09}
+        fields["long_lived_keys"] = "true"
         assert cli("target", "add", "sky", "clouds", *params(fields), "--json", **settings).json["kind"] == "sky"
         work = {"data": make_data(folder / "data"), "model": tiny_model, "gpus": 2}
         yield lambda *flags, **values: cli("plan", "glue", *params(work | values), *flags, **settings)

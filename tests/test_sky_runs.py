@@ -56,7 +56,7 @@ def site(tmp_path_factory, sky):
         site = Site(tmp_path_factory.mktemp("site"), **settings)
         with site.up():
             fields = {"sky_command": str(sky.program), "python": sys.executable, "silence_seconds": 60}
-            site.add_target("sky", "clouds", clouds="slurm", **fields)
+            site.add_target("sky", "clouds", clouds="slurm", long_lived_keys=True, **fields)
             site.wait_for_worker("finetune-clouds")
             yield site
 

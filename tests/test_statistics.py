@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from prefect_finetune.kinds.classify.metrics import outcomes_of
-from prefect_finetune.lineage.gate import judge
+from prefect_finetune.lineage.verdicts import judge
 from prefect_finetune.scores.outcomes import WeightedMean
 from prefect_finetune.scores.resampling import difference, interval
 from prefect_finetune.spec.parameters import Promotion
@@ -154,3 +154,15 @@ def test_an_undefined_score_is_refused_even_against_a_bad_holder(guess):
     truth = np.arange(50)
     verdict = judge("pearson", outcomes(truth, guess), outcomes(truth, -truth), Promotion(promote="t"), "it")
     assert verdict == {"outcome": "rejected", "reason": "its pearson is undefined"}
+
+
+def test_copies_of_a_row_are_no_more_evidence_than_the_row():
+    def outcomes(right, copies):
+        marks = [int(row < right) for row in range(20) for _ in range(copies)]
+        return WeightedMean(list(range(len(marks))), [""] * len(marks), [1] * len(marks), marks)
+
+    families = {row: row // 10 for row in range(200)}
+    assert interval("right", outcomes(9, 10), families) == pytest.approx(interval("right", outcomes(9, 1)))
+    copied = difference("right", outcomes(9, 10), outcomes(5, 10), families=families)
+    assert (copied.p_value, copied.exceeds(0)) == (pytest.approx(1 / 16, abs=0.01), False)
+    assert difference("right", outcomes(9, 10), outcomes(5, 10)).exceeds(0)

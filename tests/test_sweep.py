@@ -5,11 +5,13 @@ import signal
 import threading
 import time
 from statistics import mean, stdev
+from unittest.mock import PropertyMock
 
 import psutil
 import pytest
 
-from prefect_finetune.errors import InputError, LimitReached
+from prefect_finetune.engine.session import Session
+from prefect_finetune.errors import InputError, Interrupted, LimitReached
 from prefect_finetune.flows import finetune, trials
 from prefect_finetune.flows import sweep as flows
 from prefect_finetune.flows.form import plan
@@ -68,6 +70,18 @@ def test_halving_stops_the_losers_and_resumes_the_others(shared, tmp_path, monke
 
     monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", None)
     assert statuses(flows.grid(**halving)) == ["stopped early", "cached", *["stopped early"] * 2]
+
+
+def test_halving_compares_a_trial_that_is_past_its_pause_at_the_same_step(shared, tmp_path, monkeypatch):
+    values = shared | {"data": save(tmp_path / "rows.csv", lambda words: words[0]), "max_steps": 80, "dropout": 0}
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Session, "stop_requested", PropertyMock(side_effect=[False] * 69 + [True]))
+        finetune.text(**values, lr=3e-4)
+
+    result = flows.grid(**values, deployment="text", grid="lr=3e-4,3e-3", search="halving")
+
+    assert (statuses(result), result["trials"][0]["stopped_at"]["step"]) == (["stopped early", "trained"], 40)
+    assert finetune.text(**values, lr=3e-4)["training"]["resumed_from_step"] == 70
 
 
 def test_glue_tasks_are_ranked_apart_each_by_its_own_metric(sweep, real_glue):

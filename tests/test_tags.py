@@ -74,7 +74,7 @@ def test_a_move_whose_answer_was_lost_counts_once(s3_store, monkeypatch):
 
 def test_eight_promotions_at_once_each_beat_the_holder_that_they_replace(shelf):
     rows = shelf.dataset()
-    first, *models = (shelf.scored(f"m{right}", rows, right) for right in range(110, 200, 10))
+    first, *models = (shelf.scored(f"m{right}", rows, right) for right in range(120, 201, 10))
     set_tag(shelf.store, "live", first.path)
     together = threading.Barrier(8)
 
@@ -122,14 +122,21 @@ def test_the_gate_leaves_out_rows_that_either_model_or_a_parent_was_trained_on(s
     holder = shelf.score(shelf.model("holder", shelf.dataset(train=range(30, 100)), base_model=parent.id), rows, 120)
     set_tag(shelf.store, "live", holder.path)
 
-    verdict = decide(shelf, shelf.scored("new", rows, 150))
+    verdict = decide(shelf, shelf.scored("new", rows, 180))
 
     assert (verdict.rows, verdict.rows_left_out, verdict.promoted) == (95, 105, True)
-    assert (verdict.candidate_score, verdict.rival_score) == pytest.approx((50 / 95, 20 / 95))
+    assert (verdict.candidate_score, verdict.rival_score) == pytest.approx((80 / 95, 20 / 95))
     assert verdict.warnings == [
         "The current model was trained on 100 of the 200 rows of validation, which are left out.",
         "The candidate was trained on 5 of the 200 rows of validation, which are left out.",
     ]
+
+
+def test_beating_a_bad_holder_is_not_enough(shelf):
+    rows = shelf.dataset()
+    set_tag(shelf.store, "live", shelf.scored("holder", rows, 20).path)
+    verdict = decide(shelf, shelf.scored("new", rows, 104))
+    assert (verdict.outcome, "cannot tell it from always giving" in verdict.reason) == ("rejected", True)
 
 
 def test_the_gate_makes_no_decision_on_too_few_rows_or_unknown_ones(shelf):
@@ -137,7 +144,7 @@ def test_the_gate_makes_no_decision_on_too_few_rows_or_unknown_ones(shelf):
     holder, new = shelf.score(shelf.model("holder", seen), rows, 20), shelf.scored("new", rows, 200)
     set_tag(shelf.store, "live", holder.path)
     few = decide(shelf, new)
-    assert (few.outcome, "only 20 of 200 rows" in few.reason, "split_by=content" in few.reason) == (
+    assert (few.outcome, "only 20 of 200 rows" in few.reason, "split_by=order" in few.reason) == (
         "undecided",
         True,
         True,

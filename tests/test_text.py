@@ -132,7 +132,14 @@ def test_plan_shows_the_checks(api, store, tmp_path, tiny_model):
     (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"{'cat ' * n},{n % 2}\n" for n in range(1, 11)))
     done = cli("plan", "text", *params({"data": tmp_path / "rows.csv", "model": tiny_model, "max_length": 8}), "--json")
     checks = {check["check"]: check for check in done.json["checks"]}
-    assert {"class balance", "missing classes", "duplicates", "conflicting labels", "overlap", "model"} < checks.keys()
+    assert {
+        "class balance",
+        "missing classes",
+        "duplicates",
+        "conflicting labels",
+        "trained rows",
+        "model",
+    } < checks.keys()
     assert checks["length"]["message"].startswith("4 of 10 (40.0%) rows are cut at 8 tokens.")
     assert checks["length"]["message"] in done.err
 

@@ -89,9 +89,48 @@ def test_a_submission_from_the_ui_outlasts_a_write_by_someone_else(site):
     with closing(sqlite3.connect(site.folder / "home/prefect.db", timeout=60, check_same_thread=False)) as database:
         database.execute("begin immediate")
         (release := threading.Timer(1, database.commit)).start()
-        answer = httpx.post(address, json={"state": {"type": "CANCELLED"}}, timeout=60, trust_env=False)
+        answer = httpx.post(
+            address,
+            json={"state": {"type": "CANCELLED"}},
+            auth=tuple(site.password.split(":")),
+            timeout=60,
+            trust_env=False,
+        )
         release.join()
     assert answer.status_code == 201
+
+
+@pytest.mark.docker
+def test_the_server_refuses_all_but_its_owner(site):
+    own, home = site.url.removesuffix("/api"), site.settings["PREFECT_HOME"]
+    with httpx.Client(base_url=site.url, trust_env=False) as stranger:
+        assert stranger.post("/block_documents/filter", json={"include_secrets": True}).status_code == 401
+        for origin, allowed in {own: own, "https://example.com": None}.items():
+            answer = stranger.options("/flows/", headers={"Origin": origin, "Access-Control-Request-Method": "POST"})
+            assert answer.headers.get("Access-Control-Allow-Origin") == allowed
+    assert [(home / name).stat().st_mode & 0o077 for name in ("profiles.toml", "prefect.db")] == [0, 0]
+    assert site.password not in site.log.read_text()
+    assert "finetune-local" in must("prefect", "work-pool", "ls", **site.settings).out
+
+
+def test_up_does_not_adopt_a_server_that_it_finds_on_its_port(prefect_url):
+    refused = cli("up", "--port", httpx.URL(prefect_url).port, PREFECT_API_URL=None)
+    assert (refused.status, "may not be yours" in refused.err) == (2, True), refused.err
+
+
+@pytest.mark.docker
+def test_prefect_deploy_keeps_users_schedules(site):
+    glue = site.api.read_deployment_by_name("finetune/glue")
+    site.api.create_deployment_schedules(glue.id, [(CronSchedule(cron="0 3 1 1 *"), False)])
+    site.api.update_deployment_schedule(glue.id, glue.schedules[0].id, schedule=CronSchedule(cron="0 3 2 1 *"))
+    must("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **site.settings)
+    kept = site.api.read_deployment_by_name("finetune/glue").schedules
+    assert {each.schedule.cron for each in kept} == {"0 3 1 1 *", "0 3 2 1 *"}
+    for each in kept:
+        if each.slug:
+            site.api.update_deployment_schedule(glue.id, each.id, schedule=glue.schedules[0].schedule)
+        else:
+            site.api.delete_deployment_schedule(glue.id, each.id)
 
 
 @pytest.mark.install
@@ -128,6 +167,7 @@ def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):
         assert len(started) >= 3
         assert psutil.wait_procs(started, timeout=10)[1] == []
         assert not responds(f"{site.url}/health")
+        assert "AUTH_STRING" not in (tmp_path / "home/profiles.toml").read_text()
 
     with site.up() as process:
         glue = site.api.read_deployment_by_name("finetune/glue")

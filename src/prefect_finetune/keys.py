@@ -118,6 +118,11 @@ def check_path(dataset_id: str, model: ModelSource, options: Recipe | Scoring | 
     return f"checks/{key.digest}.json"
 
 
+def size_path(task: str, model: ModelSource) -> str:
+    """Where the store keeps a model's size."""
+    return f"checks/{_key('check', **stage_key(model).inputs, size_for=task).digest}.json"
+
+
 def pause_key(key: Key, share: float) -> Key:
     return _key("pause", training=key.digest, share=share)
 

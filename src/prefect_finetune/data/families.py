@@ -40,7 +40,7 @@ _BANDS = [3] * 20 + [5] * 16
 """The number of hashes in each. The longer ones serve where the vocabulary is small and the rows are many."""
 _COMPARED_AT_ONCE = 50_000
 _MOST_BRANCHES = 8
-"""An exchange that is in more conversations than this is a stock one, such as a greeting."""
+"""An exchange that is in more conversations than this, or leads to more others, is a stock one, such as a greeting."""
 
 
 class Content(NamedTuple):
@@ -160,7 +160,10 @@ def _turns(hashes: _Hashes) -> Indices:
     final_rows = owners[is_last & ~np.isin(exchanges, exchanges[~is_last])]
     _, distinct = np.unique(np.array(hashes.exact)[final_rows], return_index=True)
     found, conversations = np.unique(exchanges[np.isin(owners, final_rows[distinct])], return_counts=True)
-    is_own = ~np.isin(exchanges, found[conversations > _MOST_BRANCHES])
+    steps = np.unique(np.column_stack([exchanges[:-1], exchanges[1:]])[~is_last[:-1]], axis=0)
+    leading, branches = np.unique(steps[:, 0], return_counts=True)
+    stock = np.union1d(found[conversations > _MOST_BRANCHES], leading[branches > _MOST_BRANCHES])
+    is_own = ~np.isin(exchanges, stock)
     return np.asarray(owners[is_own][_neighbours(exchanges[is_own])])
 
 

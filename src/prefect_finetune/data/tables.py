@@ -28,3 +28,16 @@ def read_columns(store: Store, artifact: Artifact, name: str, columns: list[str]
     with fetched(store, artifact, name) as file:
         rows = pq.read_table(file, columns=columns)
     return list((rows.filter(rows["label"].is_valid()) if "label" in columns else rows).to_pydict().values())
+
+
+def families_file(split: str) -> str:
+    return f"families-{split}.parquet"
+
+
+def scored_families(store: Store, dataset: Artifact, split: str) -> dict[int, int] | None:
+    """Return each row's family by its `idx`, if the split has copies or near copies."""
+    if families_file(split) not in dataset.manifest.files:
+        return None
+    (numbers,) = read_columns(store, dataset, f"{split}.parquet", ["idx"])
+    (family,) = read_columns(store, dataset, families_file(split), ["family"])
+    return dict(zip(numbers, family, strict=True))

@@ -15,7 +15,7 @@ from prefect_finetune.data.families import Content, Prints, families
 from prefect_finetune.data.parquet import read_rows, stored_schema, write_rows
 from prefect_finetune.data.splits import HoldOut, Mask, groups_of, held_out
 from prefect_finetune.data.summary import ParsedDataset, RowLog
-from prefect_finetune.data.tables import in_split_order
+from prefect_finetune.data.tables import families_file, in_split_order
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.parameters import Sampling
@@ -43,6 +43,15 @@ class _Part(NamedTuple):
 
     source: str
     keep: Mask
+
+
+class _Arrangement(NamedTuple):
+    parts: dict[str, _Part]
+    left_out: dict[str, int]
+    groups: Groups | None
+    """Of the training rows, if more belong together than repeat each other."""
+    families: dict[str, Prints]
+    """By the split that was read, if its scores should allow for them."""
 
 
 def contents(file: Path, kind: RowKind) -> Iterator[Content]:
@@ -112,6 +121,11 @@ def _write_lines(log: RowLog, split: str, keep: Mask, file: Path) -> None:
     write_rows(file, pa.schema({"file": pa.string(), "line": pa.int64()}), compress(places, keep))
 
 
+def _write_families(family: Prints, file: Path) -> None:
+    if len(np.unique(family)) < len(family):
+        pq.write_table(pa.table({"family": family}), file)
+
+
 def _write_split(rows: ParsedDataset, name: str, part: _Part, folder: Path, notes: Path | None) -> Split:
     path = folder / f"{name}.parquet"
     schema = stored_schema(rows.schema.text_columns, rows.label_type)
@@ -125,12 +139,11 @@ def _write_split(rows: ParsedDataset, name: str, part: _Part, folder: Path, note
 
 def _arrange(
     rows: ParsedDataset, hold_out: HoldOut | None, kind: RowKind, trained: Iterable[Content] | None
-) -> tuple[dict[str, _Part], dict[str, int], Groups | None]:
-    """Return the splits, the number of rows that each has lost, and the training rows' groups if they matter."""
+) -> _Arrangement:
     parts = {name: _Part(name, np.ones(pq.read_metadata(file).num_rows, bool)) for name, file in rows.files.items()}
     leaves_out = trained is not None and not kind.is_benchmark(rows.schema)
     if not (hold_out or leaves_out):
-        return parts, {}, rows.groups
+        return _Arrangement(parts, {}, rows.groups, {})
 
     family, _ = _families(rows, kind)
     groups, known = rows.groups, {name: np.zeros(len(each), bool) for name, each in family.items()}
@@ -141,15 +154,15 @@ def _arrange(
         different = set(fingerprints(rows.files["train"], rows.schema.text_columns))
         groups = Groups(family["train"]) if len(set(family["train"])) < len(different) else None
     if trained is None or not leaves_out:
-        return parts, {}, groups
+        return _Arrangement(parts, {}, groups, {})
 
     if "train" in parts:
         known = {name: np.isin(each, family["train"][parts["train"].keep]) for name, each in family.items()}
     earlier = iter(trained)
     if first := next(earlier, None):  # found apart, so that the model has no say in which rows are trained on
-        family, learned = _families(rows, kind, chain([first], earlier))
-        known = {name: known[name] | np.isin(each, learned) for name, each in family.items()}
-    return *_leave_out(rows, parts, known), groups
+        wider, learned = _families(rows, kind, chain([first], earlier))
+        known = {name: known[name] | np.isin(each, learned) for name, each in wider.items()}
+    return _Arrangement(*_leave_out(rows, parts, known), groups, family)
 
 
 def write_dataset(
@@ -165,13 +178,15 @@ def write_dataset(
 
     The rows' lines and other columns go into `notes`, since they are no part of the dataset's id.
     """
-    parts, left_out, groups = _arrange(rows, hold_out, kind, trained)
+    parts, left_out, groups, family = _arrange(rows, hold_out, kind, trained)
     splits = {}
     for name in in_split_order(parts):
         keep = _sample(parts[name].keep, sampling.max_train_rows if name == "train" else sampling.max_eval_rows)
         splits[name] = _write_split(rows, name, _Part(parts[name].source, keep), folder, notes)
         if name == "train" and groups:
             groups.only(keep).write(folder)
+        elif name != "train" and family:
+            _write_families(family[parts[name].source][keep], folder / families_file(name))
     for file in rows.extras:
         shutil.copyfile(file, folder / file.name)
     info = DatasetInfo(**rows.schema.model_dump(), splits=splits)

@@ -17,6 +17,9 @@ def run(check: CheckJob, session: Session) -> dict[str, Any]:
     files, max_length = open_for(job, session)
     if recipe and job.model.adapter:
         files.treat_as_merged()
+    if check.size_only:
+        active = files.skeleton.num_parameters(exclude_embeddings=True)
+        return {"parameters": files.skeleton.num_parameters(), "active": active, "longest": max_length}
     files.require_fit(job)
     tokens = store.fetch(stored_tokens(store, job.dataset, files, max_length, session), session.folder / "tokens")
     workload = measure(files, info, tokens, max_length, recipe).model_dump()

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any, get_args
 
-from prefect_finetune.data.tables import dataset_of, info_of
+from prefect_finetune.data.tables import dataset_of, info_of, scored_families
 from prefect_finetune.errors import DamagedArtifact, InputError
 from prefect_finetune.formatting import run_command
 from prefect_finetune.kinds import kind_of, scored_task
@@ -34,11 +34,13 @@ def intervals_of(store: Store, evaluation: Artifact, remember: bool = True) -> I
     """A command that only reads does not `remember`, so it needs no write access."""
 
     def make() -> Intervals:
-        _, info = dataset_of(store, evaluation)
+        dataset, info = dataset_of(store, evaluation)
         kind, made = kind_of(info.task), Intervals()
         for split, figures in evaluation.details["metrics"].items():
-            ends = {m: interval(m, kind.outcomes(store, evaluation, split, m)) for m in info.metrics if m in figures}
-            made[split] = {metric: list(each) if each else None for metric, each in ends.items()}
+            families, made[split] = scored_families(store, dataset, split), {}
+            for metric in (each for each in info.metrics if each in figures):
+                ends = interval(metric, kind.outcomes(store, evaluation, split, metric), families)
+                made[split][metric] = list(ends) if ends else None
         return made
 
     found: Intervals = cached_note(store, evaluation.path, "intervals", make, write=remember)
@@ -136,12 +138,15 @@ def _paired(store: Store, first: dict[str, Any], second: dict[str, Any]) -> dict
     found = {}
     with suppress(DamagedArtifact):
         evaluations = [store.load(f"evaluations/{each['evaluation']}") for each in (second, first)]
-        _, info = dataset_of(store, evaluations[0])
+        dataset, info = dataset_of(store, evaluations[0])
+        families = scored_families(store, dataset, str(info.decision_split))
         for metric in info.metrics if info.decision_split else ():
             with suppress(InputError):
                 own, other, per_byte = paired(store, evaluations[0], evaluations[1], metric)
                 if own.is_defined(metric) and other.is_defined(metric) and not per_byte:
-                    found[metric] = asdict(difference(metric, own, other)) | {"split": info.decision_split}
+                    found[metric] = asdict(difference(metric, own, other, families=families)) | {
+                        "split": info.decision_split
+                    }
     return found
 
 

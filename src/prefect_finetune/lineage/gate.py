@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from prefect_finetune.data.tables import dataset_of
+from prefect_finetune.data.tables import dataset_of, scored_families
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.notes import add_notes
@@ -105,6 +105,7 @@ class Gate:
         self.name, self.split = str(rules.promote), str(self.info.decision_split)
         self.metric = choose_metric("promote_metric", rules.promote_metric, self.info, own_metrics)
         self._kind, self._own = kind_of(self.info.task), own_metrics.get(self.metric)
+        self._families = scored_families(store, self.dataset, self.split)
         self._usual_metric = self.info.metrics[0] if self._own else self.metric
 
     def _outcomes(self, evaluation: Artifact) -> Outcomes:
@@ -161,12 +162,14 @@ class Gate:
         fair = set(contest.own.rows) - learned
         own, other = contest.own.only(fair), contest.rival.outcomes.only(fair)
         unit = " per byte" if contest.per_byte else ""
-        return judge(contest.metric, own, other, rules, contest.rival.name, unit) | {"metric": contest.metric}
+        return judge(contest.metric, own, other, rules, contest.rival.name, unit, self._families) | {
+            "metric": contest.metric
+        }
 
     def _objection(self, has_holder: bool, learned: set[int]) -> dict[str, Any] | None:
         """Return the verdict on a model that has won its contest and is still no good."""
         rules, metric = self.rules.model_copy(update={"promote_margin": 0}), self._usual_metric
-        constant = self._against_constant(self.info.metrics[0])
+        constant = self._against_constant(metric)
         if constant and (found := self._judged(constant, learned, rules))["outcome"] == "rejected":
             return found
         find_rival = self._kind.base if has_holder else self._kind.cheap_baseline

@@ -6,7 +6,7 @@ import numpy as np
 
 from prefect_finetune.formatting import describe_interval
 from prefect_finetune.scores.outcomes import Outcomes
-from prefect_finetune.scores.resampling import difference
+from prefect_finetune.scores.resampling import Families, difference
 from prefect_finetune.spec.parameters import Promotion
 from prefect_finetune.spec.records import ChangedRow
 
@@ -30,7 +30,9 @@ def _changed_rows(own: Outcomes, other: Outcomes, gains: Any) -> list[ChangedRow
     ]
 
 
-def judge(metric: str, own: Outcomes, other: Outcomes, rules: Promotion, rival: str, unit: str = "") -> dict[str, Any]:
+def judge(
+    metric: str, own: Outcomes, other: Outcomes, rules: Promotion, rival: str, unit: str = "", families: Families = None
+) -> dict[str, Any]:
     """The fields of a verdict that follow from the rows."""
     if not own.is_defined(metric):
         return {"outcome": "rejected", "reason": f"its {metric} is undefined"}
@@ -40,7 +42,7 @@ def judge(metric: str, own: Outcomes, other: Outcomes, rules: Promotion, rival: 
             "reason": f"{metric} is undefined for {rival}. Set promote_metric, or use `tag`",
         }
     found, gains = (
-        difference(metric, own, other, rules.promote_confidence),
+        difference(metric, own, other, rules.promote_confidence, families),
         own.row_scores(metric) - other.row_scores(metric),
     )
     gap, promoted = found.candidate - found.rival, found.exceeds(rules.promote_margin)

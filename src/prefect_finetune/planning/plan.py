@@ -69,10 +69,7 @@ def make_plan(
     checks = list(_row_findings(work, dataset, store.opened))
     if not plan.has_work:
         return plan.model_copy(update={"checks": checks})
-    recipe = None
-    if isinstance(work, Train):
-        recipe = None if plan.cached["model"] else work.recipe
-        kind.require_recipe(work.recipe, info)
+    recipe = work.recipe if isinstance(work, Train) and not plan.cached["model"] else None
     if any(found.status == "failed" for found in checks):
         return plan.model_copy(update={"checks": checks})
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefect_finetune.data.tables import dataset_of
+from prefect_finetune.data.tables import dataset_of, scored_families
 from prefect_finetune.formatting import describe_interval
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.baselines import beside
@@ -55,7 +55,7 @@ def _no_better_than_constant(store: Store, evaluation: Artifact, split: str, met
 
 
 def _rivals(store: Store, evaluation: Artifact) -> dict[str, str]:
-    _, info = dataset_of(store, evaluation)
+    dataset, info = dataset_of(store, evaluation)
     if not (split := info.decision_split):
         return {}
     kind, metric = kind_of(info.task), info.metrics[0]
@@ -63,7 +63,9 @@ def _rivals(store: Store, evaluation: Artifact) -> dict[str, str]:
     base = kind.base(store, evaluation, split, metric) if evaluation.details["baseline"] else None
     for rival in filter(None, [kind.cheap_baseline(store, evaluation, split, metric), base]):
         own = kind.outcomes(store, evaluation, split, metric)
-        found |= loss_to(rival.name, beside(metric, own, rival.outcomes), metric)
+        found |= loss_to(
+            rival.name, beside(metric, own, rival.outcomes, scored_families(store, dataset, split)), metric
+        )
     return found
 
 

@@ -1,6 +1,6 @@
 """Intervals and paired tests. The draws are seeded, so asking again gives the same answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
@@ -12,17 +12,29 @@ import scipy  # which loads scipy.sparse on first use
 from prefect_finetune.scores.outcomes import Array, Outcomes
 from prefect_finetune.spec.references import direction
 
+Families = Mapping[int, int] | None
+"""Each row's family. Copies are one piece of evidence, so they are drawn, and swapped, together."""
 CONFIDENCE = 0.95
 _INTERVAL_DRAWS = 2000
 _VALUES_AT_ONCE = 2**22
 
 
+def _members(outcomes: Outcomes, families: Families) -> Any:
+    """Return [families, rows], with a 1 where the row is of that family."""
+    rows = np.arange(len(outcomes.rows))
+    if families is None:
+        return scipy.sparse.eye_array(len(rows), format="csr")
+    _, family = np.unique(np.array([families[row] for row in outcomes.rows], np.uint64), return_inverse=True)
+    return scipy.sparse.csr_array((np.ones(len(rows)), (family, rows)))
+
+
 class _Rows:
     """Rows with equal terms are drawn as one kind, so that a million classified rows cost no more than a hundred."""
 
-    def __init__(self, metric: str, *models: Outcomes) -> None:
+    def __init__(self, metric: str, families: Families, *models: Outcomes) -> None:
         self.value, self.rng = partial(models[0].value, metric), np.random.default_rng(0)
-        terms = [scipy.sparse.csr_array(each.terms(metric, models)) for each in models]
+        members = _members(models[0], families)
+        terms = [members @ scipy.sparse.csr_array(each.terms(metric, models)) for each in models]
         both = scipy.sparse.hstack(terms)
         hashes = both @ self.rng.random(both.shape[1])
         _, first, self.counts = np.unique(hashes, return_index=True, return_counts=True)
@@ -52,7 +64,7 @@ def _ends(draws: Array, confidence: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _wilson(right: int, rows: int) -> tuple[float, float]:
+def _wilson(right: float, rows: float) -> tuple[float, float]:
     """SciPy has this too, but its statistics take most of a second to load."""
     z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
     margin = z * (right * (rows - right) / rows + z**2 / 4) ** 0.5
@@ -60,14 +72,17 @@ def _wilson(right: int, rows: int) -> tuple[float, float]:
     return low if right else 0.0, high if right < rows else 1.0
 
 
-def interval(metric: str, outcomes: Outcomes) -> tuple[float, float] | None:
+def interval(metric: str, outcomes: Outcomes, families: Families = None) -> tuple[float, float] | None:
     """Return the 95% interval, or None where resampling shows no spread, which is not the same as certainty."""
     if not outcomes.is_defined(metric):
         return None
     if outcomes.is_a_share(metric):
-        right = np.abs(outcomes.row_scores(metric))
-        return _wilson(int(right.sum()), len(right))
-    low, high = _ends(_Rows(metric, outcomes).bootstrap(min(_INTERVAL_DRAWS, outcomes.most_draws))[0], CONFIDENCE)
+        sizes = _members(outcomes, families).sum(axis=1)
+        rows = float(sizes.sum() ** 2 / (sizes**2).sum())  # Kish's effective number
+        return _wilson(float(np.abs(outcomes.row_scores(metric)).mean()) * rows, rows)
+    low, high = _ends(
+        _Rows(metric, families, outcomes).bootstrap(min(_INTERVAL_DRAWS, outcomes.most_draws))[0], CONFIDENCE
+    )
     return (low, high) if high - low > 1e-12 else None
 
 
@@ -96,9 +111,11 @@ class Difference:
         return self.least_gain > margin and self.p_value <= (1 - self.confidence) / 2
 
 
-def difference(metric: str, candidate: Outcomes, rival: Outcomes, confidence: float = CONFIDENCE) -> Difference:
+def difference(
+    metric: str, candidate: Outcomes, rival: Outcomes, confidence: float = CONFIDENCE, families: Families = None
+) -> Difference:
     """The metric must be defined for both."""
-    rows, sign, draws = _Rows(metric, candidate, rival), direction(metric), candidate.most_draws
+    rows, sign, draws = _Rows(metric, families, candidate, rival), direction(metric), candidate.most_draws
     own, other = (float(rows.value(sums)[0]) for sums in rows.sums)
     drawn = rows.bootstrap(draws)
     swapped = rows.swapped(draws)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from prefect_finetune.spec.exports import Exporting
-from prefect_finetune.spec.fields import Names, Text
+from prefect_finetune.spec.fields import GroupT, Names, Text
 from prefect_finetune.spec.parameters import (
     Answering,
     Beta,
@@ -92,8 +92,9 @@ class SizedParameters(FinetuneParameters):
         None, ge=4, description="Cut rows to this many tokens. By default, they stay whole if the model can read them."
     )
 
-    def with_values(self, values: dict[str, Any]) -> Self:
-        return self.model_copy(update={"epochs": self.epochs or SharedRecipe().epochs} | values)
+    def part(self, group: type[GroupT]) -> GroupT:
+        """Until the rules have been applied, what is unset has the group's own default."""
+        return group.model_validate(self.model_dump(include=set(group.model_fields), exclude_none=True))
 
     @property
     def unset(self) -> list[str]:
@@ -188,7 +189,9 @@ class Seq2SeqParameters(Prefixing, SizedParameters, Seq2SeqSource):
         description="Cut sources and targets to this many tokens each. By default, they stay whole if they can.",
     )
     max_new_tokens: int | None = Field(
-        None, ge=1, description="A scored output ends after this many tokens. The default is 128."
+        None,
+        ge=1,
+        description="A scored output ends after this many tokens. The default is the longest target, or 128.",
     )
 
 

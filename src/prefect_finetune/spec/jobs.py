@@ -118,6 +118,8 @@ class CheckJob(_Job):
 
     kind: Literal["check"] = "check"
     job: TrainJob | EvaluateJob | PredictJob
+    size_only: bool = False
+    """Whether to give only the model's size and the longest row that it reads, and look at no rows."""
 
 
 class MergeJob(_Job):

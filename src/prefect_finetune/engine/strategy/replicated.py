@@ -34,7 +34,7 @@ class Shard(NamedTuple):
 
 
 def _move_gradient(parameter: Any, place: torch.Tensor) -> None:
-    if parameter.grad.data_ptr() != place.data_ptr():
+    if parameter.grad is not None and parameter.grad.data_ptr() != place.data_ptr():
         parameter.grad = place.copy_(parameter.grad)
 
 

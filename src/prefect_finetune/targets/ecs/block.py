@@ -15,7 +15,6 @@ from prefect_finetune.launch.cuda import is_before_turing
 from prefect_finetune.spec.jobs import Channel, Execution
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
-from prefect_finetune.store import AwsAccess
 from prefect_finetune.targets.base import finding
 from prefect_finetune.targets.container import API_SECRETS, COMMAND, FlowContainerTarget, container_environment
 from prefect_finetune.targets.ecs import checks, job_template, network
@@ -69,9 +68,6 @@ class EcsTarget(FlowContainerTarget):
     )
     store_only: bool = Field(
         default=False, description="Tasks need only the store, and get neither the Prefect API's address nor its key."
-    )
-    long_lived_keys: bool = Field(
-        default=False, description="With store_only, give tasks the keys in the store's block, in place of a task role."
     )
     vpc_id: str | None = Field(
         default=None,
@@ -149,25 +145,12 @@ class EcsTarget(FlowContainerTarget):
     def updated_template(self, template: dict[str, Any]) -> dict[str, Any] | None:
         return job_template.updated(template)
 
-    def _store_access(self, store: FinetuneStore) -> AwsAccess:
-        """A task has its role. A profile is a name in this machine's files."""
-        access = store.access
-        has_keys = "aws_secret_access_key" in access.session
-        if has_keys and not self.long_lived_keys and (access.own_endpoint or not self.task_role_arn):
-            raise TargetError(
-                "The store's block has keys, which anyone who can describe a task could read. Put the store on "
-                "Amazon S3 and set the target's task_role_arn, or set its long_lived_keys=true."
-            )
-        withheld = ("profile_name",) if self.long_lived_keys else ("profile_name", "aws_")
-        session = {name: value for name, value in access.session.items() if not name.startswith(withheld)}
-        return access.model_copy(update={"session": session})
-
     def _environment(self, store: FinetuneStore) -> dict[str, str | None]:
         """A worker copies its own settings and keys into the request, in the clear, unless each is set to None."""
         own = {"AWS_DEFAULT_REGION": self.aws.region} | self.env
         withheld = [*API_SECRETS, *self.secrets]
         if self.store_only:
-            own, withheld = self._store_access(store).to_environment() | own, [*withheld, "PREFECT_API_URL"]
+            own, withheld = store.access.to_environment() | own, [*withheld, "PREFECT_API_URL"]
         return container_environment(self.api_url, own) | dict.fromkeys(withheld)
 
     def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from numpy.typing import NDArray
 
 from prefect_finetune.engine.inputs import Inputs
 from prefect_finetune.engine.objectives.classify import scoring
@@ -34,14 +36,19 @@ def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Sess
     for split, rows in splits.items():
         logits[split] = require_finite(model.logits(strategy, rows, advance=advance), job.model)
     advance(total)
-    return _write(output, inputs.dataset, info, logits) if strategy.accelerator.is_main_process else {}
+    cut = {split: rows.was_cut for split, rows in splits.items()}
+    return _write(output, inputs.dataset, info, logits, cut) if strategy.accelerator.is_main_process else {}
 
 
-def _write(output: Path, dataset: Path, info: DatasetInfo, logits: dict[str, torch.Tensor]) -> dict[str, Any]:
+def _write(
+    output: Path, dataset: Path, info: DatasetInfo, logits: dict[str, torch.Tensor], cut: dict[str, NDArray[np.bool_]]
+) -> dict[str, Any]:
     """Write each split's predictions, and return the scores of those that have labels."""
     metrics, baseline, breakdowns = {}, {}, {}
     for split, values in logits.items():
-        pq.write_table(_table(dataset, split, info, values), output / "predictions" / f"{split}.parquet")
+        table = _table(dataset, split, info, values)
+        table = table.append_column("cut", pa.array(cut[split])) if cut[split].any() else table
+        pq.write_table(table, output / "predictions" / f"{split}.parquet")
         if info.splits[split].labelled:
             labels = read_labels(dataset, split, info)
             own = labelled_outcomes(info, values, labels)

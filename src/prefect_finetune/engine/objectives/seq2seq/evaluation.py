@@ -25,7 +25,8 @@ from prefect_finetune.spec.references import Figures
 def evaluate(job: EvaluateJob, inputs: Inputs, strategy: Strategy, session: Session, output: Path) -> dict[str, Any]:
     assert isinstance(inputs.files, Seq2SeqFiles)
     model = inputs.files.for_running(inputs.max_length, strategy)
-    options = Generation(max_new_tokens=job.scoring.answer_tokens)
+    longest = max(int(inputs.rows(split).target_lengths(slice(None)).max()) for split in job.dataset.info.held_out)
+    options = Generation(max_new_tokens=job.scoring.max_new_tokens or max(job.scoring.answer_tokens, longest))
 
     if job.scoring.answer_rows is not None:
         session.warn("answer_rows does not apply here, and every row is answered. To score fewer, set max_eval_rows.")

@@ -28,7 +28,7 @@ def tokenise_pairs(file: Path, tokenizer: Any, prefix: str, max_length: int, fol
 
 
 class Pairs(Tokens):
-    def target_lengths(self, rows: Indices) -> Indices:
+    def target_lengths(self, rows: Indices | slice) -> Indices:
         return self._arrays["answers.int"][rows].astype(np.int64)
 
     def source(self, row: int) -> Indices:
