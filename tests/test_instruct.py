@@ -30,7 +30,7 @@ def facts(tmp_path):
 
 @pytest.fixture
 def instruct(api, store, facts, tiny_lm, monkeypatch):
-    """Its model is too small to generalise, so it is scored on the rows that it learns, as if they were published so."""
+    """The model is too small to generalise, so it is scored on the rows that it learns, as a benchmark might be."""
     monkeypatch.setattr(kind_of("instruct"), "is_benchmark", lambda _: True)
     monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
     defaults = {"data": facts, "validation_data": facts, "model": str(tiny_lm), "gpus": 0, "precision": "fp32"}

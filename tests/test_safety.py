@@ -90,10 +90,9 @@ def test_an_endless_result_is_refused_and_an_endless_query_can_be_interrupted(qu
     )
 
 
-def test_a_used_name_keeps_the_earlier_runs_report(glue, data, tiny_model, tmp_path):
-    values = {"data": str(data), "model": str(tiny_model), "gpus": 0}
-    named = finetune.glue.with_options(flow_run_name="nightly")
-    first, second = (named(**values, max_steps=steps) for steps in (1, 2))
+def test_a_used_name_keeps_the_earlier_runs_report(glue, tmp_path, monkeypatch):
+    monkeypatch.setattr(finetune.glue, "flow_run_name", "nightly")
+    first, second = glue(max_steps=1), glue(max_steps=2)
     for reference, result in {first["model"]["id"]: first, second["model"]["id"]: second, "nightly": second}.items():
         page = Path(save_report(reference, tmp_path / f"{reference}.html")["path"]).read_text()
         assert (page, result["model"]["id"] in page) == (Path(result["report"]).read_text(), True)

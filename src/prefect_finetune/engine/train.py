@@ -61,7 +61,8 @@ def _load(job: TrainJob, inputs: Inputs, train: Tokens, strategy: Strategy) -> O
 def _strategy_in_fp32(job: TrainJob, inputs: Inputs, machine: Machine, harm: str) -> Strategy:
     inputs.session.note(f"precision: {harm}, so it is trained in fp32.")
     try:
-        return inputs.strategy(ranks.rejoin_in_fp32(job.hardware), machine, job.recipe, "fp32")
+        recipe = job.recipe.model_copy(update={"precision": "fp32"})
+        return inputs.strategy(ranks.rejoin_in_fp32(job.hardware), machine, recipe, "fp32")
     except InputError as error:
         raise InputError(f"precision: {harm}, and in fp32 it does not fit. {error}") from None
 
