@@ -47,13 +47,13 @@ def read(folder: Path) -> Callable[[], object]:
 def tokenise(folder: Path) -> Callable[[], object]:
     from transformers import AutoTokenizer
 
-    from prefect_finetune.engine.objectives.classify import rows
+    from prefect_finetune.engine import texts
     from prefect_finetune.spec.references import DATASET_FILE, DatasetInfo
 
     info = DatasetInfo.model_validate_json((folder / DATASET_FILE).read_bytes())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     return lambda: [
-        rows.tokenise(folder / f"{s}.parquet", info.text_columns, tokenizer, 128, folder) for s in info.splits
+        texts.tokenise(folder / f"{s}.parquet", info.text_columns, tokenizer, 128, folder) for s in info.splits
     ]
 
 

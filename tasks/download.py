@@ -17,7 +17,14 @@ from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import download_key
 from prefect_finetune.kinds import kind_of, reader_of
-from prefect_finetune.lineage.columns import find_notes, read_reading, store_notes, trained_columns, write_reading
+from prefect_finetune.lineage.columns import (
+    find_notes,
+    read_reading,
+    store_notes,
+    text_columns_in,
+    trained_columns,
+    write_reading,
+)
 from prefect_finetune.lineage.rows import training_rows, training_sets
 from prefect_finetune.report.progress import log
 from prefect_finetune.settings import current_settings
@@ -103,7 +110,7 @@ def _reference(store: Store, data: PinnedData, artifact: Artifact, reading: str 
         other_columns=find_notes(store, artifact, "columns", reading),
         lines=find_notes(store, artifact, "lines", reading),
         left_out=left_out,
-        text_columns=summary.get("text_columns"),
+        text_columns=text_columns_in(summary),
     )
 
 

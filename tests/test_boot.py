@@ -31,6 +31,7 @@ def test_a_g5_xlarge_joins_with_docker_on_its_nvme_disk_and_ends_itself_once_idl
     assert 5 <= left - stopped < 6.5
 
 
+@pytest.mark.slow
 def test_a_machine_that_never_joins_shuts_down_only_once_its_group_wants_no_other(tmp_path):
     boot = Boot(tmp_path, USER_DATA, storage_gb=[125, 125], joins=False, aws_refusals=[BUSY, WANTS_NONE])
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling
 
 from prefect_finetune.blocks import EcsTarget
@@ -16,6 +16,7 @@ from tests.support.aws import NO_CAPACITY
 from tests.support.drills import TARGET, attempts_of, child_of, provider_of
 from tests.support.processes import command, params, running, wait_for
 from tests.support.samples import make_data
+from tests.support.stack import arn
 
 pytestmark = [pytest.mark.ecs, pytest.mark.xdist_group("ecs runs")]
 
@@ -29,7 +30,7 @@ def mrpc(request, tmp_path):
         return make_data(tmp_path / "inputs/data", train=3668, validation=408)
 
 
-def test_two_gpus_then_none_then_one(site, cloud, job, mrpc, tiny_model, tmp_path):
+def test_the_cards_command(site, cloud, mrpc, tiny_model, tmp_path):
     inputs = {"data": mrpc, "model": shutil.copytree(tiny_model, tmp_path / "inputs/model"), "epochs": 1}
     # The container has its own home and no Hub. Once it starts, the coordinator's inputs are gone as well.
     cloud.before_start = lambda: shutil.rmtree(tmp_path / "inputs", ignore_errors=True)
@@ -50,14 +51,19 @@ def test_two_gpus_then_none_then_one(site, cloud, job, mrpc, tiny_model, tmp_pat
     assert "rents g5.12xlarge, a 4-GPU machine" in site.artifacts(run_id)["plan"]
     assert result["spend"]["gpu_seconds"] == pytest.approx(2 * result["spend"]["machine_seconds"], abs=0.2)
 
-    site.add_target("ecs", "direct", **TARGET | {"store_only": False, "work_pool": "finetune-aws"})
+
+@pytest.mark.slow
+def test_a_task_that_reaches_the_api_trains_without_a_gpu_and_another_scores_with_one(site, cloud, job):
+    cloud.client("ssm").put_parameter(Name="/password", Value=site.password, Type="SecureString", Overwrite=True)
+    secrets = {"PREFECT_API_AUTH_STRING": arn("ssm", "parameter/password")}
+    site.add_target("ecs", "direct", **TARGET | {"store_only": False, "work_pool": "finetune-aws", "secrets": secrets})
     on_cpu = site.cli("run", "glue", *params(job | {"gpus": 0, "target": "direct"}), "--json").json
-    assert cloud.tasks[1].environment["PREFECT_API_URL"] == site.url
+    assert cloud.tasks[0].environment["PREFECT_API_URL"] == site.url
     scored = {"model": f"@{on_cpu['model']['id']}", "data": job["data"], "gpus": 1, "refresh": "true"}
     assert site.cli("run", "evaluate/model", *params(scored), "--json").json["metrics"] == on_cpu["metrics"]
 
     asked = [task.override["resourceRequirements"] for task in cloud.tasks]
-    assert asked == [[{"type": "GPU", "value": "2"}], [], [{"type": "GPU", "value": "1"}]]
+    assert asked == [[], [{"type": "GPU", "value": "1"}]]
     (definition,) = cloud.client("ecs").list_task_definitions()["taskDefinitionArns"]
     described = cloud.client("ecs").describe_task_definition(taskDefinition=definition)["taskDefinition"]
     assert described["containerDefinitions"][0]["linuxParameters"]["sharedMemorySize"] == 8192
@@ -120,7 +126,7 @@ def test_a_task_that_stops_with_no_container_ends_the_run_at_once(site, cloud, j
 def test_no_worker_on_the_pool(site, cloud, job):
     # `up` starts a worker for each new target, except on a pool that it did not make.
     site.api.create_work_pool(WorkPoolCreate(name="unstaffed", type="ecs"))
-    with temporary_settings({PREFECT_API_URL: site.url}):
+    with temporary_settings({PREFECT_API_URL: site.url, PREFECT_API_AUTH_STRING: site.password}):
         EcsTarget(**TARGET, work_pool="unstaffed").save("idle")
         try:
             run = site.finished(site.start(target="idle", **job))

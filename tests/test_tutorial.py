@@ -12,7 +12,7 @@ from tests.support import missing
 from tests.support.environment import ROOT, STORE
 from tests.support.processes import command, free_ports, running, wait_for
 from tests.support.servers import prepare_home
-from tests.support.site import Site
+from tests.support.site import Site, password_in
 
 pytestmark = pytest.mark.install
 
@@ -44,7 +44,9 @@ def test_the_tutorial(folder, tmp_path):
                 typed = re.sub(r"^(source|cd) .*", "", text.replace("4200", str(port)), flags=re.MULTILINE)
                 program = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
                 said.append(succeeding(*program, typed, cwd=folder, **settings))
-        with SyncPrefectClient(f"http://127.0.0.1:{port}/api") as api:
+        with SyncPrefectClient(
+            f"http://127.0.0.1:{port}/api", auth_string=password_in(settings["PREFECT_HOME"])
+        ) as api:
             (schedule,) = api.read_deployment_by_name("finetune/tickets").schedules
 
     assert (schedule.active, schedule.schedule.cron) == (True, "0 3 * * 1")

@@ -110,7 +110,7 @@ def test_the_server_refuses_all_but_its_owner(site):
             assert answer.headers.get("Access-Control-Allow-Origin") == allowed
     assert [(home / name).stat().st_mode & 0o077 for name in ("profiles.toml", "prefect.db")] == [0, 0]
     assert site.password not in site.log.read_text()
-    assert "finetune-local" in must("prefect", "work-pool", "ls", **site.settings).out
+    assert "finetune-local" in must("prefect", "work-pool", "inspect", "finetune-local", **site.settings).out
 
 
 def test_up_does_not_adopt_a_server_that_it_finds_on_its_port(prefect_url):

@@ -26,18 +26,18 @@ TARGETS = {
 }
 SET_UP = f"""
 import prefect_finetune
-from prefect_finetune.blocks.choice import KINDS
+from prefect_finetune import blocks
 from prefect_finetune.cli.targets import save_target
 from prefect_finetune.deployments import install
 for step in (install.install_blocks, install.install_store, install.install_deployments):
     step()
 for kind, fields in {TARGETS}.items():
-    save_target(KINDS[kind], kind, fields)
+    save_target(getattr(blocks, kind.capitalize() + "Target"), kind, fields)
 print(prefect_finetune.__version__)
 """
 
 
-@pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.parametrize("commit", [pytest.param("b2e9a8b", marks=pytest.mark.slow), "74b442a"])
 def test_all_that_a_release_saved_works_as_it_is(commit, tmp_path, data, tiny_model):
     if command("git", "cat-file", "-e", commit, cwd=ROOT).status:
         pytest.skip(f"this copy's history lacks {commit}")

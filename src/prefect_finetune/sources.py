@@ -15,7 +15,7 @@ from prefect_finetune.data.reader import open_table
 from prefect_finetune.data.reader.files import File
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.splits import HoldOut
-from prefect_finetune.data.summary import ParsedDataset
+from prefect_finetune.data.summary import ParsedDataset, RowLog
 from prefect_finetune.data.tables import in_split_order, info_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
@@ -145,6 +145,8 @@ def _with_trained_columns(options: Reading, table: Table, trained: list[str] | N
     present = {plain(name): name for name in table.columns if table.has_header}
     if options.text_columns or not trained or not all(plain(name) in present for name in trained):
         return options
+    for _ in RowLog(options).rows(table, (), every=True):
+        pass  # it refuses stray cells, which only columns that the user has named may excuse
     return options.model_copy(update={"text_columns": [present[plain(name)] for name in trained]})
 
 

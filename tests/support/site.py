@@ -15,6 +15,12 @@ from tests.support.processes import cli, free_ports, params, running, wait_for
 from tests.support.servers import prepare_home
 
 
+def password_in(home):
+    """As the owner's commands find it."""
+    profiles = tomllib.loads((home / "profiles.toml").read_text())
+    return profiles["profiles"][profiles["active"]]["PREFECT_API_AUTH_STRING"]
+
+
 class Site:
     def __init__(self, folder, **settings):
         self.folder = folder
@@ -37,11 +43,7 @@ class Site:
 
     @property
     def password(self):
-        """As the owner's commands find it."""
-        if chosen := self.settings.get("PREFECT_API_AUTH_STRING"):
-            return chosen
-        profiles = tomllib.loads((self.settings["PREFECT_HOME"] / "profiles.toml").read_text())
-        return profiles["profiles"][profiles["active"]]["PREFECT_API_AUTH_STRING"]
+        return self.settings.get("PREFECT_API_AUTH_STRING") or password_in(self.settings["PREFECT_HOME"])
 
     def cli(self, *words, **changes):
         return cli(*words, **self.settings | changes)

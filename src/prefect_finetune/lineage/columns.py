@@ -26,6 +26,12 @@ def read_reading(store: Store, key: str) -> dict[str, Any]:
     return dict((store.read_record(f"readings/{key}.json") or {}).get("account", {}))
 
 
+def text_columns_in(summary: dict[str, Any]) -> list[str] | None:
+    """None if the texts were taken from a label's column, as a pair's prompt may be from its chosen answer."""
+    names = summary.get("text_columns") or []
+    return names if set(names) - set(str(summary.get("label_column")).split(",")) else None
+
+
 def trained_columns(store: Store, model: ModelSource | None = None) -> list[str] | None:
     """Return the names of the columns that a stored model read in the user's file, if they are known."""
     if not model or model.kind != "stored" or not (artifact := store.peek(f"models/{model.version}")):
@@ -35,7 +41,7 @@ def trained_columns(store: Store, model: ModelSource | None = None) -> list[str]
     if named := read_notes(store, artifact.path).text_columns:
         return named
     readings = store.backend.folders(_folder(artifact.details["dataset"], "lines"), "")
-    return next(filter(None, (read_reading(store, key).get("text_columns") for key in sorted(readings))), None)
+    return next(filter(None, (text_columns_in(read_reading(store, key)) for key in sorted(readings))), None)
 
 
 def store_notes(store: Store, dataset: Artifact, key: str, folder: Path) -> None:

@@ -148,23 +148,21 @@ class Gate:
     def _for_first_model(self, own: Outcomes) -> _Contest:
         """It must beat its base or, where that is not scored, the constant."""
         base = self._kind.base(self.store, self.evaluation, self.split, self._usual_metric)
-        contest = _Contest(self.metric, own, base) if base else self._against_constant(self._usual_metric)
+        usual = self._kind.outcomes(self.store, self.evaluation, self.split, self._usual_metric)
+        contest = _Contest(self._usual_metric, usual, base) if base else self._against_constant(self._usual_metric)
         assert contest
         if self._own:
             other = self._own.outcomes(self._kind.outputs(self.store, self.evaluation, self.split, of_baseline=True))
             if other.is_defined(self.metric):
                 return _Contest(self.metric, own, Rival(contest.rival.name, other))
-            own = self._kind.outcomes(self.store, self.evaluation, self.split, self._usual_metric)
-            return _Contest(self._usual_metric, own, base) if base else contest
         return contest
 
     def _judged(self, contest: _Contest, learned: set[int], rules: Promotion) -> dict[str, Any]:
         fair = set(contest.own.rows) - learned
         own, other = contest.own.only(fair), contest.rival.outcomes.only(fair)
         unit = " per byte" if contest.per_byte else ""
-        return judge(contest.metric, own, other, rules, contest.rival.name, unit, self._families) | {
-            "metric": contest.metric
-        }
+        found = judge(contest.metric, own, other, rules, contest.rival.name, unit, self._families)
+        return found | {"metric": contest.metric}
 
     def _objection(self, has_holder: bool, learned: set[int]) -> dict[str, Any] | None:
         """Return the verdict on a model that has won its contest and is still no good."""

@@ -28,8 +28,6 @@ def new() -> dict[str, Any]:
     variables["annotations"]["default"] = keep
 
     pod = template["job_configuration"]["job_manifest"]["spec"]["template"]["spec"]
-    for name in ("completions", "parallelism"):  # the stock template has these fields of a Job in the pod
-        pod.pop(name, None)
     pod |= {
         "nodeSelector": "{{ node_selector }}",
         "tolerations": "{{ tolerations }}",
