@@ -222,7 +222,8 @@ def test_merged_weights_have_the_models_scores_only_if_they_are_not_rounded(glue
         (["250", "250.0", "1", "other"], 3),
         (["1.1", "1.2", "2.1", "2.2", "3.1"], "could be a number or a code"),
         (["1.1", "1.10", "1.2"], "could be a number or a code"),
-        (["1.0", "1.5", "3.5", "5.0"], 0),
+        (["1.0", "1.5", "1.50", "3.5", "5.0"], 0),
+        (["0.10", *(f"{n / 10}" for n in range(59))], 0),
     ],
 )
 def test_codes_stay_apart(tmp_path, labels, expected):

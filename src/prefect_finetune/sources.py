@@ -17,7 +17,7 @@ from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.splits import HoldOut
 from prefect_finetune.data.summary import ParsedDataset, RowLog
 from prefect_finetune.data.tables import in_split_order, info_of
-from prefect_finetune.errors import InputError
+from prefect_finetune.errors import InputError, redacted
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.kinds import FOLDERS, all_kinds, kind_of
@@ -126,7 +126,7 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
         "scoring_only": None if for_training or task else True,
     }
     description = (f"{task} in " if task else "") + main.description + (f" and {extra.description}" if extra else "")
-    return PinnedData(description, task or _OWN_TASK, main.content, read, keyed)
+    return PinnedData(redacted(description), task or _OWN_TASK, main.content, read, keyed)
 
 
 def _stored_files(artifact: Artifact, store: Store) -> Located:
@@ -177,7 +177,7 @@ def pin_unlabelled(
 
     options = source.model_dump(exclude=_PLACES, exclude_none=True)
     options |= {"unlabelled": True, "trained_columns": trained_columns}
-    return PinnedData(main.description, kind.task, main.content, read, options)
+    return PinnedData(redacted(main.description), kind.task, main.content, read, options)
 
 
 def demo_data() -> PinnedData:

@@ -52,7 +52,9 @@ def rows_trained_on(store: Store, model: Artifact, dataset: Artifact, split: str
     None means that its training data is gone.
     """
     learned = {ancestor.details["dataset"] for ancestor in _ancestors(store, model.id)}
-    if dataset.details.get("audit", {}).get("left_out") is not None:  # its own train split has been seen to
+    info = info_of(dataset)
+    is_cleared = dataset.details.get("audit", {}).get("left_out") is not None
+    if is_cleared or kind_of(info.task).is_benchmark(info):  # its own train split has been seen to, or does not count
         learned.discard(dataset.id)
     if not learned:
         return set()

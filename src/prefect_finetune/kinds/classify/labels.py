@@ -173,17 +173,15 @@ def _regression(seen: Seen, options: Reading) -> Scheme:
 
 
 def _require_no_codes(seen: Seen, mark: Literal["point", "comma"]) -> None:
-    """Ask about decimals that may be the numbers of sections or diagnoses.
-
-    One number may be spelled in two ways, or a few values may lie too unevenly for steps of a scale.
-    """
+    """Ask about decimals that may number sections or diagnoses: they recur as classes do, and are no scale."""
     cells = [cell for cell in seen.counts if re.fullmatch(r"\s*\d+\.\d+\s*", cell)]
     values = sorted({value for cell in seen.counts if (value := numbers.parse(cell, mark)) is not None})
-    gaps = [round(high - low, 9) for low, high in pairwise(values)]
-    is_scale = len(set(gaps)) <= 1 or all((4 * value).is_integer() for value in values)
-    are_few = len(values) <= min(_MOST_UNDOUBTED_CLASSES, seen.counts.total() / _ROWS_OF_A_CLASS)
-    respelled = len({cell.strip() for cell in cells}) > len({float(cell) for cell in cells})
-    if cells and (respelled or (are_few and not is_scale)) and plain(seen.column) not in SCORES:
+    if not cells or plain(seen.column) in SCORES or all((4 * value).is_integer() for value in values):
+        return
+    are_few, recur = len(values) <= _MOST_UNDOUBTED_CLASSES, len(values) <= seen.counts.total() / _ROWS_OF_A_CLASS
+    are_uneven = len({round(high - low, 9) for low, high in pairwise(values)}) > 1
+    are_respelled = len({cell.strip() for cell in cells}) > len({float(cell) for cell in cells})  # as 1.1 and 1.10
+    if (are_few and recur and are_uneven) or (are_respelled and (are_few or recur)):
         problem = f"{quoted(cells[0])} could be a number or a code. Set kind=regression or kind=classification."
         raise seen.doubt(cells[0], problem)
 
