@@ -73,6 +73,7 @@ def test_a_task_that_reaches_the_api_trains_without_a_gpu_and_another_scores_wit
     assert "no machine starts" in again.err
 
 
+@pytest.mark.slow
 def test_no_free_gpu_moves_to_the_next_offer_and_then_gives_up(site, cloud, job):
     cloud.refuses = lambda request: "RESOURCE:GPU"
 
@@ -170,6 +171,7 @@ def test_a_pool_that_stops_taking_work_while_the_job_is_queued(site, cloud, job,
     assert [row["ended"] for row in attempts_of(site, run_id)] == ["TargetError"]
 
 
+@pytest.mark.slow
 def test_a_cancel_while_provisioning(site, cloud, job):
     cloud.fates = ["provisioning"] * 2
     run_id = site.start(**job)

@@ -118,6 +118,7 @@ def test_a_dropped_connection_costs_nothing_and_a_dead_node_resumes(site, sshd, 
     assert_idle()
 
 
+@pytest.mark.slow
 def test_nodes_start_together_or_not_at_all(site, sshd, assert_idle, work):
     away = f"127.0.0.1:{free_ports(1)[0]}"
     target = sibling(site, sshd, "half", hosts=[sshd.hosts[0], away])

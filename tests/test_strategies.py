@@ -27,6 +27,7 @@ IDS = torch.arange(1, 31)[None]
 
 def way(strategy, offload="none"):
     marks = [pytest.mark.deepspeed] * strategy.startswith("zero")
+    marks += [pytest.mark.slow] * ((strategy, offload) in [("zero2", "optimizer"), ("zero3", "none")])
     return pytest.param({"strategy": strategy, "offload": offload}, marks=marks, id=f"{strategy}-{offload}")
 
 
