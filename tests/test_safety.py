@@ -77,10 +77,14 @@ def test_a_query_may_have_comments_and_quote_any_words(query):
     assert query("-- it's new\nselect text from tickets where text = 'a; drop';\n") == '{"text": "a; drop"}\n'
 
 
-def test_an_endless_result_is_refused_and_an_endless_query_can_be_interrupted(query, monkeypatch):
+def test_an_endless_result_is_refused_and_an_endless_query_can_be_interrupted(query, monkeypatch, request):
     monkeypatch.setattr(sql, "MAX_ROWS", 1000)
     with pytest.raises(InputError, match="over the limit of 1,000 rows"):
         query(ENDLESS.format("i"))
+    # A process that a shell starts in the background ignores SIGINT.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     threads = set(threading.enumerate())
     threading.Timer(0.5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
