@@ -141,8 +141,7 @@ class Gate:
     def _against_constant(self, metric: str) -> _Contest | None:
         if not (constant := self._kind.constant(self.store, self.evaluation, self.split, metric)):
             return None
-        if not constant.outcomes.is_defined(metric):  # as its correlation is
-            metric = constant.outcomes.sure_metric or metric
+        metric = constant.outcomes.usable_metric(metric)
         return _Contest(metric, self._kind.outcomes(self.store, self.evaluation, self.split, metric), constant)
 
     def _for_first_model(self, own: Outcomes) -> _Contest:

@@ -46,7 +46,7 @@ def _no_better_than_constant(store: Store, evaluation: Artifact, split: str, met
     kind = kind_of(dataset_of(store, evaluation)[1].task)
     if not (constant := kind.constant(store, evaluation, split, metric)):
         return {}
-    metric = metric if constant.outcomes.is_defined(metric) else constant.outcomes.sure_metric or metric
+    metric = constant.outcomes.usable_metric(metric)
     own, other = kind.outcomes(store, evaluation, split, metric).score(metric), constant.outcomes.score(metric)
     if own is None or other is None or (own - other) * direction(metric) > 0:
         return {}

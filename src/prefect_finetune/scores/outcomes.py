@@ -56,6 +56,10 @@ class Outcomes(Outputs, ABC):
     def is_defined(self, metric: str) -> bool:
         return self.score(metric) is not None
 
+    def usable_metric(self, metric: str) -> str:
+        """Return this metric or, if it is undefined here as a constant's correlation is, the sure one."""
+        return metric if self.is_defined(metric) else self.sure_metric or metric
+
     def is_a_share(self, metric: str) -> bool:
         """Whether the metric is the share of rows that passed."""
         return False
