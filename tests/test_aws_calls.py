@@ -315,13 +315,16 @@ def minutes_ago(minutes):
     return datetime.now(UTC) - timedelta(minutes=minutes)
 
 
-def activity(code, minutes=1):
+def activity(code, minutes):
     fields = {"ActivityId": "1", "AutoScalingGroupName": "gpus", "Cause": "Alarm.", "StatusMessage": "No quota."}
     return fields | {"StatusCode": code, "StartTime": minutes_ago(minutes)}
 
 
 def scaling_status(aws, waited=5, machines=(), members=(), activities=None):
-    """`machines` are the ages of i-0, i-1 and so on, and `members` the status and tasks of those that have joined."""
+    """`machines` are the ages of i-0, i-1 and so on, and `members` the status and tasks of those that have joined.
+
+    `activities` are the status and age of each attempt to start one.
+    """
     group = {"autoScalingGroupArn": "arn:aws:autoscaling:::autoScalingGroup:1:autoScalingGroupName/gpus"}
     aws.answers("ecs", "describe_capacity_providers", {"capacityProviders": [{"autoScalingGroupProvider": group}]})
     started = [{"InstanceId": f"i-{n}", "LaunchTime": minutes_ago(age)} for n, age in enumerate(machines)]
@@ -336,20 +339,20 @@ def scaling_status(aws, waited=5, machines=(), members=(), activities=None):
         ]
         aws.answers("ecs", "describe_container_instances", {"containerInstances": joined})
     if activities is not None:
-        aws.answers("autoscaling", "describe_scaling_activities", {"Activities": activities})
+        aws.answers("autoscaling", "describe_scaling_activities", {"Activities": [activity(*a) for a in activities]})
     return Scaling(aws, "gpus", "provider", minutes_ago(waited)).status()
 
 
 @pytest.mark.parametrize(
     ("situation", "error", "is_coming"),
     [
-        ({"activities": [activity("Failed")]}, "NoCapacity", False),
-        ({"activities": [activity("Failed", minutes=9)]}, None, False),  # before the task came
-        ({"activities": [activity("Failed"), activity("PreInService")]}, None, False),
-        ({"activities": [activity("Successful"), activity("Failed", minutes=2)]}, None, False),
+        ({"activities": [("Failed", 1)]}, "NoCapacity", False),
+        ({"activities": [("Failed", 9)]}, None, False),  # before the task came
+        ({"activities": [("Failed", 1), ("PreInService", 1)]}, None, False),
+        ({"activities": [("Successful", 1), ("Failed", 2)]}, None, False),
         ({"machines": [2]}, None, True),  # whatever became of the second that ECS asked for
         ({"machines": [4], "members": [("ACTIVE", 0)]}, None, False),
-        ({"machines": [4], "members": [("ACTIVE", 1)], "activities": [activity("Failed")]}, "NoCapacity", False),
+        ({"machines": [4], "members": [("ACTIVE", 1)], "activities": [("Failed", 1)]}, "NoCapacity", False),
         ({"machines": [50], "members": [("DRAINING", 0)], "waited": 20, "activities": []}, None, False),
         ({"machines": [14]}, None, True),  # it was broken before the task came, and is about to end itself
         ({"machines": [14, 2], "waited": 20}, None, True),
