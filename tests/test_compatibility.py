@@ -60,6 +60,18 @@ def test_an_old_store_opens_whole(old, tmp_path):
     assert answer(tags.change, ("production",), True, False)["id"] == made["first"]["model"]["id"]
 
 
+@every_release
+def test_an_old_manifests_details_read_as_they_were_written(old):
+    store = open_store("store")
+    readers = {"datasets": "as_dataset", "models": "as_model", "evaluations": "as_evaluation"}
+    readers |= {"predictions": "as_predictions"}
+    for folder, reader in readers.items():
+        for path in Path("store", folder).iterdir():
+            artifact = store.load(f"{folder}/{path.name}")
+            details = getattr(artifact, reader).model_dump(exclude_unset=True)
+            assert {field: details[field] for field in artifact.details} == artifact.details
+
+
 @pytest.mark.parametrize(("old", "is_kept"), [("0.3.0", False), ("0.4.0", True)], indirect=["old"])
 def test_an_old_stores_training_is_paid_for_again_only_if_it_may_be_wrong(old, is_kept):
     """0.3.0 read text such as [SEP] as a special token. Both releases' scores may count trained rows."""
@@ -111,7 +123,7 @@ def test_a_store_in_a_newer_format_is_refused_and_left_alone(old):
 
 def test_the_keys_of_trained_models_stay_as_released():
     """Checkpoints are found by them."""
-    model = ModelSource(kind="hub", name="bert", version="c0ffee")
+    model = ModelSource(origin="hub", name="bert", version="c0ffee")
     found = [
         keys.finetune_key("d", model, Recipe()),
         keys.finetune_key("d", model, Recipe(max_steps=7, lora_rank=8, lora_targets="v,q", quantize="nf4")),

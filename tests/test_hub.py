@@ -73,7 +73,7 @@ from prefect_finetune.data.models import files_to_stage
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store import open_store
 shutil.disk_usage = lambda _: Mock(free=int(sys.argv[2]))
-store, model = open_store(sys.argv[3]), ModelSource(kind="hub", name="team/model", version=sys.argv[1])
+store, model = open_store(sys.argv[3]), ModelSource(origin="hub", name="team/model", version=sys.argv[1])
 print(store.publish_known("base", *files_to_stage(model, None), {}).path)
 """
 

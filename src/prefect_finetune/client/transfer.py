@@ -41,7 +41,7 @@ class Merging:
 
 def write(store: Store, artifact: Artifact, partial: Path, folder: Path, how: Merging) -> bool:
     """Write into `partial` what will be in `folder`. Returns whether that is an adapter."""
-    model = stored_model(artifact, how.trust_remote_code) if artifact.manifest.kind == "model" else None
+    model = stored_model(artifact, how.trust_remote_code) if artifact.type == "model" else None
     if how.merge and not model:
         raise InputError(f"--merge: {artifact.path} is not a model. Leave it out.")
     if how.merge and model and (model.adapter or how.dtype):
@@ -55,7 +55,7 @@ def write(store: Store, artifact: Artifact, partial: Path, folder: Path, how: Me
     if model:
         (partial / CARD).write_text(model_card(store, artifact, how.merge), encoding="utf-8")
     store.fetch(artifact, partial)
-    if model and model.adapter and model.base and model.base.kind != "hub":  # peft could not find it by its name
+    if model and model.adapter and model.base and model.base.origin != "hub":  # peft could not find it by its name
         store.fetch(store.load(str(model.base.artifact)), partial / "base")
         config = json.loads((partial / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": str(folder / "base")}
         (partial / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
@@ -67,7 +67,7 @@ def pull(reference: str, folder: Path, how: Merging) -> dict[str, Any]:
     artifact = resolve(store := current_store(), reference)
     with filling(folder) as partial:
         adapter = write(store, artifact, partial, folder, how)
-    found = {"kind": artifact.manifest.kind, "id": artifact.id, "uri": artifact.uri}
+    found = {"kind": artifact.type, "id": artifact.id, "uri": artifact.uri}
     return found | {"path": str(folder), "adapter": adapter}
 
 
@@ -84,7 +84,7 @@ def _hub_token() -> str | None:
 def push(reference: str, repo: str, public: bool, how: Merging) -> dict[str, Any]:
     artifact = resolve(store := current_store(), reference, "model")
     model = stored_model(artifact, how.trust_remote_code)
-    if model.adapter and not how.merge and model.base and model.base.kind != "hub":
+    if model.adapter and not how.merge and model.base and model.base.origin != "hub":
         raise InputError(f"{artifact.id} is an adapter whose base is not on the Hub. Add --merge.")
 
     def fill(folder: Path) -> None:

@@ -26,7 +26,7 @@ TOKEN_REMEDY = "set HF_TOKEN or save a huggingface-credentials block named defau
 
 @dataclass(frozen=True)
 class Repo:
-    kind: Literal["model", "dataset"]
+    type: Literal["model", "dataset"]
     name: str
     token: str | None = field(default=None, repr=False)
 
@@ -38,13 +38,13 @@ class Repo:
 
         def remembered(refresh: bool = False) -> str:
             return api.resolve_revision(
-                self.name, repo_type=self.kind, revision=revision, local_files_only=not refresh
+                self.name, repo_type=self.type, revision=revision, local_files_only=not refresh
             ).resolved
 
         with self.explained():
             if constants.is_offline_mode():
                 return remembered()
-            commit = str(api.repo_info(self.name, repo_type=self.kind, revision=revision, timeout=TIMEOUT_SECONDS).sha)
+            commit = str(api.repo_info(self.name, repo_type=self.type, revision=revision, timeout=TIMEOUT_SECONDS).sha)
             try:
                 stale = remembered() != commit
             except RevisionResolutionError:
@@ -67,7 +67,7 @@ class Repo:
             raise
 
     def _explain(self, error: BaseException) -> FinetuneError | None:
-        parameter, revision = ("model", "revision") if self.kind == "model" else ("data", "data_revision")
+        parameter, revision = ("model", "revision") if self.type == "model" else ("data", "data_revision")
         subject = f'{parameter}: "{self.name}"'
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if isinstance(error, RevisionNotFoundError):
@@ -78,7 +78,7 @@ class Repo:
             return InputError(f"{subject} is neither a folder here nor a valid Hub id. Check the path.")
         if status in (401, 403, 404):
             return InputError(
-                f"{subject} is neither a folder here nor a {self.kind} that the Hub will serve (HTTP {status}). "
+                f"{subject} is neither a folder here nor a {self.type} that the Hub will serve (HTTP {status}). "
                 f"Check the name; if it is private, {TOKEN_REMEDY}."
             )
         if constants.is_offline_mode() and isinstance(error, RevisionResolutionError | OSError):

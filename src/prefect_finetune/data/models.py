@@ -48,16 +48,16 @@ def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str |
         refuse_revision("revision", choice.revision, name)
         files = _require_complete(name, model_files(folder, trust), weights=True)
         version = digest({file_name: file_digest(file) for file_name, file in files.items()})
-        return ModelSource(kind="folder", name=name, version=version, folder=str(folder), trust_remote_code=trust)
+        return ModelSource(origin="folder", name=name, version=version, folder=str(folder), trust_remote_code=trust)
     with suggesting_at(store, "model", name, "model"):
         commit = Repo("model", name, token).pin(choice.revision)
-    return ModelSource(kind="hub", name=name, version=commit, trust_remote_code=trust)
+    return ModelSource(origin="hub", name=name, version=commit, trust_remote_code=trust)
 
 
 def stored_model(artifact: Artifact, trust_remote_code: bool) -> ModelSource:
     recipe, base = artifact.details["recipe"], artifact.details.get("base")
     return ModelSource(
-        kind="stored",
+        origin="stored",
         name=f"@{artifact.id}",
         version=artifact.id,
         artifact=artifact.path,

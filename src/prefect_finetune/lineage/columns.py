@@ -34,7 +34,7 @@ def text_columns_in(summary: dict[str, Any]) -> list[str] | None:
 
 def trained_columns(store: Store, model: ModelSource | None = None) -> list[str] | None:
     """Return the names of the columns that a stored model read in the user's file, if they are known."""
-    if not model or model.kind != "stored" or not (artifact := store.peek(f"models/{model.version}")):
+    if not model or model.origin != "stored" or not (artifact := store.peek(f"models/{model.version}")):
         return None
     if not kind_of(artifact.details["task"]).predicts_from_trained_columns:
         return None

@@ -83,7 +83,7 @@ def _scores(store: Store, evaluation: Artifact) -> dict[str, Any]:
 
 
 def describe_artifact(store: Store, artifact: Artifact) -> dict[str, Any]:
-    details, kind, notes = artifact.details, artifact.manifest.kind, read_notes(store, artifact.path)
+    details, kind, notes = artifact.details, artifact.type, read_notes(store, artifact.path)
     origin = notes.origin or Origin()
     found = outline(store, artifact) | {
         "tags": tags_by_artifact(store)[artifact.path],
@@ -151,7 +151,7 @@ def _paired(store: Store, first: dict[str, Any], second: dict[str, Any]) -> dict
 
 
 def _leaks(store: Store, model: Artifact, role: str, scores: dict[str, Any]) -> list[str]:
-    dataset = store.peek(f"datasets/{scores['dataset']}") if scores and model.manifest.kind == "model" else None
+    dataset = store.peek(f"datasets/{scores['dataset']}") if scores and model.type == "model" else None
     if not (dataset and (split := info_of(dataset).decision_split)):
         return []
     rows = rows_trained_on(store, model, dataset, split)
@@ -159,7 +159,7 @@ def _leaks(store: Store, model: Artifact, role: str, scores: dict[str, Any]) -> 
 
 
 def comparison(store: Store, first: Artifact, second: Artifact) -> dict[str, Any]:
-    if first.manifest.kind != second.manifest.kind:
+    if first.type != second.type:
         raise InputError(f"{first.path} and {second.path} are of different kinds. Give two models, or two datasets.")
     a, b = describe_artifact(store, first), describe_artifact(store, second)
     before, after = _settings(a), _settings(b)

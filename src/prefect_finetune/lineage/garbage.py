@@ -48,10 +48,10 @@ def _needs(store: Store, path: str) -> list[str]:
         return []
     details = artifact.details
     needs = [f"datasets/{details.get('dataset')}"]
-    if artifact.manifest.kind == "model":
+    if artifact.type == "model":
         needs += [str((details.get("base") or {}).get("artifact")), f"models/{details.get('base_model')}"]
         needs += [each.path for each in evaluations_of(store, artifact, read_notes(store, path))]
-    elif artifact.manifest.kind == "export":
+    elif artifact.type == "export":
         needs += [f"models/{details['model']}"]
     return [each for each in needs if ARTIFACT_PATH.fullmatch(each)]
 

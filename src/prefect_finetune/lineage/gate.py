@@ -41,7 +41,7 @@ def holder_of(store: Store, name: str, tag: Tag, info: DatasetInfo) -> Artifact 
         return None
     holder = resolve(store, tag.artifact.partition("/")[2])
     kind = kind_of(info.task)
-    if holder.manifest.kind != "model" or kind_of(holder.details["task"]).pipeline != kind.pipeline:
+    if holder.type != "model" or kind_of(holder.details["task"]).pipeline != kind.pipeline:
         raise InputError(
             f'promote: "{name}" stands for {holder.path}, which is not {kind.model_noun}. Choose another tag.'
         )

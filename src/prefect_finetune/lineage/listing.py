@@ -27,7 +27,7 @@ def _headline(evaluation: Artifact) -> dict[str, Any] | None:
 
 def outline(store: Store, artifact: Artifact) -> dict[str, Any]:
     """What an artifact is, in a line."""
-    details, kind, notes = artifact.details, artifact.manifest.kind, read_notes(store, artifact.path)
+    details, kind, notes = artifact.details, artifact.type, read_notes(store, artifact.path)
     scored = [artifact] if kind == "evaluation" else []
     if kind == "model":
         method = " (LoRA)" if details["recipe"].get("lora_rank") else ""

@@ -32,7 +32,7 @@ def _ancestors(store: Store, model_id: str) -> Iterator[Artifact]:
 
 def training_sets(store: Store, models: Iterable[ModelSource]) -> list[str]:
     """Return the ids of the datasets that these models and their ancestors were trained on."""
-    stored = (model.version for model in models if model.kind == "stored")
+    stored = (model.version for model in models if model.origin == "stored")
     return sorted({ancestor.details["dataset"] for each in stored for ancestor in _ancestors(store, each)})
 
 

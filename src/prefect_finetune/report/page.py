@@ -23,10 +23,10 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 def _html(section: Section) -> str:
     from markdown_it import MarkdownIt
 
-    if section.kind == "image":
+    if section.format == "image":
         body = f'<img alt="{escape(section.description)}" src="{escape(section.data)}">'
     else:
-        text = table(section.data) if section.kind == "table" else section.data
+        text = table(section.data) if section.format == "table" else section.data
         body = MarkdownIt("js-default").render(text)  # with tables, and without raw HTML
     return f'<section id="{escape(section.key)}"><h2>{escape(section.description)}</h2>\n{body}</section>\n'
 

@@ -37,8 +37,8 @@ def _is_prefect_cloud() -> bool:
 
 def _create_artifact(section: Section) -> None:
     if section.holds_rows and _is_prefect_cloud():
-        section = section.model_copy(update={"kind": "markdown", "data": _WITHHELD})
-    _CREATE[section.kind](section.data, key=section.key, description=section.description)
+        section = section.model_copy(update={"format": "markdown", "data": _WITHHELD})
+    _CREATE[section.format](section.data, key=section.key, description=section.description)
 
 
 def _run_names(result: Result) -> set[str]:
@@ -64,7 +64,7 @@ def publish(result: Result, sections: list[Section], store: Store, origin: dict[
     result.report, result.headline = f"{store.uri}/{paths[result.run]}", printable(result.summary())
     facts = {"Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **(origin or {}), **result.facts()}
     text = bullets(facts)
-    summary = Section(key="summary", description=result.headline, kind="markdown", data=text)
+    summary = Section(key="summary", description=result.headline, format="markdown", data=text)
     scores = [each for each in sections if each.key in ("metrics", "leaderboard")]
     about = summary.model_copy(update={"description": "About this run"})
     html = page(

@@ -33,7 +33,7 @@ def verdict_section(verdict: Verdict) -> Section:
     return Section(
         key="promotion",
         description=f"The gate of {verdict.tag}: {verdict.outcome}",
-        kind="markdown",
+        format="markdown",
         data=text,
         holds_rows=bool(rows),
     )
@@ -50,7 +50,7 @@ def suspects_section(suspects: list[SuspectRow]) -> Section:
         for each in suspects
     ]
     description = "The rows most likely to be mislabelled. The suggestions are model-labelled"
-    return Section(key="suspect-labels", description=description, kind="markdown", data=table(rows), holds_rows=True)
+    return Section(key="suspect-labels", description=description, format="markdown", data=table(rows), holds_rows=True)
 
 
 def loss_curve(history: History) -> str:
@@ -79,4 +79,4 @@ def loss_curve(history: History) -> str:
 
 def loss_section(store: Store, model: Artifact) -> Section:
     curve = loss_curve(History.model_validate(read_json(store, model, TRAINING_FILE)["history"]))
-    return Section(key="loss-curve", description=f"Loss of model {model.id}", kind="image", data=curve)
+    return Section(key="loss-curve", description=f"Loss of model {model.id}", format="image", data=curve)

@@ -139,8 +139,8 @@ class SweepResult(Result):
             for each in self.trials
         ]
         return [
-            Section(key="leaderboard", description="Mean and spread over seeds", kind="table", data=self.table()),
-            Section(key="trials", description="Every trial", kind="markdown", data=table(trials)),
+            Section(key="leaderboard", description="Mean and spread over seeds", format="table", data=self.table()),
+            Section(key="trials", description="Every trial", format="markdown", data=table(trials)),
         ]
 
 

@@ -144,7 +144,7 @@ class Verdict(Record):
     rows_better: int | None = None
     rows_worse: int | None = None
     changed_rows: list[ChangedRow] = Field(default_factory=list)
-    """A few of each kind."""
+    """A few that got better, and a few that got worse."""
     warnings: list[str] = Field(default_factory=list)
 
 
@@ -153,7 +153,7 @@ class Section(Record):
 
     key: str
     description: str
-    kind: Literal["markdown", "table", "image"]
+    format: Literal["markdown", "table", "image"] = Field(alias="kind")
     data: Any
     holds_rows: bool = False
     """Whether it quotes the user's data."""

@@ -33,7 +33,10 @@ def direction(metric: str) -> int:
 class Record(BaseModel):
     """Stored with artifacts, so fields added by a later version are ignored rather than refused."""
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+    # A field's alias is its name in JSON.
+    model_config = ConfigDict(
+        frozen=True, protected_namespaces=(), defer_build=True, validate_by_name=True, serialize_by_alias=True
+    )
 
 
 class DatasetSchema(Record):
@@ -167,7 +170,7 @@ class PredictionsRef(Reference):
 class ModelSource(Record):
     """A model to start from or to score, pinned to its content."""
 
-    kind: Literal["hub", "folder", "stored"]
+    origin: Literal["hub", "folder", "stored"] = Field(alias="kind")
     name: str
     version: str
     """A Hub commit, a digest of the folder's files, or an artifact's id."""
@@ -182,6 +185,10 @@ class ModelSource(Record):
     """What a stored adapter or language model was trained from."""
     adapter: bool = False
     quantize: str = "none"
+
+    @property
+    def kind(self) -> str:
+        return self.origin
 
 
 def free_names(names: list[str], taken: list[str]) -> list[str]:

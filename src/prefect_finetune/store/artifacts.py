@@ -7,13 +7,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from prefect_finetune.errors import DamagedArtifact, FinetuneError, StoreError
 from prefect_finetune.keys import NOTE_VERSIONS, digest, file_digest
+from prefect_finetune.spec.manifests import (
+    CheckpointDetails,
+    DatasetDetails,
+    EvaluationDetails,
+    ExportDetails,
+    ModelDetails,
+    PredictionsDetails,
+)
+from prefect_finetune.spec.references import Record
 from prefect_finetune.store.backend import Backend, stays_inside
 
 FORMAT = 1
@@ -24,8 +34,8 @@ _FORMAT_RECORD = "finetune-store.json"
 GC = "gc"
 """The name of gc's lock, and of its notice of what it is removing."""
 
-Kind = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "export", "checkpoint"]
-ARTIFACT_FOLDERS = [f"{kind}s" for kind in get_args(Kind) if kind != "checkpoint"]
+ArtifactType = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "export", "checkpoint"]
+ARTIFACT_FOLDERS = [f"{name}s" for name in get_args(ArtifactType) if name != "checkpoint"]
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -34,9 +44,9 @@ class FileEntry(BaseModel):
     sha256: str
 
 
-class Manifest(BaseModel):
+class Manifest(Record):
     format: int = FORMAT
-    kind: Kind
+    type: ArtifactType = Field(alias="kind")
     id: str
     created: datetime
     files: dict[str, FileEntry]
@@ -50,9 +60,15 @@ class Manifest(BaseModel):
                 raise ValueError(f"{name} leads outside the artifact")
         return files
 
+    @property
+    def kind(self) -> ArtifactType:
+        return self.type
+
 
 @dataclass(frozen=True)
 class Artifact:
+    """`as_model` and its like read the manifest's details, for an artifact of that type."""
+
     path: str
     uri: str
     manifest: Manifest
@@ -62,12 +78,41 @@ class Artifact:
         return self.manifest.id
 
     @property
+    def type(self) -> ArtifactType:
+        return self.manifest.type
+
+    @property
     def details(self) -> dict[str, Any]:
+        """As they are stored."""
         return self.manifest.details
 
+    @cached_property
+    def as_dataset(self) -> DatasetDetails:
+        return DatasetDetails.model_validate(self.details)
 
-def content_id(kind: Kind, files: dict[str, FileEntry]) -> str:
-    return digest([kind, {name: entry.sha256 for name, entry in files.items()}])[:20]
+    @cached_property
+    def as_model(self) -> ModelDetails:
+        return ModelDetails.model_validate(self.details)
+
+    @cached_property
+    def as_evaluation(self) -> EvaluationDetails:
+        return EvaluationDetails.model_validate(self.details)
+
+    @cached_property
+    def as_predictions(self) -> PredictionsDetails:
+        return PredictionsDetails.model_validate(self.details)
+
+    @cached_property
+    def as_export(self) -> ExportDetails:
+        return ExportDetails.model_validate(self.details)
+
+    @cached_property
+    def as_checkpoint(self) -> CheckpointDetails:
+        return CheckpointDetails.model_validate(self.details)
+
+
+def content_id(artifact_type: ArtifactType, files: dict[str, FileEntry]) -> str:
+    return digest([artifact_type, {name: entry.sha256 for name, entry in files.items()}])[:20]
 
 
 def entries_of(files: dict[str, Path]) -> dict[str, FileEntry]:
@@ -152,34 +197,45 @@ class Store:
             manifest = Manifest.model_validate(self.read_record(f"{path}/{MANIFEST}"))
         except ValidationError:
             return None
-        return manifest if manifest.id == content_id(manifest.kind, manifest.files) else None
+        return manifest if manifest.id == content_id(manifest.type, manifest.files) else None
 
-    def publish(self, kind: Kind, files: dict[str, Path], details: dict[str, Any], path: str | None = None) -> Artifact:
+    def publish(
+        self,
+        artifact_type: ArtifactType,
+        files: dict[str, Path],
+        details: Record | dict[str, Any],
+        path: str | None = None,
+    ) -> Artifact:
         """Store files, by default under an id made from their content.
 
         Publishing the same content again repairs the files and keeps the first manifest.
         """
-        return self.publish_known(kind, entries_of(files), files.items(), details, path)
+        return self.publish_known(artifact_type, entries_of(files), files.items(), details, path)
 
     def publish_known(
         self,
-        kind: Kind,
+        artifact_type: ArtifactType,
         entries: dict[str, FileEntry],
         files: Iterable[tuple[str, Path]],
-        details: dict[str, Any],
+        details: Record | dict[str, Any],
         path: str | None = None,
     ) -> Artifact:
         """Publish files whose checksums are known. `files` yields those that are not in the store yet, one by one."""
-        artifact_id = content_id(kind, entries)
-        path = path or f"{kind}s/{artifact_id}"
+        artifact_id = content_id(artifact_type, entries)
+        path = path or f"{artifact_type}s/{artifact_id}"
         self._use(path)
         try:
             for name, file in files:
                 self.backend.upload(file, f"{path}/{name}")
             manifest = self._manifest(path)
             if manifest is None or manifest.files != entries:
-                created = datetime.now(UTC)
-                manifest = Manifest(kind=kind, id=artifact_id, created=created, files=entries, details=details)
+                manifest = Manifest(
+                    type=artifact_type,
+                    id=artifact_id,
+                    created=datetime.now(UTC),
+                    files=entries,
+                    details=details.model_dump() if isinstance(details, Record) else details,
+                )
                 self.write_record(f"{path}/{MANIFEST}", manifest.model_dump(mode="json"))
         except BaseException:
             with suppress(FinetuneError):
@@ -189,7 +245,7 @@ class Store:
                     self.in_use.discard(path)
             raise
         self.backend.delete(f"{path}/{_DAMAGE_NOTE}")
-        if kind == "dataset" and self.read_record(_FORMAT_RECORD) is None:  # a store's first artifact is one
+        if artifact_type == "dataset" and self.read_record(_FORMAT_RECORD) is None:  # a store's first artifact is one
             self.write_record(_FORMAT_RECORD, {})
         return Artifact(path, f"{self.uri}/{path}", manifest)
 

@@ -7,7 +7,7 @@ from prefect_finetune.store.artifacts import Artifact, Store, read_json
 
 def known_fault(store: Store, artifact: Artifact, release: str | None) -> str | None:
     """`release` is the one that last made the artifact. Those before 0.5.0 did not say."""
-    if release or artifact.manifest.kind != "model":
+    if release or artifact.type != "model":
         return None
     training, model = artifact.details["training"], f"the stored model {artifact.id}"
     if artifact.details["packages"]["prefect-finetune"] == "0.3.0":

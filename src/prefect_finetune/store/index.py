@@ -13,11 +13,11 @@ from prefect_finetune.formatting import show_value
 from prefect_finetune.keys import candidates
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Execution, Key
-from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, Kind, Store
+from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, ArtifactType, Store
 from prefect_finetune.store.faults import known_fault
 from prefect_finetune.store.tags import read_tag
 
-_NAMED_KINDS: tuple[Kind, ...] = ("model", "dataset", "evaluation", "prediction", "export")
+_NAMED_TYPES: tuple[ArtifactType, ...] = ("model", "dataset", "evaluation", "prediction", "export")
 _REMEMBERED = 50
 """A cache miss is explained against this many of a step's latest results."""
 
@@ -142,7 +142,7 @@ def name_run(store: Store, run_name: str, path: str) -> None:
     store.write_record(_run_path(run_name), {"artifact": path})
 
 
-def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
+def resolve(store: Store, reference: str, artifact_type: ArtifactType | None = None) -> Artifact:
     """The artifact that a tag, a flow run's name, an id or a unique prefix of an id stands for, in that order."""
     name = reference.removeprefix("@")
     named = (is_tag(name) and read_tag(store, name).artifact) or _pointed_at(store.read_record(_run_path(name)))
@@ -151,9 +151,11 @@ def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
             f'"{name}" is not an id or a run name in the store at {store.uri}, nor a tag. '
             "Use the id or the name that a finished run printed."
         )
-    wanted = [path for path in paths if kind is None or path.startswith(f"{kind}s/")]
+    wanted = [path for path in paths if artifact_type is None or path.startswith(f"{artifact_type}s/")]
     if not wanted:
-        raise InputError(f'"{name}" stands for {paths[0]}, which is not a {kind}. Give the id of a {kind}.')
+        raise InputError(
+            f'"{name}" stands for {paths[0]}, which is not a {artifact_type}. Give the id of a {artifact_type}.'
+        )
     if len(wanted) > 1:
         raise InputError(f'"{name}" could be {" or ".join(wanted[:5])}. Give more of the id.')
     try:
@@ -163,17 +165,17 @@ def resolve(store: Store, reference: str, kind: Kind | None = None) -> Artifact:
 
 
 @contextmanager
-def suggesting_at(store: Store | None, parameter: str, name: str, kind: Kind) -> Iterator[None]:
+def suggesting_at(store: Store | None, parameter: str, name: str, artifact_type: ArtifactType) -> Iterator[None]:
     """Around looking for `name` on the Hub. If that fails and the store knows the name, an @ was left out."""
     try:
         yield
     except (InputError, HubError):
         stored = None
         with suppress(InputError, DamagedArtifact):
-            stored = resolve(store, name, kind) if store else None
+            stored = resolve(store, name, artifact_type) if store else None
         if stored:
             raise InputError(
-                f'{parameter}: "{name}" is a stored {kind}, which needs an @. Write {parameter}=@{name}.'
+                f'{parameter}: "{name}" is a stored {artifact_type}, which needs an @. Write {parameter}=@{name}.'
             ) from None
         raise
 
@@ -181,5 +183,9 @@ def suggesting_at(store: Store | None, parameter: str, name: str, kind: Kind) ->
 def _with_prefix(store: Store, prefix: str) -> list[str]:
     if not re.fullmatch(r"[0-9a-f]+", prefix):
         return []
-    paths = [f"{kind}s/{name}" for kind in _NAMED_KINDS for name in store.backend.folders(f"{kind}s", prefix)]
+    paths = [
+        f"{artifact_type}s/{name}"
+        for artifact_type in _NAMED_TYPES
+        for name in store.backend.folders(f"{artifact_type}s", prefix)
+    ]
     return [path for path in paths if store.backend.read(f"{path}/{MANIFEST}") is not None]
