@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from prefect_finetune import api as steps
 from prefect_finetune import keys
-from prefect_finetune.cli import browse, tags, transfer
+from prefect_finetune.cli import browse
 from prefect_finetune.cli.output import Output
 from prefect_finetune.errors import StoreError
 from prefect_finetune.spec.parameters import Recipe
@@ -51,13 +52,13 @@ def test_an_old_store_opens_whole(old, tmp_path):
     }
     for each in listed:
         assert answer(browse.show, each["id"])["kind"] == each["kind"]
-        assert answer(transfer.pull_artifact, each["id"], tmp_path / each["id"])["id"] == each["id"]
+        assert steps.pull(each["id"], tmp_path / each["id"])["id"] == each["id"]
 
     live = answer(browse.show, "production")
     assert (live["id"], live["scores"][0]["metrics"]) == (made["second"]["model"]["id"], made["second"]["metrics"])
     assert live["history"][-1]["verdict"]["holder"] == made["first"]["model"]["id"]
     assert answer(browse.show, made["adapter"]["run"])["id"] == made["adapter"]["model"]["id"]
-    assert answer(tags.change, ("production",), True, False)["id"] == made["first"]["model"]["id"]
+    assert steps.undo_tag("production")["id"] == made["first"]["model"]["id"]
 
 
 @every_release

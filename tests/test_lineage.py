@@ -54,7 +54,7 @@ def test_a_listing_reads_only_its_page(shelf, monkeypatch):
     reads, read = [], shelf.store.backend.read
     monkeypatch.setattr(shelf.store.backend, "read", lambda path: reads.append(path) or read(path))
 
-    pages = [list_page(shelf.store, ["model"], 3, page) for page in (1, 2, 3, 4)]
+    pages = [list_page(shelf.store, ["model"], 3, page).as_json() for page in (1, 2, 3, 4)]
 
     assert [(page["total"], len(page["artifacts"])) for page in pages] == [(7, 3), (7, 3), (7, 1), (7, 0)]
     assert {entry["id"] for page in pages for entry in page["artifacts"]} == ids

@@ -6,8 +6,8 @@ from scipy import stats
 from sklearn import metrics
 
 from prefect_finetune.kinds.classify.metrics import outcomes_of
-from prefect_finetune.lineage.verdicts import judge
-from prefect_finetune.scores.outcomes import WeightedMean
+from prefect_finetune.lineage.verdicts import Contest
+from prefect_finetune.scores.outcomes import Rival, WeightedMean
 from prefect_finetune.scores.resampling import difference, interval
 from prefect_finetune.spec.parameters import Promotion
 from prefect_finetune.spec.references import DatasetSchema
@@ -34,7 +34,9 @@ def model(chance, truth, skill, classes):
 
 
 def promotes(metric, candidate, holder, **rules):
-    return judge(metric, candidate, holder, Promotion(promote="t", **rules), "it")["outcome"] == "promoted"
+    rules = Promotion(promote="t", **rules)
+    contest = Contest(metric, candidate, Rival("it", holder), rules.promote_confidence)
+    return contest.ruling(rules.promote_margin).outcome == "promoted"
 
 
 CHANCE = np.random.default_rng(0)
@@ -152,8 +154,8 @@ def test_a_clearly_better_model_wins_and_a_worse_one_does_not(metric, classes):
 @pytest.mark.parametrize("guess", [[2.0] * 50, [float("nan")] + [1.0] * 49])
 def test_an_undefined_score_is_refused_even_against_a_bad_holder(guess):
     truth = np.arange(50)
-    verdict = judge("pearson", outcomes(truth, guess), outcomes(truth, -truth), Promotion(promote="t"), "it")
-    assert verdict == {"outcome": "rejected", "reason": "its pearson is undefined"}
+    ruling = Contest("pearson", outcomes(truth, guess), Rival("it", outcomes(truth, -truth))).ruling()
+    assert ruling.as_json() == {"outcome": "rejected", "metric": "pearson", "reason": "its pearson is undefined"}
 
 
 def test_copies_of_a_row_are_no_more_evidence_than_the_row():

@@ -10,7 +10,7 @@ import pytest
 from prefect_finetune.cli import browse
 from prefect_finetune.cli.output import Output
 from prefect_finetune.errors import DamagedArtifact, InputError, StoreError
-from prefect_finetune.lineage.details import comparison
+from prefect_finetune.lineage.comparison import compare
 from prefect_finetune.lineage.gate import Gate
 from prefect_finetune.lineage.rows import describe_change
 from prefect_finetune.spec.parameters import Promotion
@@ -87,10 +87,10 @@ def test_eight_promotions_at_once_each_beat_the_holder_that_they_replace(shelf):
 
     tag = read_tag(shelf.store, "live")
     assert tag.artifact == models[-1].path
-    assert {move.verdict["candidate"] for move in tag.history[1:]} == {v.candidate for v in verdicts if v.promoted}
+    assert {move.verdict.candidate for move in tag.history[1:]} == {v.candidate for v in verdicts if v.promoted}
     for replaced, move in pairwise(tag.history):
-        assert f"models/{move.verdict['holder']}" == replaced.artifact
-        assert move.verdict["difference"] > 0
+        assert f"models/{move.verdict.holder}" == replaced.artifact
+        assert move.verdict.difference > 0
     assert sum(verdict.holder == first.id for verdict in verdicts) == 1
 
 
@@ -169,7 +169,7 @@ def test_ls_show_and_compare_give_the_gates_verdict(shelf):
 
     assert "live: rejected" in printed(browse.list_artifacts, ["model"], 9, 1)
     assert printed(browse.show, new.id).count(reason) == printed(browse.compare, "live", new.id).count(reason) == 1
-    assert comparison(shelf.store, holder, new)["warnings"][0].startswith("A was trained on 9 of the 200 rows")
+    assert compare(shelf.store, holder.id, new.id).warnings[0].startswith("A was trained on 9 of the 200 rows")
 
 
 def test_targets_whose_hashes_are_equal_are_different_rows(bench):

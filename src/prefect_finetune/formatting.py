@@ -18,13 +18,17 @@ def describe_seconds(seconds: float | None) -> str:
 
 
 def describe_dollars(dollars: float | None) -> str:
-    return "unknown" if dollars is None else f"${dollars:,.3f}" if 0 < dollars < 0.1 else f"${dollars:,.2f}"
+    if dollars is None:
+        return "unknown"
+    return f"${dollars:,.3f}" if 0 < dollars < 0.1 else f"${dollars:,.2f}"
 
 
 def describe_mib(mib: int | None) -> str:
     if mib is None:
         return ""
-    return f"{mib} MiB" if mib < 1000 else f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"
+    if mib < 1000:
+        return f"{mib} MiB"
+    return f"{mib / 1024:.3g} GiB" if mib < 102400 else f"{mib / 1024:,.0f} GiB"
 
 
 def describe_bytes(count: int) -> str:
@@ -33,6 +37,10 @@ def describe_bytes(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def describe_rows(rows_by_split: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {split}" for split, count in rows_by_split.items())
 
 
 def shorten(text: str, most: int) -> str:
@@ -55,7 +63,9 @@ def parse_value(text: str) -> Any:
 
 
 def show_value(value: Any) -> str:
-    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def show_values(values: Mapping[str, Any]) -> str:
@@ -71,14 +81,17 @@ def redacted_json(value: Any) -> Any:
 
 
 def run_command(deployment: str, values: Mapping[str, Any]) -> str:
-    pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())
-    return shlex.join(
-        ["prefect-finetune", "run", deployment, *(word for pair in pairs for word in ("-p", redacted(pair)))]
-    )
+    words = ["prefect-finetune", "run", deployment]
+    for name, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        words += ["-p", redacted(f"{name}={text}")]
+    return shlex.join(words)
 
 
 def describe_figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+    if value is None:
+        return "undefined"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
 def describe_interval(ends: Sequence[float] | None, signed: bool = False) -> str:
@@ -94,6 +107,11 @@ def literal(text: str) -> str:
     return re.sub(
         r"([\\`*_\[\]<>|~&#!$@]|:(?=/)|(?<=www)\.)", r"\\\1", printable(" ".join(text.split())), flags=re.IGNORECASE
     )
+
+
+def filled(lines: Mapping[str, str | None]) -> dict[str, str]:
+    """Return the facts that have something to say."""
+    return {title: text for title, text in lines.items() if text}
 
 
 def bullets(lines: dict[str, str]) -> str:

@@ -15,7 +15,7 @@ from prefect_finetune.spec.parameters import Predicting, Prompting, Recipe, Samp
 from prefect_finetune.spec.references import ModelSource
 
 # Raise a stage's version when the same inputs come to give a different result. Where only some trained models are
-# wrong, `store/faults.py` names those instead, so that the others and all checkpoints stay in use.
+# wrong, `store/index.py` names those instead, so that the others and all checkpoints stay in use.
 VERSIONS = {
     "download": 2,
     "stage": 1,
@@ -84,7 +84,8 @@ def _adapter(recipe: Recipe) -> dict[str, Any]:
 
 def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe) -> Key:
     values = recipe.model_dump(exclude={"epochs"} if recipe.max_steps else None) | _adapter(recipe)
-    values |= {"keep": "best"} if recipe.keeps_best else {}
+    if recipe.keeps_best:
+        values["keep"] = "best"
     values = {name: value for name, value in values.items() if (name, value) not in _SAME_AS_UNSET}
     return _key("fine-tune", dataset=dataset_id, **stage_key(model).inputs, **values)
 

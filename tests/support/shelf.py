@@ -65,6 +65,7 @@ class Shelf:
         table = rows | {"label": [LABELS[label] for label in rows["label"]], "prediction": guesses}
         figures = {"rows": len(guesses), "accuracy": right / len(guesses)}
         details = {"dataset": dataset.id, "model": model.id, "metrics": {"validation": figures}, "baseline": {}}
+        details |= {"task": "text", "predictions": {"validation": len(guesses)}, "precision": "fp32"}
         files = {"predictions/validation.parquet": table, "metrics.json": json.dumps(details)}
         self.evaluations[model.id] = self.publish("evaluation", files, details)
         add_notes(self.store, model.path, evaluation=self.evaluations[model.id].id)

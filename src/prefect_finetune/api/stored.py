@@ -8,7 +8,8 @@ from prefect_finetune.client import registry, transfer, upkeep
 from prefect_finetune.client.inspection import summarise
 from prefect_finetune.client.location import current_store
 from prefect_finetune.client.trying import LoadedModel, loaded
-from prefect_finetune.lineage.details import comparison, describe_reference
+from prefect_finetune.lineage import comparison
+from prefect_finetune.lineage.details import describe_reference
 from prefect_finetune.lineage.listing import list_page
 from prefect_finetune.spec.parameters import Predicting
 from prefect_finetune.spec.reading import DataSource
@@ -26,7 +27,9 @@ def _name(ref: Ref) -> str:
 
 def inspect(data: str | DataSource) -> dict[str, Any]:
     """Say how a file, a folder, a URI or a query is read."""
-    return summarise(DataSource.parse({"data": data}) if isinstance(data, str) else data)[1]
+    source = DataSource.parse({"data": data}) if isinstance(data, str) else data
+    _, summary = summarise(source)
+    return summary
 
 
 def ls(
@@ -35,18 +38,17 @@ def ls(
     page: int = 1,
 ) -> dict[str, Any]:
     """List one page of what the store holds, newest first."""
-    return upkeep.list_tags() if what == "tags" else list_page(current_store(), [what[:-1]], limit, page)
+    return upkeep.list_tags() if what == "tags" else list_page(current_store(), [what[:-1]], limit, page).as_json()
 
 
 def show(ref: Ref) -> dict[str, Any]:
     """Say where something came from, what it cost and what it scored."""
-    return describe_reference(current_store(), _name(ref))
+    return describe_reference(current_store(), _name(ref)).as_json()
 
 
 def compare(a: Ref, b: Ref) -> dict[str, Any]:
     """Say how two models differ in data, recipe and score."""
-    store = current_store()
-    return comparison(store, resolve(store, _name(a)), resolve(store, _name(b)))
+    return comparison.compare(current_store(), _name(a), _name(b)).as_json()
 
 
 def tag(ref: Ref, name: str) -> dict[str, Any]:
@@ -74,16 +76,10 @@ def try_model(
     trust_remote_code: bool = False,
 ) -> AbstractContextManager[LoadedModel]:
     """Keep a model, or its `base`, loaded within a `with` block. Call it with a text to get an output row."""
-    model = resolve(store := current_store(), _name(ref), "model")
-    return loaded(
-        store,
-        model,
-        settings or Predicting(),
-        as_base=base,
-        system=system,
-        gpus=gpus,
-        trust_remote_code=trust_remote_code,
-    )
+    store = current_store()
+    model = resolve(store, _name(ref), "model")
+    settings = settings or Predicting()
+    return loaded(store, model, settings, as_base=base, system=system, gpus=gpus, trust_remote_code=trust_remote_code)
 
 
 def pull(

@@ -6,7 +6,7 @@ from prefect_finetune.cli.output import Output
 from prefect_finetune.client.inspection import summarise
 from prefect_finetune.data.summary import remarks
 from prefect_finetune.errors import InputError
-from prefect_finetune.formatting import listed, quoted
+from prefect_finetune.formatting import describe_rows, listed, quoted
 from prefect_finetune.spec.reading import DataSource
 
 _LABELS_SHOWN = 30
@@ -25,7 +25,7 @@ def inspect_data(name: str, values: dict[str, Any], output: Output) -> None:
     facts = {key.title(): summary[key] for key in _DIALECT if key in summary}
     if "header" in summary:
         facts["Header"] = f"row {summary['first_row']}" if summary["header"] else "none"
-    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
+    splits = describe_rows(summary["splits"])
     text_title, label_title = kind.column_titles
     facts |= {
         "Columns": listed(summary["columns"], 30),
@@ -41,13 +41,13 @@ def inspect_data(name: str, values: dict[str, Any], output: Output) -> None:
         _example_row(example | {"label": kind.describe_label(example["label"])}, label_title.lower())
         for example in summary["examples"]
     ]
-    for table in filter(None, [[{"label": k, "count": f"{n:,}"} for k, n in labels[:_LABELS_SHOWN]], examples]):
+    commonest = [{"label": label, "count": f"{count:,}"} for label, count in labels[:_LABELS_SHOWN]]
+    for table in filter(None, [commonest, examples]):
         output.line()
         output.table(table)
     if len(labels) > _LABELS_SHOWN:
         output.line(f"\n{len(labels) - _LABELS_SHOWN:,} rarer labels are not shown; --json has all.")
-    for remark in remarks(summary):
-        output.aside(f"Warning: {remark}")
+    output.warn(remarks(summary))
     if len(labels) == 1 and summary["kind"] in ("binary", "multiclass"):
         raise InputError(
             f"{name}: every row has the label {quoted(labels[0][0])}, and one class only gives nothing to learn. "

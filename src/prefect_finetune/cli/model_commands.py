@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from prefect_finetune.cli.output import json_option, parameter_option, parse_parameters, reporting, verbose_option
+from prefect_finetune.cli.output import Output, parameter_option, parse_parameters, reported, verbose_option
 
 commands = click.Group()
 _merge_option = click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
@@ -23,15 +23,14 @@ _trust_option = click.option("--trust-remote-code", is_flag=True, help="Run code
 @click.option("--gpus", type=click.IntRange(0, 1), help="0 runs it on the CPU. [default: 1 if there is a GPU]")
 @parameter_option
 @_trust_option
-@json_option
+@reported
 @verbose_option
 def try_(
     ref: str,
     text: tuple[str, ...],
     against: str | None,
     parameters: tuple[str, ...],
-    as_json: bool,
-    verbose: bool,
+    output: Output,
     **options: Any,
 ) -> None:
     """Ask a stored model about a text, or about each line that you type.
@@ -42,33 +41,32 @@ def try_(
     prefect-finetune try production "My parcel has not arrived"
     prefect-finetune try helper --against base
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.trying import try_models
+    from prefect_finetune.cli.trying import try_models
 
-        try_models(ref, list(text), against, parse_parameters(parameters), output, **options)
+    try_models(ref, list(text), against, parse_parameters(parameters), output, **options)
 
 
 @commands.command()
 @click.argument("ref")
 @click.option("--format", metavar="onnx|gguf", help="[default: gguf for a language model, and onnx for an encoder]")
-@click.option("--output", "-o", metavar="FOLDER", help="A new or empty folder that gets a copy of the files.")
+@click.option("--output", "-o", "folder", metavar="FOLDER", help="A new or empty folder that gets a copy of the files.")
 @click.option("--quantize", metavar="TYPE", help="int8 for onnx; q8_0, q6_k, q5_k_m, q4_k_m or q4_0 for gguf.")
 @click.option("--max-loss", type=float, help="The most score that it may lose. [default: 0.02, or 0.05 for gguf]")
 @parameter_option
-@json_option
+@reported
 @verbose_option
-def export(ref: str, parameters: tuple[str, ...], as_json: bool, verbose: bool, **options: Any) -> None:
+def export(ref: str, folder: str | None, parameters: tuple[str, ...], output: Output, **options: Any) -> None:
     """Convert a stored model to ONNX or GGUF, and score the result in its own runtime.
 
     \b
     prefect-finetune export production --format onnx --quantize int8 -o onnx
     prefect-finetune export helper --format gguf -o gguf
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.run import run_flow
+    from prefect_finetune.cli.run import run_flow
 
-        given = {name: value for name, value in options.items() if value is not None}
-        run_flow("export/model", parse_parameters(parameters) | given | {"model": ref}, output)
+    options["output"] = folder
+    given = {name: value for name, value in options.items() if value is not None}
+    run_flow("export/model", parse_parameters(parameters) | given | {"model": ref}, output)
 
 
 @commands.command()
@@ -77,9 +75,9 @@ def export(ref: str, parameters: tuple[str, ...], as_json: bool, verbose: bool, 
 @_merge_option
 @_dtype_option
 @_trust_option
-@json_option
+@reported
 @verbose_option
-def pull(ref: str, folder: Path, as_json: bool, verbose: bool, **merging: Any) -> None:
+def pull(ref: str, folder: Path, output: Output, **merging: Any) -> None:
     """Copy a model, an export, a dataset or predictions out of the store, checking every file.
 
     Plain transformers loads a pulled model, and peft a pulled adapter.
@@ -87,10 +85,12 @@ def pull(ref: str, folder: Path, as_json: bool, verbose: bool, **merging: Any) -
     \b
     prefect-finetune pull production -o model
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.transfer import pull_artifact
+    from prefect_finetune.client import transfer
 
-        pull_artifact(ref, folder, output, **merging)
+    pulled = transfer.pull(ref, folder, transfer.Merging(**merging, listen=output.relay))
+    form = "adapter" if pulled["adapter"] else pulled["kind"]
+    output.line(f"Pulled {'merged model' if merging['merge'] else form} {pulled['id']} to {pulled['path']}")
+    output.result(pulled)
 
 
 @commands.command()
@@ -100,18 +100,19 @@ def pull(ref: str, folder: Path, as_json: bool, verbose: bool, **merging: Any) -
 @_merge_option
 @_dtype_option
 @_trust_option
-@json_option
+@reported
 @verbose_option
-def push(ref: str, repo: str, public: bool, as_json: bool, verbose: bool, **merging: Any) -> None:
+def push(ref: str, repo: str, public: bool, output: Output, **merging: Any) -> None:
     """Send a model and its card to a private repository on the Hugging Face Hub.
 
     \b
     prefect-finetune push production my-team/ticket-router
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.transfer import push_model
+    from prefect_finetune.client import transfer
 
-        push_model(ref, repo, output, public, **merging)
+    pushed = transfer.push(ref, repo, public, transfer.Merging(**merging, listen=output.relay))
+    output.line(f"Pushed {pushed['id']} to {pushed['url']} ({'private' if pushed['private'] else 'public'})")
+    output.result(pushed)
 
 
 @commands.command()
@@ -120,15 +121,17 @@ def push(ref: str, repo: str, public: bool, as_json: bool, verbose: bool, **merg
 @click.option("--alias", help="The alias to move to this version. [default: REF if it is a tag, or else candidate]")
 @click.option("--mlflow-uri", metavar="URI", help="MLflow's tracking URI. [default: MLFLOW_TRACKING_URI]")
 @_trust_option
-@json_option
+@reported
 @verbose_option
-def register(ref: str, as_json: bool, verbose: bool, **options: Any) -> None:
+def register(ref: str, output: Output, **options: Any) -> None:
     """Put a model into MLflow's registry, with its signature, its scores and an alias.
 
     \b
     prefect-finetune register production --name ticket-router
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.transfer import register_model
+    from prefect_finetune.client import registry
 
-        register_model(ref, output, **options)
+    entry = registry.register(ref, **options, listen=output.relay)
+    known = "is already" if entry["existed"] else "is now"
+    output.line(f"Model {entry['id']} {known} version {entry['version']} of {entry['name']}. Load it as {entry['uri']}")
+    output.result(entry)

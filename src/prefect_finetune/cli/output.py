@@ -7,10 +7,11 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import wraps
 from typing import Any, TextIO
 
 import click
@@ -39,6 +40,10 @@ class Output:
     def aside(self, text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.aside(f"Warning: {warning}")
+
     def relay(self, event: Any) -> None:
         """Show an engine's warnings, and with --verbose all its notes."""
         if event.event == "note" and (self.verbose or event.level == "warning"):
@@ -55,12 +60,14 @@ class Output:
         from rich.console import Console
         from rich.table import Table
 
-        grid = Table(*map(printable, rows[0] if rows else ()), box=None, pad_edge=False)
+        if not rows:
+            return
+        grid = Table(*map(printable, rows[0]), box=None, pad_edge=False)
         for row in rows:
             grid.add_row(*map(printable, row.values()))
-        console = Console(file=(text := io.StringIO()), width=10**6, color_system=None, markup=False, emoji=False)
-        console.print(grid)
-        for line in text.getvalue().splitlines() if rows else ():
+        text = io.StringIO()
+        Console(file=text, width=10**6, color_system=None, markup=False, emoji=False).print(grid)
+        for line in text.getvalue().splitlines():
             self.line(line.rstrip())
 
     def result(self, value: dict[str, Any]) -> None:
@@ -106,8 +113,8 @@ def reporting(as_json: bool, verbose: bool = False) -> Iterator[Output]:
                 yield output
         except BaseException as error:
             known = _expected(error)
-            kind, message = (known.kind, str(known)) if known else (type(error).__name__, str(error))
-            output.result(output.partial | {"error": {"kind": kind, "message": message}})
+            cause = known or error
+            output.result(output.partial | {"error": {"kind": type(cause).__name__, "message": str(cause)}})
             if known is None:
                 raise
             print(f"Error: {known}", file=sys.stderr)
@@ -140,6 +147,18 @@ verbose_option = click.option("--verbose", "-v", is_flag=True, help="Also show P
 parameter_option = click.option(
     "--param", "-p", "parameters", multiple=True, metavar="NAME=VALUE", help="As in `prefect deployment run`."
 )
+
+
+def reported(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `--json`, and call it within `reporting` with an `output`. It may have `verbose_option`."""
+
+    @json_option
+    @wraps(command)
+    def run(as_json: bool, verbose: bool = False, **arguments: Any) -> None:
+        with reporting(as_json, verbose) as output:
+            command(**arguments, output=output)
+
+    return run
 
 
 def parse_parameters(pairs: Iterable[str]) -> dict[str, Any]:

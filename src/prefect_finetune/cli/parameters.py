@@ -22,12 +22,15 @@ def described(deployment: Deployment) -> dict[str, dict[str, Any]]:
 
 
 def parameter_row(name: str, field: dict[str, Any]) -> dict[str, str]:
-    default = "required" if field["required"] else "" if field["default"] is None else show_value(field["default"])
+    default = "" if field["default"] is None else show_value(field["default"])
+    if field["required"]:
+        default = "required"
     choices = f" Choices: {', '.join(field['choices'])}." if field["choices"] else ""
     return {"parameter": name, "default": default, "meaning": field["description"] + choices}
 
 
 def list_parameters(name: str, output: Output) -> None:
-    fields = described(deployment := find_deployment(name))
+    deployment = find_deployment(name)
+    fields = described(deployment)
     output.table([parameter_row(*each) for each in fields.items()])
     output.result({"deployment": deployment.full_name, "parameters": fields})

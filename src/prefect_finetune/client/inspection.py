@@ -27,7 +27,8 @@ def summarise(source: DataSource) -> tuple[Kind, dict[str, Any]]:
         raise InputError(f"There is no file or folder at {source.data}. Check the path.")
     with tempfile.TemporaryDirectory() as scratch:
         rows, _ = pin_data(source, Access(database=_database)).read(Path(scratch))
-        kind, first = kind_of(rows.schema.task), islice(read_rows(next(iter(rows.files.values()))), _EXAMPLES)
-        return kind, rows.summary | {
-            "examples": [kind.example(rows.schema, texts, label) for *texts, label, _ in first]
-        }
+        kind = kind_of(rows.schema.task)
+        first_file, *_ = rows.files.values()
+        first_rows = islice(read_rows(first_file), _EXAMPLES)
+        examples = [kind.example(rows.schema, texts, label) for *texts, label, _ in first_rows]
+        return kind, rows.summary | {"examples": examples}

@@ -24,7 +24,8 @@ where slug = 'finetune-store' and block_document.name = 'default'
 
 
 def current_store() -> Store:
-    (store := _find()).require_known_format()
+    store = _find()
+    store.require_known_format()
     return store
 
 
@@ -34,7 +35,8 @@ def engine_environment(store: Store) -> dict[str, str]:
 
 
 def _find() -> Store:
-    prefect, own = get_current_settings(), current_settings()
+    prefect = get_current_settings()
+    own = current_settings()
     if own.store and ":/" not in own.store:
         return open_store(str(own.path(own.store)))
     if not (own.store or prefect.api.url):
@@ -53,7 +55,8 @@ def _find() -> Store:
 def _default_store() -> Store:
     """Decrypting the default block takes seconds of imports, so one that names the home folder is remembered."""
     home = (Path(get_current_settings().home) / "finetune").resolve()
-    marker, saved = home / ".default", _encrypted_default()
+    marker = home / ".default"
+    saved = _encrypted_default()
     if saved == [] or (saved and marker.exists() and marker.read_text() == digest(saved)):
         return open_store(str(home))
     block = asyncio.run(_saved_in_the_database())
@@ -66,7 +69,8 @@ def _default_store() -> Store:
 def _encrypted_default() -> list[Any] | None:
     """Return the default block's rows in the local server's SQLite file, or None if they cannot be read from there."""
     prefect = get_current_settings()
-    url, file = prefect.server.database.connection_url, prefect.home / "prefect.db"
+    url = prefect.server.database.connection_url
+    file = prefect.home / "prefect.db"
     if url and str(file) not in url.get_secret_value():
         return None
     if not file.exists():
@@ -85,7 +89,8 @@ async def _saved_in_the_database() -> "FinetuneStore":
     from prefect_finetune.blocks import FinetuneStore
     from prefect_finetune.blocks.documents import DEFAULT_NAME
 
-    database, slug = provide_database_interface(), FinetuneStore.get_block_type_slug()
+    database = provide_database_interface()
+    slug = FinetuneStore.get_block_type_slug()
     try:
         async with database.session_context() as session:
             saved = await read_block_document_by_name(session, DEFAULT_NAME, slug, include_secrets=True)

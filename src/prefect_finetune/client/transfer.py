@@ -12,8 +12,7 @@ from prefect_finetune.data.push import push_folder
 from prefect_finetune.data.scratch import filling, require_unused
 from prefect_finetune.errors import InputError, naming_full_disks
 from prefect_finetune.launch import run_engine
-from prefect_finetune.lineage.listing import outline
-from prefect_finetune.lineage.notes import Origin, read_notes
+from prefect_finetune.lineage.notes import read_notes
 from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.spec.jobs import Event, MergeJob
 from prefect_finetune.spec.references import ADAPTER_CONFIG
@@ -41,34 +40,36 @@ class Merging:
 
 def write(store: Store, artifact: Artifact, partial: Path, folder: Path, how: Merging) -> bool:
     """Write into `partial` what will be in `folder`. Returns whether that is an adapter."""
-    model = stored_model(artifact, how.trust_remote_code) if artifact.type == "model" else None
-    if how.merge and not model:
-        raise InputError(f"--merge: {artifact.path} is not a model. Leave it out.")
-    if how.merge and model and (model.adapter or how.dtype):
-        job = MergeJob(
-            store=store.uri, model=model, task=artifact.details["task"], folder=str(partial), dtype=how.dtype
-        )
+    if artifact.type != "model":
+        if how.merge:
+            raise InputError(f"--merge: {artifact.path} is not a model. Leave it out.")
+        store.fetch(artifact, partial)
+        return False
+
+    model = stored_model(artifact, how.trust_remote_code)
+    if how.merge and (model.adapter or how.dtype):
+        job = MergeJob(store=store.uri, model=model, task=artifact.as_model.task, folder=str(partial), dtype=how.dtype)
         is_rounded = run_engine(job, how.listen, engine_environment(store))["rounded"]
         card = model_card(store, artifact, merged=True, keeps_scores=not is_rounded)
         (partial / CARD).write_text(card, encoding="utf-8")
         return False
-    if model:
-        (partial / CARD).write_text(model_card(store, artifact, how.merge), encoding="utf-8")
+    (partial / CARD).write_text(model_card(store, artifact, how.merge), encoding="utf-8")
     store.fetch(artifact, partial)
-    if model and model.adapter and model.base and model.base.origin != "hub":  # peft could not find it by its name
+    if model.adapter and model.base and model.base.origin != "hub":  # peft could not find it by its name
         store.fetch(store.load(str(model.base.artifact)), partial / "base")
         config = json.loads((partial / ADAPTER_CONFIG).read_bytes()) | {"base_model_name_or_path": str(folder / "base")}
         (partial / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
-    return bool(model and model.adapter)
+    return model.adapter
 
 
 def pull(reference: str, folder: Path, how: Merging) -> dict[str, Any]:
-    require_unused(folder := folder.expanduser().resolve())
-    artifact = resolve(store := current_store(), reference)
+    folder = folder.expanduser().resolve()
+    require_unused(folder)
+    store = current_store()
+    artifact = resolve(store, reference)
     with filling(folder) as partial:
         adapter = write(store, artifact, partial, folder, how)
-    found = {"kind": artifact.type, "id": artifact.id, "uri": artifact.uri}
-    return found | {"path": str(folder), "adapter": adapter}
+    return {"kind": artifact.type, "id": artifact.id, "uri": artifact.uri, "path": str(folder), "adapter": adapter}
 
 
 def _hub_token() -> str | None:
@@ -82,7 +83,8 @@ def _hub_token() -> str | None:
 
 
 def push(reference: str, repo: str, public: bool, how: Merging) -> dict[str, Any]:
-    artifact = resolve(store := current_store(), reference, "model")
+    store = current_store()
+    artifact = resolve(store, reference, "model")
     model = stored_model(artifact, how.trust_remote_code)
     if model.adapter and not how.merge and model.base and model.base.origin != "hub":
         raise InputError(f"{artifact.id} is an adapter whose base is not on the Hub. Add --merge.")
@@ -95,10 +97,13 @@ def push(reference: str, repo: str, public: bool, how: Merging) -> dict[str, Any
 
 def save_report(run: str, file: Path | None) -> dict[str, Any]:
     store = current_store()
-    if (page := store.backend.read(latest_report(store, run))) is None:
+    page = store.backend.read(latest_report(store, run))
+    if page is None:
         artifact = resolve(store, run)
-        run, origin = str(outline(store, artifact)["run"]), read_notes(store, artifact.path).origin or Origin()
-        page = store.backend.read(report_path(run, origin.run_id)) or store.backend.read(report_path(run))
+        notes = read_notes(store, artifact.path)
+        run = str(notes.run_of(artifact))
+        run_id = notes.origin.run_id if notes.origin else None
+        page = store.backend.read(report_path(run, run_id)) or store.backend.read(report_path(run))
         if page is None:
             raise InputError(f"The store has no report of the run {run}. Repeat the run, which is then a cache hit.")
     file = (file or Path(Path(report_path(run)).name)).expanduser().resolve()

@@ -55,17 +55,17 @@ def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str |
 
 
 def stored_model(artifact: Artifact, trust_remote_code: bool) -> ModelSource:
-    recipe, base = artifact.details["recipe"], artifact.details.get("base")
+    model = artifact.as_model
     return ModelSource(
         origin="stored",
         name=f"@{artifact.id}",
         version=artifact.id,
         artifact=artifact.path,
-        max_length=artifact.details["training"]["max_length"],
+        max_length=model.training.max_length,
         trust_remote_code=trust_remote_code,
-        base=base | {"trust_remote_code": trust_remote_code} if base else None,
-        adapter=bool(recipe.get("lora_rank")),
-        quantize=recipe.get("quantize", "none"),
+        base=model.base.model_copy(update={"trust_remote_code": trust_remote_code}) if model.base else None,
+        adapter=model.is_adapter,
+        quantize=model.recipe.get("quantize", "none"),
     )
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_finetune.data.parquet import read_rows
-from prefect_finetune.data.tables import info_of
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store
@@ -40,16 +39,19 @@ def is_english(texts: list[str]) -> bool:
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     text = " ".join(each[:1000] for each in texts).lower()
-    words, letters = re.findall(r"[^\W\d_]{3,}", text), list(filter(str.isalpha, text))
+    words = re.findall(r"[^\W\d_]{3,}", text)
+    letters = list(filter(str.isalpha, text))
     is_latin = sum(map(str.isascii, letters)) >= 0.95 * len(letters)
     return is_latin and sum(word in ENGLISH_STOP_WORDS for word in words) >= 0.15 * len(words)
 
 
 def profile(store: Store, dataset: Artifact, texts_of: Callable[[list[str], Any], list[str]]) -> Profile:
     """`texts_of` gives all that a model reads of a stored row's texts and label."""
-    info = info_of(dataset)
+    info = dataset.as_dataset.info
+    audit = dataset.as_dataset.audit
+    assert audit
     with fetched(store, dataset, "train.parquet") as file:
         sample = islice(read_rows(file), 0, None, math.ceil(info.splits["train"].rows / _SAMPLE_ROWS))
         texts = [" ".join(texts_of(texts, label)) for *texts, label, _ in sample]
     tokens = np.array([len(text.encode()) / _BYTES_PER_TOKEN + _SPECIAL_TOKENS for text in texts])
-    return Profile(info, Audit.model_validate(dataset.details["audit"]), tokens, is_english(texts))
+    return Profile(info, audit, tokens, is_english(texts))

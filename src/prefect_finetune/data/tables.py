@@ -15,12 +15,12 @@ def in_split_order(names: Iterable[str]) -> list[str]:
 
 
 def info_of(dataset: Artifact) -> DatasetInfo:
-    return DatasetInfo.model_validate(dataset.details["info"])
+    return dataset.as_dataset.info
 
 
 def dataset_of(store: Store, evaluation: Artifact) -> tuple[Artifact, DatasetInfo]:
-    dataset = store.load(f"datasets/{evaluation.details['dataset']}")
-    return dataset, info_of(dataset)
+    dataset = store.load(f"datasets/{evaluation.dataset_id}")
+    return dataset, dataset.as_dataset.info
 
 
 def read_columns(store: Store, artifact: Artifact, name: str, columns: list[str]) -> list[list[Any]]:

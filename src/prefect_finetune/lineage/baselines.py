@@ -1,76 +1,115 @@
-"""Scores that are worked out on a CPU from a stored evaluation: TF-IDF's, and a user's own metrics."""
+"""A stored evaluation's rows beside those of its baselines, and the scores that are worked out from them on a CPU."""
 
-from typing import Any
+from functools import cached_property
 
 from prefect_finetune.data.tables import dataset_of, scored_families
 from prefect_finetune.keys import digest
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.scores.outcomes import Outcomes
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
 from prefect_finetune.scores.own import Metric
 from prefect_finetune.scores.resampling import Families, difference, interval
-from prefect_finetune.spec.references import Rivals
+from prefect_finetune.spec.references import Lead, OwnScore, Rivals
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 
 
-def beside(metric: str, own: Outcomes, rival: Outcomes, families: Families) -> dict[str, Any]:
-    found = (
-        difference(metric, own, rival, families=families)
-        if own.is_defined(metric) and rival.is_defined(metric)
-        else None
-    )
-    return {
-        "score": rival.score(metric),
-        "difference": found.candidate - found.rival if found else None,
-        "interval": list(found.interval) if found else None,
-    }
+class ScoredSplit:
+    """One split of an evaluation: by default, the one that decides between models."""
+
+    def __init__(self, store: Store, evaluation: Artifact, name: str | None = None) -> None:
+        self.store = store
+        self.evaluation = evaluation
+        self.dataset, self.info = dataset_of(store, evaluation)
+        self.kind = kind_of(self.info.task)
+        self.name = name or str(self.info.decision_split)
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those of the dataset's metrics that were scored."""
+        figures = self.evaluation.as_evaluation.metrics[self.name]
+        return [metric for metric in self.info.metrics if metric in figures]
+
+    @cached_property
+    def families(self) -> Families:
+        return scored_families(self.store, self.dataset, self.name)
+
+    def outcomes(self, metric: str) -> Outcomes:
+        return self.kind.outcomes(self.store, self.evaluation, self.name, metric)
+
+    def outcomes_per_byte(self) -> Outcomes:
+        return self.kind.outcomes_per_byte(self.store, self.evaluation, self.name)
+
+    def outputs(self, of_baseline: bool = False) -> Outputs:
+        return self.kind.outputs(self.store, self.evaluation, self.name, of_baseline)
+
+    def constant(self, metric: str) -> Rival | None:
+        return self.kind.constant(self.store, self.evaluation, self.name, metric)
+
+    def base(self, metric: str) -> Rival | None:
+        return self.kind.base(self.store, self.evaluation, self.name, metric)
+
+    def cheap_baseline(self, metric: str) -> Rival | None:
+        return self.kind.cheap_baseline(self.store, self.evaluation, self.name, metric)
+
+    def tfidf(self, metric: str) -> Outcomes | None:
+        return self.kind.tfidf(self.store, self.evaluation, self.name, metric)
+
+    def interval(self, metric: str, outcomes: Outcomes) -> list[float] | None:
+        ends = interval(metric, outcomes, self.families)
+        return list(ends) if ends else None
+
+    def lead(self, metric: str, own: Outcomes, rival: Outcomes) -> Lead:
+        if not (own.is_defined(metric) and rival.is_defined(metric)):
+            return Lead(score=rival.score(metric), difference=None, interval=None)
+        paired = difference(metric, own, rival, families=self.families)
+        return Lead(score=rival.score(metric), difference=paired.gap, interval=list(paired.interval))
+
+
+def scored_splits(store: Store, evaluation: Artifact) -> list[ScoredSplit]:
+    return [ScoredSplit(store, evaluation, name) for name in evaluation.as_evaluation.metrics]
 
 
 def tfidf_scores(store: Store, evaluation: Artifact) -> Rivals:
     def make() -> Rivals:
-        dataset, info = dataset_of(store, evaluation)
-        kind, made = kind_of(info.task), Rivals()
-        for split, figures in evaluation.details["metrics"].items():
-            for metric in (each for each in info.metrics if each in figures):
-                if rival := kind.tfidf(store, evaluation, split, metric):
-                    own = kind.outcomes(store, evaluation, split, metric)
-                    made.setdefault(split, {})[metric] = beside(
-                        metric, own, rival, scored_families(store, dataset, split)
-                    )
-        return made
+        leads = Rivals()
+        for split in scored_splits(store, evaluation):
+            for metric in split.metrics:
+                if rival := split.tfidf(metric):
+                    leads.setdefault(split.name, {})[metric] = split.lead(metric, split.outcomes(metric), rival)
+        return leads
 
-    found: Rivals = cached_note(store, evaluation.path, "tfidf", make)
-    return found
+    return cached_note(store, evaluation.path, "tfidf", make, Rivals)
 
 
 def known_tfidf(store: Store, evaluation: Artifact) -> Rivals:
     """Return TF-IDF's scores if a run has worked them out. A command that only reads trains nothing."""
-    found: Rivals = cached_note(store, evaluation.path, "tfidf", dict, write=False)
-    return found
+    return cached_note(store, evaluation.path, "tfidf", Rivals, Rivals, write=False)
 
 
-def own_scores(store: Store, evaluation: Artifact, metric: Metric, refresh: bool) -> dict[str, dict[str, Any]]:
-    """Return each split's `rows`, `score`, `interval` and `baseline`. They are kept under the metric's source."""
+def _own_baseline(split: ScoredSplit, metric: Metric, own: Outcomes) -> Lead | None:
+    if not split.kind.scored_beside_base:
+        tfidf = split.tfidf("")
+        return split.lead(metric.name, own, metric.outcomes(tfidf)) if tfidf else None
+    if split.name not in split.evaluation.as_evaluation.baseline:
+        return None
+    base = metric.outcomes(split.outputs(of_baseline=True))
+    return Lead(score=base.score(metric.name))
 
-    def of_split(split: str) -> dict[str, Any]:
-        dataset, info = dataset_of(store, evaluation)
-        kind, families = kind_of(info.task), scored_families(store, dataset, split)
-        own, rival = metric.outcomes(kind.outputs(store, evaluation, split)), None
-        if not kind.scored_beside_base and (other := kind.tfidf(store, evaluation, split, "")):
-            rival = beside(metric.name, own, metric.outcomes(other), families)
-        elif kind.scored_beside_base and split in evaluation.details["baseline"]:
-            rival = {"score": metric.outcomes(kind.outputs(store, evaluation, split, True)).score(metric.name)}
-        ends = interval(metric.name, own, families)
-        return {
-            "rows": len(own.rows),
-            "score": own.score(metric.name),
-            "interval": ends and list(ends),
-            "baseline": rival,
-        }
 
-    def make() -> dict[str, dict[str, Any]]:
-        return {split: of_split(split) for split in evaluation.details["metrics"]}
+def own_scores(store: Store, evaluation: Artifact, metric: Metric, refresh: bool) -> dict[str, OwnScore]:
+    """Return a user's own metric by split. It is kept under the metric's source."""
+
+    def make() -> dict[str, OwnScore]:
+        scores = {}
+        for split in scored_splits(store, evaluation):
+            own = metric.outcomes(split.outputs())
+            scores[split.name] = OwnScore(
+                rows=len(own.rows),
+                score=own.score(metric.name),
+                baseline=_own_baseline(split, metric, own),
+                interval=split.interval(metric.name, own),
+            )
+        return scores
 
     name = f"metric-{digest([metric.name, metric.source])[:32]}"
-    found: dict[str, dict[str, Any]] = cached_note(store, evaluation.path, name, make, refresh=refresh)
-    return found
+    return cached_note(store, evaluation.path, name, make, dict[str, OwnScore], refresh=refresh)

@@ -34,13 +34,12 @@ def text_columns_in(summary: dict[str, Any]) -> list[str] | None:
 
 def trained_columns(store: Store, model: ModelSource | None = None) -> list[str] | None:
     """Return the names of the columns that a stored model read in the user's file, if they are known."""
-    if not model or model.origin != "stored" or not (artifact := store.peek(f"models/{model.version}")):
-        return None
-    if not kind_of(artifact.details["task"]).predicts_from_trained_columns:
+    artifact = store.peek(f"models/{model.version}") if model and model.origin == "stored" else None
+    if not artifact or not kind_of(artifact.as_model.task).predicts_from_trained_columns:
         return None
     if named := read_notes(store, artifact.path).text_columns:
         return named
-    readings = store.backend.folders(_folder(artifact.details["dataset"], "lines"), "")
+    readings = store.backend.folders(_folder(artifact.as_model.dataset, "lines"), "")
     return next(filter(None, (text_columns_in(read_reading(store, key)) for key in sorted(readings))), None)
 
 
@@ -62,9 +61,8 @@ def places_of(store: Store, dataset: DatasetRef, split: str, rows: list[int]) ->
     if not dataset.lines:
         return [{"file": None, "line": None}] * len(rows)
     with tempfile.TemporaryDirectory() as folder:
-        store.backend.download(
-            f"{_folder(dataset.id, 'lines')}/{dataset.lines}/{split}.parquet", file := Path(folder, "lines")
-        )
+        file = Path(folder, "lines")
+        store.backend.download(f"{_folder(dataset.id, 'lines')}/{dataset.lines}/{split}.parquet", file)
         return list(pq.read_table(file).take(rows).to_pylist())
 
 
@@ -76,9 +74,12 @@ def scored_rows(store: Store, dataset: DatasetRef, evaluation: Artifact) -> str 
     target = f"notes/{evaluation.path}/rows/{dataset.other_columns}"
     for name in store.backend.listing(source).keys() - store.backend.listing(target).keys():
         with tempfile.TemporaryDirectory() as folder, fetched(store, evaluation, f"predictions/{name}") as file:
-            store.backend.download(f"{source}/{name}", joined := Path(folder, name))
-            rows, others = pq.read_table(file), pq.read_table(joined)
-            others = others.take(rows["row"]) if "row" in rows.column_names else others  # rows may be left out
+            joined = Path(folder, name)
+            store.backend.download(f"{source}/{name}", joined)
+            rows = pq.read_table(file)
+            others = pq.read_table(joined)
+            if "row" in rows.column_names:  # rows may be left out
+                others = others.take(rows["row"])
             for title, column in zip(free_names(others.column_names, rows.column_names), others.columns, strict=True):
                 rows = rows.append_column(title, column)
             pq.write_table(rows, joined)

@@ -20,7 +20,7 @@ def _artifacts(store: Store, folders: list[str]) -> list[str]:
 
 
 def _is_manifest(file: str) -> bool:
-    """Only under the store's own kind of name: a user's files may share its bucket."""
+    """Only under the store's own sort of name: a user's files may share its bucket."""
     return bool(re.fullmatch(rf"(\w+/[0-9a-f]{{20}}|checkpoints/[0-9a-f]{{32}}/[^/]+)/{MANIFEST}", file))
 
 
@@ -30,24 +30,23 @@ def unreadable_records(store: Store) -> list[str]:
     tagged = [path for tag in tags.values() if tag.artifact for path in tag.trail if path]
     paths = {*_artifacts(store, ARTIFACT_FOLDERS), *filter(store.backend.listing, tagged)}
     manifests, _ = read_each(store.peek, sorted(paths))
-    records: dict[str, type[Record]] = {
-        f"{folder}/{name}": model
-        for folder, ending, model in (("notes", "/lineage.json", Notes), ("keys", ".json", _Key))
-        for name in store.backend.listing(folder)
-        if name.endswith(ending)
-    }
-    _, torn = read_each(lambda path: store.read_as(path, records[path]), records)
+    notes = [f"notes/{name}" for name in store.backend.listing("notes") if name.endswith("/lineage.json")]
+    _, torn_notes = read_each(lambda path: store.read_as(path, Notes), notes)
+    keys = [f"keys/{name}" for name in store.backend.listing("keys") if name.endswith(".json")]
+    _, torn_keys = read_each(lambda path: store.read_as(path, _Key), keys)
     return [
         *damaged.values(),
         *(f"{path} has no valid manifest. {_REBUILD}" for path, found in manifests.items() if not found),
-        *(f"{problem}. Restore it from a backup, or remove it." for problem in torn.values()),
+        *(f"{problem}. Restore it from a backup, or remove it." for problem in (torn_notes | torn_keys).values()),
     ]
 
 
 def verify(store: Store) -> tuple[list[Artifact], list[str]]:
     """Check every artifact against its manifest. Returns the sound ones, and all that is damaged."""
-    tagged = [tag.artifact for tag in read_tags(store)[0].values() if tag.artifact]
-    sound, damaged = read_each(store.verify, sorted({*_artifacts(store, [*ARTIFACT_FOLDERS, "checkpoints"]), *tagged}))
+    tags, _ = read_tags(store)
+    tagged = [tag.artifact for tag in tags.values() if tag.artifact]
+    stored = _artifacts(store, [*ARTIFACT_FOLDERS, "checkpoints"])
+    sound, damaged = read_each(store.verify, sorted({*stored, *tagged}))
     # A live run replaces its checkpoints, and gc may be at work.
     problems = [
         f"{problem}. {_REBUILD}"

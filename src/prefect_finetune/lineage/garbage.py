@@ -11,7 +11,7 @@ from prefect_finetune.errors import DamagedArtifact, DiskFull
 from prefect_finetune.lineage.damage import unreadable_records
 from prefect_finetune.lineage.notes import evaluations_of, in_threads, read_notes
 from prefect_finetune.store import Store
-from prefect_finetune.store.artifacts import ARTIFACT_FOLDERS, ARTIFACT_PATH, GC, MANIFEST
+from prefect_finetune.store.artifacts import ARTIFACT_FOLDERS, ARTIFACT_PATH, GC, MANIFEST, root_of
 from prefect_finetune.store.backend import Entry
 from prefect_finetune.store.live_runs import live_starts
 from prefect_finetune.store.tags import read_tag, tag_names
@@ -44,20 +44,24 @@ class Ages:
 
 def _needs(store: Store, path: str) -> list[str]:
     """What using, explaining or remaking an artifact takes."""
-    if (artifact := store.peek(path)) is None:
+    artifact = store.peek(path)
+    if artifact is None:
         return []
-    details = artifact.details
-    needs = [f"datasets/{details.get('dataset')}"]
+    needs = [f"datasets/{artifact.dataset_id}"]
     if artifact.type == "model":
-        needs += [str((details.get("base") or {}).get("artifact")), f"models/{details.get('base_model')}"]
+        model = artifact.as_model
+        needs.append(f"models/{model.base_model}")
+        if model.base and model.base.artifact:
+            needs.append(model.base.artifact)
         needs += [each.path for each in evaluations_of(store, artifact, read_notes(store, path))]
     elif artifact.type == "export":
-        needs += [f"models/{details['model']}"]
+        needs.append(f"models/{artifact.as_export.model}")
     return [each for each in needs if ARTIFACT_PATH.fullmatch(each)]
 
 
 def _with_their_needs(store: Store, paths: Iterable[str]) -> set[str]:
-    kept, new = set[str](), set(paths)
+    kept: set[str] = set()
+    new = set(paths)
     while new:
         kept |= new
         new = {need for needs in in_threads(lambda path: _needs(store, path), new) for need in needs} - kept
@@ -66,9 +70,11 @@ def _with_their_needs(store: Store, paths: Iterable[str]) -> set[str]:
 
 class _Scan:
     def __init__(self, store: Store, ages: Ages) -> None:
-        self.store, self.ages = store, ages
+        self.store = store
+        self.ages = ages
         # First, so that all that a run wrote before it ended is in the listings.
-        self.starts, self.now = live_starts(store), time.time()
+        self.starts = live_starts(store)
+        self.now = time.time()
         self.used = store.backend.listing("used")
 
     def _old(self, modified: float, age: float) -> bool:
@@ -78,7 +84,7 @@ class _Scan:
         return max(entry.modified for entry in [*files.values(), self.used.get(path, Entry(0, -math.inf))])
 
     def _folders(self, parents: Iterable[str]) -> dict[str, dict[str, Entry]]:
-        """Only those with the store's own kind of name: a user's files may share its bucket."""
+        """Only those with the store's own sort of name: a user's files may share its bucket."""
         folders: dict[str, dict[str, Entry]] = defaultdict(dict)
         for parent in parents:
             for path, entry in self.store.backend.listing(parent).items():
@@ -87,24 +93,25 @@ class _Scan:
         return folders
 
     def _artifacts(self) -> Iterable[Garbage]:
-        folders, unused = self._folders(ARTIFACT_FOLDERS), self.ages.unused
+        folders = self._folders(ARTIFACT_FOLDERS)
         stale = {}
         for path, files in folders.items():
             whole = MANIFEST in files
-            age = unused if whole else self.ages.abandoned
+            age = self.ages.unused if whole else self.ages.abandoned
             if age is not None and self._old(self._touched(path, files), age):
                 stale[path] = "untagged and unused" if whole else "abandoned upload"
         if stale:
             tags = in_threads(lambda name: read_tag(self.store, name), tag_names(self.store))
             tagged = [path for tag in tags if tag.artifact for path in tag.trail if path]
-            recent = folders.keys() - stale.keys() if unused is not None else set()
+            recent = folders.keys() - stale.keys() if self.ages.unused is not None else set()
             for path in sorted(stale.keys() - _with_their_needs(self.store, [*tagged, *recent])):
                 yield Garbage(path, stale[path], _size(folders[path]))
 
     def _checkpoints(self) -> Iterable[Garbage]:
         keys = {name.rpartition("/")[2]: entry for name, entry in self.store.backend.listing("keys").items()}
         for path, files in self._folders(["checkpoints"]).items():
-            key, touched = keys.get(f"{path.partition('/')[2]}.json"), self._touched(path, files)
+            key = keys.get(f"{path.partition('/')[2]}.json")
+            touched = self._touched(path, files)
             # Checkpoints that are newer than their key belong to a `refresh` that has not finished.
             if key and key.modified >= max(file.modified for file in files.values()) and self._old(touched, 0):
                 yield Garbage(path, "checkpoints of finished work", _size(files))
@@ -119,10 +126,10 @@ class _Scan:
     def _results(self) -> Iterable[Garbage]:
         """Prefect keeps one for each flow run and task run. They only refer to artifacts, so no work is lost."""
         age = _RESULT_SECONDS if self.ages.unused is None else self.ages.unused
-        results = self.store.backend.listing("results").items()
-        if old := {
-            name: each for name, each in results if re.fullmatch("[0-9a-f]{32}", name) and self._old(each.modified, age)
-        }:
+        files = self.store.backend.listing("results")
+        results = {name: entry for name, entry in files.items() if re.fullmatch("[0-9a-f]{32}", name)}
+        old = {name: entry for name, entry in results.items() if self._old(entry.modified, age)}
+        if old:
             yield Garbage("results", "old results of Prefect runs", _size(old), files=tuple(old))
 
     def garbage(self) -> list[Garbage]:
@@ -156,7 +163,8 @@ def collect(store: Store, ages: Ages) -> list[Garbage]:
         try:
             return removed + _collect_with_notice(store, ages)
         except DiskFull:  # there is no room even for the lock or the notice
-            if not (found := find_garbage(store, ages)):
+            found = find_garbage(store, ages)
+            if not found:
                 return removed
             removed.append(_remove(store, max(found, key=lambda each: each.bytes)))
 
@@ -164,26 +172,22 @@ def collect(store: Store, ages: Ages) -> list[Garbage]:
 def _collect_with_notice(store: Store, ages: Ages) -> list[Garbage]:
     """`Store._use` is the other half of this."""
     with store.backend.lock(GC, lambda: None) as lost:
-        announced = {_root(each) for each in find_garbage(store, ages)}
+        announced = {root_of(each.path) for each in find_garbage(store, ages)}
         store.write_record(f"{GC}.json", {"removing": sorted(announced)})
         try:
             found = find_garbage(store, ages) if announced else []
-            return [_remove(store, each) for each in found if _root(each) in announced and not lost.is_set()]
+            return [_remove(store, each) for each in found if root_of(each.path) in announced and not lost.is_set()]
         finally:
             store.backend.delete(f"{GC}.json")
 
 
 def _remove(store: Store, garbage: Garbage) -> Garbage:
-    backend, path = store.backend, garbage.path
+    path = garbage.path
     if garbage.upload:
-        backend.abandon(path)
+        store.backend.abandon(path)
     elif garbage.files:
-        in_threads(backend.delete, [f"{path}/{name}" for name in garbage.files])
+        in_threads(store.backend.delete, [f"{path}/{name}" for name in garbage.files])
     else:
         for each in (f"{path}/{MANIFEST}", path, f"notes/{path}", f"used/{path}"):
-            backend.delete(each)
+            store.backend.delete(each)
     return garbage
-
-
-def _root(garbage: Garbage) -> str:
-    return "/".join(garbage.path.split("/")[:2])

@@ -1,74 +1,114 @@
 """A page of the store's contents. Only that page's manifests are read, so a large store lists quickly."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-from prefect_finetune.kinds import kind_of, scored_task
-from prefect_finetune.lineage.notes import Origin, evaluations_of, in_threads, read_notes, read_tags
-from prefect_finetune.spec.references import DatasetInfo
+from pydantic import Field
+
+from prefect_finetune.formatting import describe_rows
+from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.notes import evaluations_of, in_threads, read_notes, read_tags
+from prefect_finetune.spec.records import StoredVerdict
+from prefect_finetune.spec.references import Record
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import MANIFEST
+from prefect_finetune.store.tags import Tag
 
 
-def tags_by_artifact(store: Store) -> dict[str | None, list[str]]:
+class Headline(Record):
+    split: str
+    metric: str
+    value: int | float | None
+
+
+class Outline(Record):
+    """What an artifact is, in a line. One with a damaged manifest has only the fields without a default."""
+
+    type: str = Field(alias="kind")
+    id: str
+    about: str
+    tags: list[str]
+    uri: str = ""
+    created: str = ""
+    bytes: int = 0
+    run: str | None = None
+    score: Headline | None = None
+    verdicts: list[StoredVerdict] = Field(default_factory=list)
+
+
+class Page(Record):
+    store: str
+    total: int
+    page: int
+    artifacts: list[Outline]
+    damaged: list[str]
+    """What is wrong with the tags that cannot be read."""
+
+
+def tags_by_artifact(tags: dict[str, Tag]) -> dict[str | None, list[str]]:
     names = defaultdict(list)
-    for name, tag in read_tags(store)[0].items():
+    for name, tag in tags.items():
         names[tag.artifact].append(name)
     return names
 
 
-def _headline(evaluation: Artifact) -> dict[str, Any] | None:
-    for split, figures in evaluation.details["metrics"].items():
-        metric = next(iter(kind_of(scored_task(evaluation.details)).shown_metrics(figures)))
-        return {"split": split, "metric": metric, "value": figures[metric]}
+def _headline(evaluation: Artifact) -> Headline | None:
+    scored = evaluation.as_evaluation
+    for split, figures in scored.metrics.items():
+        metric, *_ = kind_of(scored.task).shown_metrics(figures)
+        return Headline(split=split, metric=metric, value=figures[metric])
     return None
 
 
-def outline(store: Store, artifact: Artifact) -> dict[str, Any]:
-    """What an artifact is, in a line."""
-    details, kind, notes = artifact.details, artifact.type, read_notes(store, artifact.path)
-    scored = [artifact] if kind == "evaluation" else []
-    if kind == "model":
-        method = " (LoRA)" if details["recipe"].get("lora_rank") else ""
-        about = f"{details['base_model_name']} on {details['task']}{method}"
-        scored = evaluations_of(store, artifact, notes)
-    elif kind == "dataset":
-        info = DatasetInfo.model_validate(details["info"])
-        about = f"{info.task}: " + ", ".join(f"{size.rows:,} {split}" for split, size in info.splits.items())
-    elif kind == "export":
-        quantize = "" if details["quantize"] == "none" else f" {details['quantize']}"
-        about = f"model {details['model'][:12]} as {details['format']}{quantize}"
-    else:
-        about = f"model {details['model'][:12]} on dataset {details['dataset'][:12]}"
-    return {
-        "kind": kind,
-        "id": artifact.id,
-        "uri": artifact.uri,
-        "created": artifact.manifest.created.isoformat(),
-        "bytes": sum(entry.size for entry in artifact.manifest.files.values()),
-        "run": details.get("flow_run") or (notes.origin or Origin()).run,
-        "about": about,
-        "score": _headline(scored[0]) if scored else None,
-        "verdicts": notes.verdicts,
-    }
+def _about(artifact: Artifact) -> str:
+    if artifact.type == "model":
+        model = artifact.as_model
+        return f"{model.base_model_name} on {model.task}" + (" (LoRA)" if model.is_adapter else "")
+    if artifact.type == "dataset":
+        info = artifact.as_dataset.info
+        return f"{info.task}: {describe_rows(info.split_rows)}"
+    if artifact.type == "export":
+        export = artifact.as_export
+        quantize = "" if export.quantize == "none" else f" {export.quantize}"
+        return f"model {export.model[:12]} as {export.format}{quantize}"
+    outputs = artifact.as_evaluation if artifact.type == "evaluation" else artifact.as_predictions
+    return f"model {outputs.model[:12]} on dataset {outputs.dataset[:12]}"
 
 
-def list_page(store: Store, kinds: Sequence[str], limit: int, page: int) -> dict[str, Any]:
+def outline(store: Store, artifact: Artifact, tags: list[str]) -> Outline:
+    notes = read_notes(store, artifact.path)
+    evaluations = evaluations_of(store, artifact, notes)
+    return Outline(
+        type=artifact.type,
+        id=artifact.id,
+        about=_about(artifact),
+        tags=tags,
+        uri=artifact.uri,
+        created=artifact.manifest.created.isoformat(),
+        bytes=sum(entry.size for entry in artifact.manifest.files.values()),
+        run=notes.run_of(artifact),
+        score=_headline(evaluations[0]) if evaluations else None,
+        verdicts=notes.verdicts,
+    )
+
+
+def list_page(store: Store, types: Sequence[str], limit: int, page: int) -> Page:
     """Return one page of artifacts, newest first. Pages count from 1."""
-    written = Counter[str]()
-    for kind in kinds:
-        for name, entry in store.backend.listing(f"{kind}s").items():
-            if name.partition("/")[2] == MANIFEST:
-                written[f"{kind}s/{name.partition('/')[0]}"] = int(entry.modified * 1e6)
-    paths = [path for path, _ in written.most_common()][(page - 1) * limit :][:limit]
-    tags = tags_by_artifact(store)
+    written = {}
+    for artifact_type in types:
+        for file, entry in store.backend.listing(f"{artifact_type}s").items():
+            artifact_id, _, name = file.partition("/")
+            if name == MANIFEST:
+                written[f"{artifact_type}s/{artifact_id}"] = entry.modified
+    newest_first = sorted(written, key=written.__getitem__, reverse=True)
+    tags, damaged = read_tags(store)
+    names = tags_by_artifact(tags)
 
-    def read(path: str) -> dict[str, Any]:
+    def read(path: str) -> Outline:
         if artifact := store.peek(path):
-            return outline(store, artifact) | {"tags": tags[path]}
-        kind, _, name = path.partition("s/")
-        return {"kind": kind, "id": name, "about": "damaged: no valid manifest", "tags": tags[path]}
+            return outline(store, artifact, names[path])
+        artifact_type, _, artifact_id = path.partition("s/")
+        return Outline(type=artifact_type, id=artifact_id, about="damaged: no valid manifest", tags=names[path])
 
-    found = {"store": store.uri, "total": len(written), "page": page, "artifacts": in_threads(read, paths)}
-    return found | {"damaged": list(read_tags(store)[1].values())}
+    artifacts = in_threads(read, newest_first[(page - 1) * limit : page * limit])
+    return Page(store=store.uri, total=len(written), page=page, artifacts=artifacts, damaged=list(damaged.values()))

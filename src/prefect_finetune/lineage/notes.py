@@ -11,6 +11,7 @@ from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.keys import candidates, evaluate_key
 from prefect_finetune.spec.parameters import Scoring
 from prefect_finetune.spec.plans import Spend
+from prefect_finetune.spec.records import StoredVerdict, Verdict
 from prefect_finetune.spec.references import Record
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import key_target
@@ -35,7 +36,7 @@ class Notes(Record):
     origin: Origin | None = None
     evaluations: list[str] = Field(default_factory=list)
     exports: list[str] = Field(default_factory=list)
-    verdicts: list[dict[str, Any]] = Field(default_factory=list)
+    verdicts: list[StoredVerdict] = Field(default_factory=list)
     """The gate's last word on it for each tag and holder, oldest first."""
     text_columns: list[str] | None = None
     """Of a model: those of the file that it was last trained from."""
@@ -43,6 +44,12 @@ class Notes(Record):
     """Of an evaluation: what the checks found. None if it is from before they were kept."""
     warnings: dict[str, str] = Field(default_factory=dict)
     """Of an evaluation: what is wrong with the model."""
+
+    def run_of(self, artifact: Artifact) -> str | None:
+        """Return the name of the run that made the artifact whose notes these are."""
+        if artifact.type == "model" and artifact.as_model.flow_run:
+            return artifact.as_model.flow_run
+        return self.origin.run if self.origin else None
 
 
 def in_threads(read: Callable[[T], R], names: Iterable[T]) -> list[R]:
@@ -78,7 +85,7 @@ def add_notes(
     path: str,
     origin: Origin | None = None,
     evaluation: str | None = None,
-    verdict: dict[str, Any] | None = None,
+    verdict: Verdict | None = None,
     export: str | None = None,
 ) -> bool:
     """Returns whether anything was new."""
@@ -86,18 +93,21 @@ def add_notes(
 
     def change(record: dict[str, Any]) -> dict[str, Any] | None:
         nonlocal added
-        known, news = Notes.model_validate(record), dict[str, Any]()
+        known = Notes.model_validate(record)
+        news: dict[str, Any] = {}
         if origin and (known.origin is None or (origin.spend and not known.origin.spend)):
-            news["origin"] = origin.model_dump()
+            news["origin"] = origin
         if evaluation and evaluation not in known.evaluations:
             news["evaluations"] = [*known.evaluations, evaluation]
         if export and export not in known.exports:
             news["exports"] = [*known.exports, export]
         if verdict:
-            others = (each for each in known.verdicts if any(each[name] != verdict[name] for name in ("tag", "holder")))
+            others = [each for each in known.verdicts if (each.tag, each.holder) != (verdict.tag, verdict.holder)]
             news["verdicts"] = [*others, verdict]
-        added |= bool(news)
-        return record | news if news else None
+        if not news:
+            return None
+        added = True
+        return record | Notes(**news).model_dump(include=set(news))
 
     store.update_record(f"notes/{path}/lineage.json", change)
     return added
@@ -111,17 +121,19 @@ def replace_notes(store: Store, path: str, **values: Any) -> bool:
     return True
 
 
-def evaluations_of(store: Store, model: Artifact, notes: Notes) -> list[Artifact]:
+def evaluations_of(store: Store, artifact: Artifact, notes: Notes) -> list[Artifact]:
     """Return a model's evaluations, those on its own dataset first. Without notes, they are found by their key.
 
     One that an earlier version made is passed over once the model has been scored again on that dataset.
     """
-    key = evaluate_key(model.details["dataset"], stored_model(model, False), Scoring())
-    paths = [f"evaluations/{each}" for each in notes.evaluations] or [
-        path for each in candidates(key, rehearsal=True) if (path := key_target(store, each))
-    ]
-    found = [artifact for path in paths if (artifact := store.peek(path))]
-    current = [each for each in found if read_notes(store, each.path).findings is not None]
-    scored_again = {each.details["dataset"] for each in current}
-    found = [each for each in found if each in current or each.details["dataset"] not in scored_again]
-    return sorted(found, key=lambda each: each.details["dataset"] != model.details["dataset"])
+    if artifact.type != "model":
+        return [artifact] if artifact.type == "evaluation" else []
+    paths = [f"evaluations/{each}" for each in notes.evaluations]
+    if not paths:
+        key = evaluate_key(artifact.as_model.dataset, stored_model(artifact, False), Scoring())
+        paths = list(filter(None, (key_target(store, each) for each in candidates(key, rehearsal=True))))
+    stored = list(filter(None, map(store.peek, paths)))
+    current = [each for each in stored if read_notes(store, each.path).findings is not None]
+    scored_again = {each.dataset_id for each in current}
+    shown = [each for each in stored if each in current or each.dataset_id not in scored_again]
+    return sorted(shown, key=lambda each: each.dataset_id != artifact.dataset_id)

@@ -1,13 +1,12 @@
 """A model's card. It may be published, so it names no path, no bucket and no row."""
 
 from pathlib import PurePath
-from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from prefect_finetune.formatting import bullets, table
+from prefect_finetune.formatting import bullets, describe_rows, filled, table
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.lineage.details import describe_artifact, hub_commit
+from prefect_finetune.lineage.details import EvaluationSummary, describe, hub_commit
 from prefect_finetune.report.result import score_table
 from prefect_finetune.report.serving import serving_lines
 from prefect_finetune.store import Artifact, Store
@@ -19,60 +18,60 @@ _CHANGED = (
 )
 
 
-def _results(found: dict[str, Any], pipeline: str) -> list[EvalResult]:
+def _results(task: str, evaluations: list[EvaluationSummary], pipeline: str) -> list[EvalResult]:
     return [
-        EvalResult(
-            pipeline, found["task"], f"{found['task']} ({scores['dataset']})", metric, value, dataset_split=split
-        )
-        for scores in found["scores"]
-        for split, figures in scores["metrics"].items()
+        EvalResult(pipeline, task, f"{task} ({scores.dataset})", metric, value, dataset_split=split)
+        for scores in evaluations
+        for split, figures in scores.metrics.items()
         for metric, value in figures.items()
-        if metric in scores["intervals"].get(split, ()) and value is not None
+        if metric in scores.intervals.get(split, ()) and value is not None
     ]
 
 
-def _scores(found: dict[str, Any]) -> str:
-    rows = score_table(found["task"], found["metrics"], found["intervals"], found["baseline"], found["tfidf"])
-    remarks = found["warnings"] | {check.capitalize(): text for check, text in found["findings"].items()}
-    return f"On dataset {found['dataset']}:\n\n{table(rows)}\n\n{bullets(remarks)}".rstrip()
+def _scores(scores: EvaluationSummary) -> str:
+    rows = score_table(scores.task, scores.metrics, scores.intervals, scores.baseline, scores.tfidf)
+    remarks = scores.warnings | {check.capitalize(): text for check, text in scores.findings.items()}
+    return f"On dataset {scores.dataset}:\n\n{table(rows)}\n\n{bullets(remarks)}".rstrip()
 
 
-def model_card(store: Store, model: Artifact, merged: bool = False, keeps_scores: bool = True) -> str:
-    found = describe_artifact(store, model)
-    kind, adapter = kind_of(found["task"]), bool(found["recipe"].get("lora_rank")) and not merged
-    pipeline, name = kind.pipeline, found["base_model"]["name"]
-    commit, dataset = hub_commit(found["base_model"]["version"]), found["dataset"]
+def model_card(store: Store, artifact: Artifact, merged: bool = False, keeps_scores: bool = True) -> str:
+    model = artifact.as_model
+    kind = kind_of(model.task)
+    adapter = model.is_adapter and not merged
+    commit = hub_commit(model.base_model)
+    described = describe(store, artifact)
+    dataset = described.dataset
+    results = _results(model.task, described.scores, kind.pipeline) if keeps_scores else []
     header = ModelCardData(
-        base_model=name if commit else None,
+        base_model=model.base_model_name if commit else None,
         library_name="peft" if adapter else kind.library,
-        pipeline_tag=pipeline,
+        pipeline_tag=kind.pipeline,
         tags=["prefect-finetune"],
-        model_name=model.id,
-        eval_results=(_results(found, pipeline) if keeps_scores else None) or None,
+        model_name=artifact.id,
+        eval_results=results or None,
     )
-    rows = ", ".join(f"{count:,} {split}" for split, count in dataset.get("rows", {}).items())
     facts = {
-        "Base model": f"{name} at {commit}" if commit else PurePath(name).name,
-        "Data": f"{found['task']}, digest {dataset['id']}" + (f": {rows}" if rows else ""),
-        "Labels": ", ".join((dataset.get("labels") or ())[:100]),
-        "Training": f"{found['training']['steps']:,} steps on {found['hardware']}",
-        "Packages": ", ".join(f"{package} {version}" for package, version in found["packages"].items()),
+        "Base model": f"{model.base_model_name} at {commit}" if commit else PurePath(model.base_model_name).name,
+        "Data": f"{model.task}, digest {dataset.id}" + (f": {describe_rows(dataset.rows)}" if dataset.rows else ""),
+        "Labels": ", ".join((dataset.labels or ())[:100]),
+        "Training": f"{model.training.steps:,} steps on {model.training.hardware}",
+        "Packages": ", ".join(f"{package} {version}" for package, version in model.packages.items()),
     }
-    latest = {each["dataset"]: each for each in found["scores"] if each["metrics"]}
+    latest = {each.dataset: each for each in described.scores if each.metrics}
     scores = list(map(_scores, latest.values())) if keeps_scores else [_CHANGED]
-    recipe = [{"parameter": key, "value": str(value)} for key, value in found["recipe"].items() if value is not None]
+    recipe = [{"parameter": name, "value": str(value)} for name, value in model.recipe.items() if value is not None]
     parts = [
         f"---\n{header.to_yaml()}\n---",
-        f"# Model {model.id}",
+        f"# Model {artifact.id}",
         f"{'A LoRA adapter' if adapter else 'A model'} fine-tuned with prefect-finetune.",
-        bullets({title: text for title, text in facts.items() if text}),
+        bullets(filled(facts)),
         *(["## Scores", *scores] if scores else []),
         "## Recipe",
         table(recipe),
         "## Use",
         "`PATH` is this folder or repository.",
-        f"```python\n{kind.adapter_usage(dataset.get('labels')) if adapter else kind.usage()}\n```",
+        f"```python\n{kind.adapter_usage(dataset.labels) if adapter else kind.usage()}\n```",
         "## Serve",
-        *serving_lines(store, model, adapter),
+        *serving_lines(store, artifact, adapter),
     ]
     return "\n\n".join(parts) + "\n"

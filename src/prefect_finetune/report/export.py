@@ -2,14 +2,15 @@
 
 from typing import Any, Self
 
-from prefect_finetune.formatting import describe_bytes, describe_figure, describe_interval
+from prefect_finetune.formatting import describe_bytes, describe_figure, describe_interval, filled
 from prefect_finetune.report.result import Result
 from prefect_finetune.spec.exports import RUNTIMES, ExportRef, ExportScores
 from prefect_finetune.spec.references import Scores
 
 
 def export_table(scores: ExportScores, format: str) -> list[dict[str, str]]:
-    old, new, unit = scores.original, scores.export, "tokens" if format == "gguf" else "rows"
+    old, new = scores.original, scores.export
+    unit = "tokens" if format == "gguf" else "rows"
     rows = [
         [
             name,
@@ -47,16 +48,17 @@ class ExportResult(Result):
         return f"{self.export.format}: {name} {after}, and the model has {before}"
 
     def facts(self) -> dict[str, str]:
-        export, scores = self.export, self.export.scores
+        export = self.export
+        scores = export.scores
         form = export.format if export.quantize == "none" else f"{export.format} in {export.quantize}"
         alike = "get the same prompt tokens as in training" if export.format == "gguf" else "score as with the model"
         same = f"{scores.rows - scores.rows_changed:,} of {scores.rows:,} rows"
         lines = {
             "Run": self.run,
-            "Export": f"{export.id}{' (cached)' * export.cached}: model {self.model['id']} as {form}",
+            "Export": f"{export.id}{' (cached)' if export.cached else ''}: model {self.model['id']} as {form}",
             "Checked": f"In {RUNTIMES[export.format]}, {same} {alike}.",
             "Tag": self.tag,
             "Files": self.output or export.uri,
             "Report": self.report,
         }
-        return {title: text for title, text in lines.items() if text}
+        return filled(lines)

@@ -54,22 +54,23 @@ def name_output(result: Result, path: str, tag: str | None, store: Store) -> Non
         add_notes(store, path, Origin(run=result.run, run_id=flow_run.id))
     if tag:
         result.tag = tag
-        if (before := set_tag(store, tag, path, result.run)) not in (None, path):
+        before = set_tag(store, tag, path, result.run)
+        if before not in (None, path):
             log(f"The tag {tag} has moved from {before} to {path}.")
 
 
 def publish(result: Result, sections: list[Section], store: Store, origin: dict[str, str] | None = None) -> None:
     """`origin` says what the run started from, which a terminal has shown already."""
     paths = {name: free_report_path(store, name, flow_run.id) for name in _run_names(result)}
-    result.report, result.headline = f"{store.uri}/{paths[result.run]}", printable(result.summary())
+    result.report = f"{store.uri}/{paths[result.run]}"
+    result.headline = printable(result.summary())
     facts = {"Date": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **(origin or {}), **result.facts()}
     text = bullets(facts)
     summary = Section(key="summary", description=result.headline, format="markdown", data=text)
     scores = [each for each in sections if each.key in ("metrics", "leaderboard")]
     about = summary.model_copy(update={"description": "About this run"})
-    html = page(
-        result.run, result.headline, [*scores, about, *(each for each in sections if each not in scores)]
-    ).encode(errors="replace")
+    others = [each for each in sections if each not in scores]
+    html = page(result.run, result.headline, [*scores, about, *others]).encode(errors="replace")
     for path in paths.values():
         store.backend.write(path, html)
     for section in reversed(sections):  # the UI shows the newest first

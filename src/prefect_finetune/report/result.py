@@ -6,7 +6,15 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from prefect_finetune.data.audit import LEFT_OUT
-from prefect_finetune.formatting import counted, describe_figure, describe_interval, describe_mib, describe_seconds
+from prefect_finetune.formatting import (
+    counted,
+    describe_figure,
+    describe_interval,
+    describe_mib,
+    describe_rows,
+    describe_seconds,
+    filled,
+)
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.report.sections import describe_verdict
 from prefect_finetune.spec.plans import Attempt, Spend, describe_spend
@@ -14,6 +22,7 @@ from prefect_finetune.spec.records import Choice, SuspectRow, Verdict
 from prefect_finetune.spec.references import (
     DatasetRef,
     Intervals,
+    Lead,
     PredictionsRef,
     Record,
     Reference,
@@ -23,13 +32,11 @@ from prefect_finetune.spec.references import (
 )
 
 
-def _beside_tfidf(title: str, rival: dict[str, Any]) -> dict[str, str]:
-    gap = (
-        ""
-        if rival.get("difference") is None
-        else f"{rival['difference']:+.3f} ({describe_interval(rival['interval'], signed=True)})"
-    )
-    return {title: describe_figure(rival["score"]) if rival else "", "difference from it": gap}
+def _beside_tfidf(title: str, lead: Lead | None) -> dict[str, str]:
+    cells = {title: describe_figure(lead.score) if lead else "", "difference from it": ""}
+    if lead and lead.difference is not None:
+        cells["difference from it"] = f"{lead.difference:+.3f} ({describe_interval(lead.interval, signed=True)})"
+    return cells
 
 
 def score_table(
@@ -43,7 +50,7 @@ def score_table(
             "metric": name,
             "score": describe_figure(figures[name]),
             "95% interval": describe_interval(intervals.get(split, {}).get(name)),
-            **(_beside_tfidf(kind.tfidf_title, tfidf.get(split, {}).get(name, {})) if tfidf else {}),
+            **(_beside_tfidf(kind.tfidf_title, tfidf.get(split, {}).get(name)) if tfidf else {}),
             kind.baseline_title: describe_figure(baseline[split][name]) if name in baseline.get(split, {}) else "",
         }
         for split, figures in metrics.items()
@@ -80,12 +87,7 @@ class DatasetResult(Reference):
 
     @classmethod
     def of(cls, dataset: DatasetRef) -> Self:
-        rows = {name: split.rows for name, split in dataset.info.splits.items()}
-        return cls(**dataset.brief(), task=dataset.info.task, rows=rows)
-
-    @property
-    def sizes(self) -> str:
-        return ", ".join(f"{count:,} {split}" for split, count in self.rows.items())
+        return cls(**dataset.brief(), task=dataset.info.task, rows=dataset.info.split_rows)
 
 
 class EvaluationResult(Reference):
@@ -158,15 +160,18 @@ class RunResult(Result):
         if self.predictions:
             cut = f", {counted(self.predictions.cut, 'row')} cut" if self.predictions.cut else ""
             return f"{self.predictions.rows:,} predictions{cut}"
-        if not (rows := self.table()):
-            return f"Rows: {self.dataset.sizes}"
-        split, verdict = rows[0]["split"], self.promotion
+        rows = self.table()
+        if not rows:
+            return f"Rows: {describe_rows(self.dataset.rows)}"
+        split = rows[0]["split"]
         scores = ", ".join(f"{row['metric']} {row['score']}" for row in rows if row["split"] == split)
-        outcome = f"; {verdict.tag}: {verdict.outcome}" if verdict else ""
-        left_out = [f"{counted(count, 'trained row')} left out"] if (count := self.rows_left_out.get(split)) else []
-        checks = [name for name in self.findings if name != LEFT_OUT]
-        look_at = [f"Look at: {', '.join(checks)}"] if checks else []
-        return ". ".join([*self.warnings, f"{scores} on {split}{outcome}", *left_out, *look_at])
+        outcome = f"; {self.promotion.tag}: {self.promotion.outcome}" if self.promotion else ""
+        sentences = [*self.warnings, f"{scores} on {split}{outcome}"]
+        if left_out := self.rows_left_out.get(split):
+            sentences.append(f"{counted(left_out, 'trained row')} left out")
+        if checks := [name for name in self.findings if name != LEFT_OUT]:
+            sentences.append(f"Look at: {', '.join(checks)}")
+        return ". ".join(sentences)
 
     def facts(self) -> dict[str, str]:
         dataset = self.dataset
@@ -174,12 +179,13 @@ class RunResult(Result):
             "Warning": " ".join(self.warnings.values()),
             "Checks": " ".join(self.findings.values()),
             "Run": self.run,
-            "Dataset": f"{dataset.id}{_cached(dataset)}: {dataset.task}, {dataset.sizes}",
+            "Dataset": f"{dataset.id}{_cached(dataset)}: {dataset.task}, {describe_rows(dataset.rows)}",
             "Tag": self.tag,
             "Changed": "; ".join(self.changes.values()),
             "Promotion": describe_verdict(self.promotion) if self.promotion else None,
         }
-        if self.model and (training := self.training):
+        training = self.training
+        if self.model and training:
             resumed = f", resumed from step {training.resumed_from_step:,}" if training.resumed_from_step else ""
             steps = f"{counted(training.steps, 'step')} in {describe_seconds(training.seconds)}"
             steps += f" ({training.skipped_steps:,} skipped)" if training.skipped_steps else ""
@@ -187,12 +193,12 @@ class RunResult(Result):
             if training.kept_step:
                 lines["Kept"] = f"step {training.kept_step:,}, the best on {training.set_aside_rows:,} set-aside rows"
             if training.peak_memory_mib:
-                peak, estimate = describe_mib(training.peak_memory_mib), describe_mib(training.estimated_memory_mib)
+                peak = describe_mib(training.peak_memory_mib)
+                estimate = describe_mib(training.estimated_memory_mib)
                 lines["Memory"] = f"{peak} at most (estimated: {estimate}), {training.strategy}"
         if self.spend and (len(self.attempts) > 1 or any(attempt.flow_run for attempt in self.attempts)):
             lines["Used"] = describe_spend(self.spend, len(self.attempts))
-        lines |= self._places() | {"Report": self.report, "Same as": self.command}
-        return {title: text for title, text in lines.items() if text}
+        return filled(lines | self._places() | {"Report": self.report, "Same as": self.command})
 
     def _places(self) -> dict[str, str | None]:
         if made := self.predictions:
@@ -201,7 +207,8 @@ class RunResult(Result):
             guarded = f" (with ' before {counted(made.guarded_cells, 'cell')})" if made.guarded_cells else ""
             output = made.output and made.output + guarded
             return {"Predictions": f"{made.uri}{_cached(made)}: {made.rows:,} rows{empty}", "Output": output}
-        if not (evaluation := self.evaluation):
+        evaluation = self.evaluation
+        if not evaluation:
             return {"Files": self.dataset.uri}
         unscored = [split for split in evaluation.rows if split not in self.metrics]
         note = f" ({', '.join(unscored)}: no labels, so no score)" if unscored else ""

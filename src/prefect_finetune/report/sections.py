@@ -4,11 +4,10 @@ from pathlib import PurePath
 
 import numpy as np
 
-from prefect_finetune.formatting import bullets, png_url, table
+from prefect_finetune.formatting import bullets, filled, png_url, table
 from prefect_finetune.spec.records import History, Section, SuspectRow, Verdict
-from prefect_finetune.spec.references import TRAINING_FILE
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.artifacts import read_json
+from prefect_finetune.store.artifacts import read_history
 
 
 def describe_verdict(verdict: Verdict) -> str:
@@ -19,7 +18,7 @@ def describe_verdict(verdict: Verdict) -> str:
 
 
 def verdict_section(verdict: Verdict) -> Section:
-    facts = {"Decision": describe_verdict(verdict)} | {"Warning": " ".join(verdict.warnings)}
+    facts = {"Decision": describe_verdict(verdict), "Warning": " ".join(verdict.warnings)}
     if verdict.rows:
         counts = f"{verdict.rows_better:,} got better and {verdict.rows_worse:,} worse"
         facts["Rows"] = f"of {verdict.rows:,} in {verdict.split}, {counts}"
@@ -29,7 +28,7 @@ def verdict_section(verdict: Verdict) -> Section:
         | {"before": row.before, "after": row.after, "text": row.text}
         for row in verdict.changed_rows
     ]
-    text = f"{bullets({title: fact for title, fact in facts.items() if fact})}\n\n{table(rows)}"
+    text = f"{bullets(filled(facts))}\n\n{table(rows)}"
     return Section(
         key="promotion",
         description=f"The gate of {verdict.tag}: {verdict.outcome}",
@@ -39,15 +38,20 @@ def verdict_section(verdict: Verdict) -> Section:
     )
 
 
+def _place(row: SuspectRow) -> str:
+    return f"{PurePath(row.file).name}, line {row.line:,}" if row.file else f"{row.split}, row {row.position + 1:,}"
+
+
 def suspects_section(suspects: list[SuspectRow]) -> Section:
     rows = [
         {
-            "where": f"{PurePath(each.file).name}, line {each.line:,}"
-            if each.file
-            else f"{each.split}, row {each.position + 1:,}"
+            "where": _place(row),
+            "label": row.label,
+            "suggestion": row.suggestion,
+            "from": row.disputed_by,
+            "text": row.text,
         }
-        | {"label": each.label, "suggestion": each.suggestion, "from": each.disputed_by, "text": each.text}
-        for each in suspects
+        for row in suspects
     ]
     description = "The rows most likely to be mislabelled. The suggestions are model-labelled"
     return Section(key="suspect-labels", description=description, format="markdown", data=table(rows), holds_rows=True)
@@ -58,10 +62,12 @@ def loss_curve(history: History) -> str:
     from matplotlib.ticker import MaxNLocator
 
     finite = [record for record in history.steps if record.loss is not None]
-    steps, losses = np.array([r.step for r in finite]), np.array([r.loss for r in finite], dtype=float)
+    steps = np.array([record.step for record in finite])
+    losses = np.array([record.loss for record in finite], dtype=float)
     figure = Figure(figsize=(7, 3.5), dpi=110, layout="constrained")
     axes = figure.subplots()
-    if (window := len(losses) // 25) > 1:
+    window = len(losses) // 25
+    if window > 1:
         axes.plot(steps, losses, color="C0", alpha=0.25, linewidth=0.8, label="train")
         means = np.convolve(losses, np.ones(window) / window, mode="valid")
         axes.plot(steps[window - 1 :], means, color="C0", label=f"train, mean of {window} steps")
@@ -78,5 +84,5 @@ def loss_curve(history: History) -> str:
 
 
 def loss_section(store: Store, model: Artifact) -> Section:
-    curve = loss_curve(History.model_validate(read_json(store, model, TRAINING_FILE)["history"]))
+    curve = loss_curve(read_history(store, model))
     return Section(key="loss-curve", description=f"Loss of model {model.id}", format="image", data=curve)

@@ -10,6 +10,7 @@ from prefect_finetune.formatting import (
     describe_figure,
     describe_figures,
     describe_seconds,
+    filled,
     show_values,
     table,
 )
@@ -40,6 +41,12 @@ class TrialResult(Record):
     def recipe(self) -> dict[str, Any]:
         return {name: value for name, value in self.values.items() if name != "seed"}
 
+    @property
+    def note(self) -> str:
+        if self.stopped_at:
+            return f"at step {self.stopped_at.step:,}: {describe_figures(self.stopped_at.figures)}"
+        return ". ".join([*(self.warnings or ()), *(self.findings or {}).values()])
+
 
 class Ranking(Record):
     rank: int | None = None
@@ -56,7 +63,9 @@ class Ranking(Record):
     @classmethod
     def of(cls, trials: list[TrialResult]) -> Self:
         scored = [(trial.score, trial.model) for trial in trials if trial.score is not None]
-        scores, metric = [score for score, _ in scored], next((each.metric for each in trials if each.metric), None)
+        scores = [score for score, _ in scored]
+        metric = next((each.metric for each in trials if each.metric), None)
+        _, best_model = max(scored, key=lambda each: each[0] * direction(str(metric)), default=(None, None))
         return cls(
             values=trials[0].recipe,
             metric=metric,
@@ -66,8 +75,19 @@ class Ranking(Record):
             max=max(scores, default=None),
             seeds=len(scores),
             missing=len(trials) - len(scores),
-            best_model=max(scored, key=lambda each: each[0] * direction(str(metric)), default=(None, None))[1],
+            best_model=best_model,
         )
+
+    def row(self) -> dict[str, str]:
+        figures = {"mean": self.mean, "std": self.std, "min": self.min, "max": self.max}
+        return {
+            "rank": str(self.rank or ""),
+            "recipe": show_values(self.values) or "as given",
+            "metric": self.metric or "",
+            **{name: "" if figure is None else describe_figure(figure) for name, figure in figures.items()},
+            "seeds": f"{self.seeds} of {self.seeds + self.missing}",
+            "best model": self.best_model or "",
+        }
 
 
 def by_recipe(trials: Iterable[T], values_of: Callable[[T], dict[str, Any]]) -> list[list[list[T]]]:
@@ -100,19 +120,7 @@ class SweepResult(Result):
     best: str | None = None
 
     def table(self) -> list[dict[str, str]]:
-        return [
-            {
-                "rank": str(each.rank or ""),
-                "recipe": show_values(each.values) or "as given",
-                "metric": each.metric or "",
-            }
-            | {
-                name: "" if figure is None else describe_figure(figure)
-                for name, figure in each.model_dump(include={"mean", "std", "min", "max"}).items()
-            }
-            | {"seeds": f"{each.seeds} of {each.seeds + each.missing}", "best model": each.best_model or ""}
-            for each in self.leaderboard
-        ]
+        return [each.row() for each in self.leaderboard]
 
     def summary(self) -> str:
         best = [row for row in self.table() if row["rank"] == "1"]
@@ -122,7 +130,7 @@ class SweepResult(Result):
     def facts(self) -> dict[str, str]:
         counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in self.trials).items())
         lines = {"Run": self.run, "Trials": counts, "Used": describe_spend(self.spend)}
-        return {k: v for k, v in (lines | {"Tag": self.tag, "Best": self.best, "Report": self.report}).items() if v}
+        return filled(lines | {"Tag": self.tag, "Best": self.best, "Report": self.report})
 
     def sections(self) -> list[Section]:
         trials = [
@@ -130,9 +138,7 @@ class SweepResult(Result):
                 "trial": show_values(each.values),
                 "status": each.status,
                 "score": describe_figure(each.score) if each.model else "",
-                "note": f"at step {each.stopped_at.step:,}: {describe_figures(each.stopped_at.figures)}"
-                if each.stopped_at
-                else ". ".join([*(each.warnings or ()), *(each.findings or {}).values()]),
+                "note": each.note,
                 "run": each.run or "",
                 "model or error": each.model or each.error or "",
             }

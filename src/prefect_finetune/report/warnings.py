@@ -1,14 +1,10 @@
 """What a run says before its scores: that the rows were known, or that something simpler does better."""
 
-from typing import Any
-
-from prefect_finetune.data.tables import dataset_of, scored_families
 from prefect_finetune.formatting import describe_interval
-from prefect_finetune.kinds import kind_of
-from prefect_finetune.lineage.baselines import beside
+from prefect_finetune.lineage.baselines import ScoredSplit, tfidf_scores
 from prefect_finetune.lineage.gate import describe_leak
 from prefect_finetune.lineage.rows import rows_trained_on
-from prefect_finetune.spec.references import direction
+from prefect_finetune.spec.references import Lead, direction
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 
@@ -17,37 +13,36 @@ _REMEDY = "Train for longer, change lr, or try another model."
 
 def _leak(store: Store, model: Artifact, evaluation: Artifact) -> dict[str, str]:
     """A benchmark's rows are all scored, so warn if the model has learned over one in a hundred of them."""
-    dataset, info = dataset_of(store, evaluation)
-    if not (kind_of(info.task).is_benchmark(info) and (split := info.decision_split)):
+    split = ScoredSplit(store, evaluation)
+    if not (split.info.decision_split and split.kind.is_benchmark(split.info)):
         return {}
-    rows = rows_trained_on(store, model, dataset, split)
-    if not rows or len(rows) <= info.splits[split].rows / 100:
+    rows = rows_trained_on(store, model, split.dataset, split.name)
+    if not rows or len(rows) <= split.info.splits[split.name].rows / 100:
         return {}
-    return {
-        "Trained on these rows": f"The {describe_leak(f'model {model.id}', rows, info)}, so the scores are too good. "
-        f"Use other rows, such as those that it held out, with data=@{model.details['dataset']}."
-    }
+    leak = describe_leak(f"model {model.id}", rows, split.info)
+    remedy = f"Use other rows, such as those that it held out, with data=@{model.as_model.dataset}."
+    return {"Trained on these rows": f"The {leak}, so the scores are too good. {remedy}"}
 
 
-def loss_to(title: str, rival: dict[str, Any], metric: str) -> dict[str, str]:
-    """`rival` has its `score`, and the model's `difference` from it with its `interval`."""
-    if (gap := rival.get("difference") or 0) * direction(metric) >= 0:
+def loss_to(title: str, lead: Lead | None, metric: str) -> dict[str, str]:
+    if not lead or lead.score is None or lead.difference is None or lead.interval is None:
         return {}
-    low, high = rival["interval"]
+    if lead.difference * direction(metric) >= 0:
+        return {}
+    low, high = lead.interval
     doubt = ", though these rows cannot rule out chance" if low <= 0 <= high else ""
-    return {
-        f"Loses to {title}": f"This model loses to {title}{doubt}: {metric} "
-        f"{rival['score'] + gap:.3f} against {rival['score']:.3f} (95% interval of the difference "
-        f"{describe_interval(rival['interval'], signed=True)}). {_REMEDY}"
-    }
+    scores = f"{metric} {lead.score + lead.difference:.3f} against {lead.score:.3f}"
+    ends = f"95% interval of the difference {describe_interval(lead.interval, signed=True)}"
+    return {f"Loses to {title}": f"This model loses to {title}{doubt}: {scores} ({ends}). {_REMEDY}"}
 
 
-def _no_better_than_constant(store: Store, evaluation: Artifact, split: str, metric: str) -> dict[str, str]:
-    kind = kind_of(dataset_of(store, evaluation)[1].task)
-    if not (constant := kind.constant(store, evaluation, split, metric)):
+def _no_better_than_constant(split: ScoredSplit, metric: str) -> dict[str, str]:
+    constant = split.constant(metric)
+    if not constant:
         return {}
     metric = constant.outcomes.usable_metric(metric)
-    own, other = kind.outcomes(store, evaluation, split, metric).score(metric), constant.outcomes.score(metric)
+    own = split.outcomes(metric).score(metric)
+    other = constant.outcomes.score(metric)
     if own is None or other is None or (own - other) * direction(metric) > 0:
         return {}
     problem = f"This model is no better than {constant.name}: {metric} {own:.3f} against {other:.3f}."
@@ -55,22 +50,21 @@ def _no_better_than_constant(store: Store, evaluation: Artifact, split: str, met
 
 
 def _rivals(store: Store, evaluation: Artifact) -> dict[str, str]:
-    dataset, info = dataset_of(store, evaluation)
-    if not (split := info.decision_split):
+    split = ScoredSplit(store, evaluation)
+    if not split.info.decision_split:
         return {}
-    kind, metric = kind_of(info.task), info.metrics[0]
-    found = _no_better_than_constant(store, evaluation, split, metric)
-    base = kind.base(store, evaluation, split, metric) if evaluation.details["baseline"] else None
-    for rival in filter(None, [kind.cheap_baseline(store, evaluation, split, metric), base]):
-        own = kind.outcomes(store, evaluation, split, metric)
-        found |= loss_to(
-            rival.name, beside(metric, own, rival.outcomes, scored_families(store, dataset, split)), metric
-        )
-    return found
+    metric = split.info.metrics[0]
+    over_tfidf = tfidf_scores(store, evaluation).get(split.name, {}).get(metric)
+    warnings = _no_better_than_constant(split, metric) | loss_to(split.kind.tfidf_title, over_tfidf, metric)
+    cheap = None if over_tfidf else split.cheap_baseline(metric)
+    base = split.base(metric) if evaluation.as_evaluation.baseline else None
+    for rival in filter(None, [cheap, base]):
+        warnings |= loss_to(rival.name, split.lead(metric, split.outcomes(metric), rival.outcomes), metric)
+    return warnings
 
 
 def warnings_of(store: Store, evaluation: Artifact) -> dict[str, str]:
-    found: dict[str, str] = cached_note(store, evaluation.path, "rivals", lambda: _rivals(store, evaluation))
-    if model := store.peek(f"models/{evaluation.details['model']}"):
-        found = cached_note(store, evaluation.path, "leak", lambda: _leak(store, model, evaluation)) | found
-    return found
+    warnings = cached_note(store, evaluation.path, "rivals", lambda: _rivals(store, evaluation))
+    if model := store.peek(f"models/{evaluation.as_evaluation.model}"):
+        return cached_note(store, evaluation.path, "leak", lambda: _leak(store, model, evaluation)) | warnings
+    return warnings

@@ -29,10 +29,11 @@ def _members(outcomes: Outcomes, families: Families) -> Any:
 
 
 class _Rows:
-    """Rows with equal terms are drawn as one kind, so that a million classified rows cost no more than a hundred."""
+    """Rows with equal terms are drawn as one, so that a million classified rows cost no more than a hundred."""
 
     def __init__(self, metric: str, families: Families, *models: Outcomes) -> None:
-        self.value, self.rng = partial(models[0].value, metric), np.random.default_rng(0)
+        self.value = partial(models[0].value, metric)
+        self.rng = np.random.default_rng(0)
         members = _members(models[0], families)
         terms = [members @ scipy.sparse.csr_array(each.terms(metric, models)) for each in models]
         both = scipy.sparse.hstack(terms)
@@ -68,8 +69,10 @@ def _wilson(right: float, rows: float) -> tuple[float, float]:
     """SciPy has this too, but its statistics take most of a second to load."""
     z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
     margin = z * (right * (rows - right) / rows + z**2 / 4) ** 0.5
-    low, high = ((right + z**2 / 2 + each) / (rows + z**2) for each in (-margin, margin))
-    return low if right else 0.0, high if right < rows else 1.0
+    centre = right + z**2 / 2
+    low = (centre - margin) / (rows + z**2) if right else 0.0
+    high = (centre + margin) / (rows + z**2) if right < rows else 1.0
+    return low, high
 
 
 def interval(metric: str, outcomes: Outcomes, families: Families = None) -> tuple[float, float] | None:
@@ -80,9 +83,8 @@ def interval(metric: str, outcomes: Outcomes, families: Families = None) -> tupl
         sizes = _members(outcomes, families).sum(axis=1)
         rows = float(sizes.sum() ** 2 / (sizes**2).sum())  # Kish's effective number
         return _wilson(float(np.abs(outcomes.row_scores(metric)).mean()) * rows, rows)
-    low, high = _ends(
-        _Rows(metric, families, outcomes).bootstrap(min(_INTERVAL_DRAWS, outcomes.most_draws))[0], CONFIDENCE
-    )
+    (drawn,) = _Rows(metric, families, outcomes).bootstrap(min(_INTERVAL_DRAWS, outcomes.most_draws))
+    low, high = _ends(drawn, CONFIDENCE)
     return (low, high) if high - low > 1e-12 else None
 
 
@@ -97,6 +99,10 @@ class Difference:
     p_value: float
     """The chance of a lead at least this large, if the two were equally good."""
     confidence: float
+
+    @property
+    def gap(self) -> float:
+        return self.candidate - self.rival
 
     @property
     def least_gain(self) -> float:
@@ -115,10 +121,11 @@ def difference(
     metric: str, candidate: Outcomes, rival: Outcomes, confidence: float = CONFIDENCE, families: Families = None
 ) -> Difference:
     """The metric must be defined for both."""
-    rows, sign, draws = _Rows(metric, families, candidate, rival), direction(metric), candidate.most_draws
+    rows = _Rows(metric, families, candidate, rival)
+    sign = direction(metric)
     own, other = (float(rows.value(sums)[0]) for sums in rows.sums)
-    drawn = rows.bootstrap(draws)
-    swapped = rows.swapped(draws)
+    drawn = rows.bootstrap(candidate.most_draws)
+    swapped = rows.swapped(candidate.most_draws)
     as_large = sign * swapped >= sign * (own - other) - 1e-9 * max(abs(own), abs(other))
     p_value = (int(as_large.sum()) + 1) / (int(np.isfinite(swapped).sum()) + 1)
     return Difference(metric, own, other, _ends(drawn[0] - drawn[1], confidence), p_value, confidence)

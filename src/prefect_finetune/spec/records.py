@@ -2,9 +2,9 @@
 
 import math
 from statistics import median
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer
 
 from prefect_finetune.spec.references import Figures, Record, Scores, direction
 
@@ -44,9 +44,11 @@ def is_mostly_skipped(skipped: int, steps: int) -> bool:
 
 def divergence(steps: list[StepRecord], squared: bool = False) -> str | None:
     """Say how the loss rose, if that is beyond the noise between batches. `squared` errors vary far more."""
-    if not (losses := [step.loss for step in steps if step.loss is not None]):
+    losses = [step.loss for step in steps if step.loss is not None]
+    if not losses:
         return None
-    first, last = losses[0], median(losses[len(losses) * 2 // 3 :])
+    first = losses[0]
+    last = median(losses[len(losses) * 2 // 3 :])
     has_risen = last > (50 * first if squared else 2 * first + 1)
     return f"the loss rose from {first:,.2f} to {last:,.2f}" if has_risen else None
 
@@ -70,7 +72,8 @@ def best_step(evaluations: list[EpochRecord], metric: str) -> int:
 def merit(figures: Figures, metric: str) -> tuple[float, float]:
     """Return a key by which better figures sort later. An undefined score is the worst."""
     score = figures[metric]
-    return -math.inf if score is None else direction(metric) * score, -(figures["loss"] or 0)
+    signed_score = -math.inf if score is None else direction(metric) * score
+    return signed_score, -(figures["loss"] or 0)
 
 
 class PauseRecord(Record):
@@ -116,20 +119,13 @@ class ChangedRow(Record):
     after: str
 
 
-class Verdict(Record):
-    """The rival is the tag's holder or, where there is none, the baseline."""
+class Ruling(Record):
+    """What the gate found. The rival is the tag's holder or, where there is none, the baseline."""
 
-    tag: str
     outcome: Literal["promoted", "rejected", "unchanged", "undecided"]
     promoted: bool = False
     reason: str
-    candidate: str
-    holder: str | None
-    dataset: str
-    split: str
     metric: str
-    margin: float
-    confidence: float
     rows: int | None = None
     rows_left_out: int = 0
     """Those that either model was trained on."""
@@ -146,6 +142,22 @@ class Verdict(Record):
     changed_rows: list[ChangedRow] = Field(default_factory=list)
     """A few that got better, and a few that got worse."""
     warnings: list[str] = Field(default_factory=list)
+
+
+class Verdict(Ruling):
+    """The same, with what the gate was asked."""
+
+    tag: str
+    candidate: str
+    holder: str | None
+    dataset: str
+    split: str
+    margin: float
+    confidence: float
+
+
+StoredVerdict = Annotated[Verdict, PlainSerializer(lambda verdict: verdict.model_dump(exclude={"changed_rows"}))]
+"""Tags and notes keep a verdict without the user's rows."""
 
 
 class Section(Record):

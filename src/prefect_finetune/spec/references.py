@@ -1,6 +1,6 @@
 """The small JSON values that tasks return and pass to each other."""
 
-from itertools import count
+from itertools import chain, count
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -17,9 +17,6 @@ Scores = dict[str, Figures]
 """Split name -> figure name -> value. An undefined figure, such as a constant's correlation, is None."""
 Intervals = dict[str, dict[str, list[float] | None]]
 """Split name -> metric -> the ends of its 95% confidence interval."""
-Rivals = dict[str, dict[str, dict[str, Any]]]
-"""Split name -> metric -> a baseline's `score`, and the model's paired `difference` from it with its `interval`."""
-
 
 _ERRORS = {"loss", "perplexity", "rmse", "mae", "mse", "mape", "smape", "mase", "brier_score"}
 _ERRORS |= {"wer", "cer", "ter", "cer_score", "charcut_mt"}
@@ -37,6 +34,39 @@ class Record(BaseModel):
     model_config = ConfigDict(
         frozen=True, protected_namespaces=(), defer_build=True, validate_by_name=True, serialize_by_alias=True
     )
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it without the fields that it was not given."""
+        return self.model_dump(exclude_unset=True)
+
+
+class _Subscriptable(Record):
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.model_fields_set
+
+
+class Lead(_Subscriptable):
+    """A baseline's score, and the model's paired difference from it."""
+
+    score: float | None
+    difference: float | None = None
+    interval: list[float] | None = None
+
+
+Rivals = dict[str, dict[str, Lead]]
+"""By split and metric."""
+
+
+class OwnScore(_Subscriptable):
+    """A user's own metric on one split."""
+
+    rows: int
+    score: float | None
+    interval: list[float] | None
+    baseline: Lead | None
 
 
 class DatasetSchema(Record):
@@ -70,6 +100,10 @@ class DatasetInfo(DatasetSchema):
         return sum(split.rows for split in self.splits.values())
 
     @property
+    def split_rows(self) -> dict[str, int]:
+        return {name: split.rows for name, split in self.splits.items()}
+
+    @property
     def held_out(self) -> list[str]:
         return [name for name in self.splits if name != "train"]
 
@@ -80,7 +114,8 @@ class DatasetInfo(DatasetSchema):
     @property
     def decision_split(self) -> str | None:
         """The split that decides between models."""
-        return next(iter(self.validation or [name for name in self.held_out if self.splits[name].labelled]), None)
+        labelled = [name for name in self.held_out if self.splits[name].labelled]
+        return next(iter(self.validation or labelled), None)
 
 
 class Training(Record):
@@ -195,7 +230,8 @@ def free_names(names: list[str], taken: list[str]) -> list[str]:
     """Names for new columns. One that is in use gets a number."""
     chosen = list(taken)
     for name in names:
-        chosen.append(next(each for n in count(1) if (each := f"{name}_{n}" if n > 1 else name) not in chosen))
+        options = chain([name], (f"{name}_{number}" for number in count(2)))
+        chosen.append(next(option for option in options if option not in chosen))
     return chosen[len(taken) :]
 
 

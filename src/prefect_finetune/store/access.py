@@ -64,7 +64,8 @@ class AwsAccess(Spec):
 
     def own_keys(self) -> dict[str, str]:
         """The keys that this machine would use now, as a session's arguments."""
-        if not (credentials := self.new_session().get_credentials()):
+        credentials = self.new_session().get_credentials()
+        if not credentials:
             return {}
         return session_keys(*credentials.get_frozen_credentials()[:3])
 

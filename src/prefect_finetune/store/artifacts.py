@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
 
 from prefect_finetune.errors import DamagedArtifact, FinetuneError, StoreError
 from prefect_finetune.keys import NOTE_VERSIONS, digest, file_digest
@@ -23,7 +23,8 @@ from prefect_finetune.spec.manifests import (
     ModelDetails,
     PredictionsDetails,
 )
-from prefect_finetune.spec.references import Record
+from prefect_finetune.spec.records import History
+from prefect_finetune.spec.references import TRAINING_FILE, Record
 from prefect_finetune.store.backend import Backend, stays_inside
 
 FORMAT = 1
@@ -36,6 +37,7 @@ GC = "gc"
 
 ArtifactType = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "export", "checkpoint"]
 ARTIFACT_FOLDERS = [f"{name}s" for name in get_args(ArtifactType) if name != "checkpoint"]
+T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -86,6 +88,11 @@ class Artifact:
         """As they are stored."""
         return self.manifest.details
 
+    @property
+    def dataset_id(self) -> str | None:
+        """Of the dataset that it was made from, if any."""
+        return self.details.get("dataset")
+
     @cached_property
     def as_dataset(self) -> DatasetDetails:
         return DatasetDetails.model_validate(self.details)
@@ -115,6 +122,11 @@ def content_id(artifact_type: ArtifactType, files: dict[str, FileEntry]) -> str:
     return digest([artifact_type, {name: entry.sha256 for name, entry in files.items()}])[:20]
 
 
+def root_of(path: str) -> str:
+    """The folder that is kept or removed as one: an artifact's, or that of all the checkpoints of a key."""
+    return "/".join(path.split("/")[:2])
+
+
 def entries_of(files: dict[str, Path]) -> dict[str, FileEntry]:
     return {name: FileEntry(size=file.stat().st_size, sha256=file_digest(file)) for name, file in sorted(files.items())}
 
@@ -139,7 +151,8 @@ class Store:
 
     def read_as(self, path: str, model: type[M]) -> M | None:
         """A record whose loss would matter. None if it is missing, and an error if it is damaged."""
-        if (content := self.backend.read(path)) is None:
+        content = self.backend.read(path)
+        if content is None:
             return None
         try:
             return model.model_validate(self._decoded(path, content))
@@ -178,11 +191,13 @@ class Store:
         This writes a stamp and then reads gc's notice. gc writes its notice and then reads the stamps.
         So at least one of the two sees the other.
         """
-        if (path := "/".join(path.split("/")[:2])) in self.in_use:
+        path = root_of(path)
+        if path in self.in_use:
             return
         with suppress(StoreError):  # a reader may have no write access
             self.backend.write(f"used/{path}", b"")
-        if path in (self.read_record(f"{GC}.json") or {}).get("removing", ()):
+        notice = self.read_record(f"{GC}.json") or {}
+        if path in notice.get("removing", ()):
             with self.backend.lock(GC, lambda: None):
                 pass
         self.in_use.add(path)
@@ -269,7 +284,8 @@ class Store:
             self.backend.write(f"{path}/{_DAMAGE_NOTE}", name.encode())
 
     def _sized(self, path: str) -> Artifact:
-        manifest, sizes = self._manifest(path), self.backend.sizes(path)
+        manifest = self._manifest(path)
+        sizes = self.backend.sizes(path)
         if manifest is None:
             raise DamagedArtifact(f"{path} has no valid manifest" if sizes else f"{path} is no longer in the store")
         if _DAMAGE_NOTE in sizes:
@@ -316,15 +332,30 @@ def read_json(store: Store, artifact: Artifact, name: str) -> Any:
         return json.loads(file.read_bytes())
 
 
+def read_history(store: Store, model: Artifact) -> History:
+    return History.model_validate(read_json(store, model, TRAINING_FILE)["history"])
+
+
 def cached_note(
-    store: Store, path: str, name: str, make: Callable[[], Any], write: bool = True, refresh: bool = False
-) -> Any:
-    """Return a JSON value that follows from the artifact alone, worked out once by each version of its rules."""
+    store: Store,
+    path: str,
+    name: str,
+    make: Callable[[], T],
+    shape: Any = Any,
+    write: bool = True,
+    refresh: bool = False,
+) -> T:
+    """Return what follows from the artifact alone, worked out once by each version of its rules.
+
+    `shape` is the value's type, unless that is plain JSON.
+    """
     version = NOTE_VERSIONS[name.partition("-")[0]]
-    record = None if refresh else store.read_record(f"notes/{path}/{name}.json")
+    file = f"notes/{path}/{name}.json"
+    adapter = TypeAdapter[T](shape)
+    record = None if refresh else store.read_record(file)
     if record and record.get("version", 1) == version:
-        return record["value"]
+        return adapter.validate_python(record["value"])
     value = make()
     if write:
-        store.write_record(f"notes/{path}/{name}.json", {"value": value, "version": version})
+        store.write_record(file, {"value": adapter.dump_python(value, exclude_unset=True), "version": version})
     return value

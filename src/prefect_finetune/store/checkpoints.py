@@ -10,6 +10,7 @@ from pathlib import Path
 
 from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.spec.jobs import Key
+from prefect_finetune.spec.manifests import CheckpointDetails
 from prefect_finetune.store.artifacts import FileEntry, Store, entries_of, files_in
 
 _DOWNLOADS = 4
@@ -36,7 +37,8 @@ class Checkpoints:
 
     def upload(self, step: int, folder: Path) -> dict[str, FileEntry]:
         """Move one rank's files to the store. They count for nothing until `commit` lists them."""
-        entries = entries_of(files := files_in(folder))
+        files = files_in(folder)
+        entries = entries_of(files)
         for name, file in files.items():
             self.store.backend.move_in(file, f"{self.root}/{self._name(step)}/{name}")
         return entries
@@ -44,7 +46,7 @@ class Checkpoints:
     def commit(self, step: int, entries: dict[str, FileEntry], keep: Container[int | None] = ()) -> None:
         """Publish a checkpoint of all ranks' files. The last whole one and the steps in `keep` stay; older ones go."""
         name = self._name(step)
-        self.store.publish_known("checkpoint", entries, (), {"step": step}, f"{self.root}/{name}")
+        self.store.publish_known("checkpoint", entries, (), CheckpointDetails(step=step), f"{self.root}/{name}")
         for other in self._names():
             if other < name and other != self._fallback and _step_of(other) not in keep:
                 self.store.backend.delete(f"{self.root}/{other}")
@@ -52,15 +54,13 @@ class Checkpoints:
 
     def fetch_newest(self, folder: Path, warn: Callable[[str], None], step: int | None = None) -> int | None:
         """Copy the newest whole checkpoint, or that of `step`, into `folder`. Return its step, if there is one."""
-        for name in (name for name in reversed(self._names()) if step in (None, _step_of(name))):
+        names = [name for name in self._names() if step in (None, _step_of(name))]
+        for name in reversed(names):
             try:
                 checkpoint = self.store.load(f"{self.root}/{name}")
+                fetch = partial(self.store.fetch, checkpoint, folder)
                 with ThreadPoolExecutor(_DOWNLOADS) as threads:
-                    list(
-                        threads.map(
-                            partial(self.store.fetch, checkpoint, folder), [[f] for f in checkpoint.manifest.files]
-                        )
-                    )
+                    list(threads.map(fetch, [[file] for file in checkpoint.manifest.files]))
             except DamagedArtifact as error:
                 shutil.rmtree(folder, ignore_errors=True)  # an older one may have fewer files
                 cause = str(error).partition(". ")[0]
@@ -69,14 +69,14 @@ class Checkpoints:
                 )
                 continue
             self._fallback = name
-            return int(checkpoint.details["step"])
+            return checkpoint.as_checkpoint.step
         return None
 
     def newest_step(self) -> int:
         """The step of the newest checkpoint whose files are all there, or 0."""
         for name in reversed(self._names()):
             with suppress(DamagedArtifact):
-                return int(self.store.load(f"{self.root}/{name}").details["step"])
+                return self.store.load(f"{self.root}/{name}").as_checkpoint.step
         return 0
 
     def clear(self) -> None:
@@ -92,7 +92,7 @@ class Shards(Checkpoints):
 
     def add(self, start: int, end: int, file: Path) -> None:
         path = f"{self.root}/{start:012d}-{self.writer}"
-        self.store.publish("checkpoint", {self.file_name(start): file}, {"step": end}, path)
+        self.store.publish("checkpoint", {self.file_name(start): file}, CheckpointDetails(step=end), path)
 
     def fetch(self, folder: Path, warn: Callable[[str], None]) -> int:
         """Copy the whole shards that follow each other from the first row, and return the row where they end."""
@@ -102,7 +102,7 @@ class Shards(Checkpoints):
                 try:
                     shard = self.store.load(f"{self.root}/{name}")
                     self.store.fetch(shard, folder)
-                    done = int(shard.details["step"])
+                    done = shard.as_checkpoint.step
                     continue
                 except DamagedArtifact:
                     warn(f"The shard after row {done:,} is unusable, so the work goes on from there.")

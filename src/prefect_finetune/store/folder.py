@@ -93,7 +93,8 @@ class FolderBackend(Backend):
 
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
         with self.lock(f"update-{digest(path)[:2]}", lambda: None):  # a few locks serve any number of files
-            if (content := change(self.read(path))) is not None:
+            content = change(self.read(path))
+            if content is not None:
                 self.write(path, content)
 
     def upload(self, source: Path, path: str) -> None:
@@ -122,7 +123,8 @@ class FolderBackend(Backend):
             return file_digest(self.root / inside(path))
 
     def listing(self, folder: str) -> dict[str, Entry]:
-        entries, top = {}, self.root / inside(folder)
+        entries = {}
+        top = self.root / inside(folder)
         with self._explained():
             for directory, _, names in os.walk(top, onerror=_unless_absent):
                 below = f"{directory}/".removeprefix(f"{top}/")

@@ -13,8 +13,8 @@ from prefect_finetune.formatting import show_value
 from prefect_finetune.keys import candidates
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Execution, Key
-from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, ArtifactType, Store
-from prefect_finetune.store.faults import known_fault
+from prefect_finetune.spec.records import divergence, is_mostly_skipped, skipped_steps
+from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, ArtifactType, Store, read_history
 from prefect_finetune.store.tags import read_tag
 
 _NAMED_TYPES: tuple[ArtifactType, ...] = ("model", "dataset", "evaluation", "prediction", "export")
@@ -56,7 +56,8 @@ def report_path(run_name: str, run_id: str | None = None) -> str:
 
 
 def latest_report(store: Store, run_name: str) -> str:
-    return str((store.read_record(_report_record(run_name)) or {}).get("report") or report_path(run_name))
+    record = store.read_record(_report_record(run_name)) or {}
+    return str(record.get("report") or report_path(run_name))
 
 
 def free_report_path(store: Store, run_name: str, run_id: str | None) -> str:
@@ -92,6 +93,25 @@ def key_target(store: Store, key: Key) -> str | None:
     return _pointed_at(store.read_record(_key_path(key)))
 
 
+def _known_fault(store: Store, artifact: Artifact, release: str | None) -> str | None:
+    """Say what a release got wrong in a model, which then stays in the store and serves no run.
+
+    `release` is the one that last made the artifact. Those before 0.5.0 did not say.
+    """
+    if release or artifact.type != "model":
+        return None
+    model = artifact.as_model
+    subject = f"the stored model {artifact.id}"
+    if model.packages["prefect-finetune"] == "0.3.0":
+        return f"{subject} is from 0.3.0, which read text such as [SEP] as a special token"
+    if model.recipe["precision"] == "auto" and model.training.precision != "fp32":
+        return f"{subject} was trained in {model.training.precision} whether or not that hurt it"
+    steps = read_history(store, artifact).steps[: model.training.kept_step]
+    if is_mostly_skipped(skipped_steps(steps), len(steps)):
+        return f"{subject} skipped most of its steps"
+    return f"{subject} diverged" if divergence(steps) else None
+
+
 def look_up(store: Store, keys: list[Key]) -> Lookup:
     """The sound artifact of the first key that has one, or the reason why none has."""
     problem = None
@@ -100,7 +120,7 @@ def look_up(store: Store, keys: list[Key]) -> Lookup:
         if path := _pointed_at(record):
             try:
                 artifact = store.load(path)
-                fault = known_fault(store, artifact, record.get("release"))
+                fault = _known_fault(store, artifact, record.get("release"))
             except DamagedArtifact as error:
                 fault = f"the stored copy is damaged: {error}"
             if not fault:
@@ -119,9 +139,11 @@ def _miss_reason(store: Store, key: Key) -> str:
     def differences(other: dict[str, Any]) -> list[str]:
         return [name for name in key.inputs | other if other.get(name) != key.inputs.get(name)]
 
-    if not (recent := _recent_inputs(store, key)):
+    recent = _recent_inputs(store, key)
+    if not recent:
         return "the store holds no earlier result of this step"
-    if not (related := [each for each in recent if not {"dataset", "model"} <= set(differences(each))]):
+    related = [each for each in recent if not {"dataset", "model"} <= set(differences(each))]
+    if not related:
         return "no recent result of this step has this dataset or this model"
     nearest = min(related, key=lambda each: len(differences(each)))
     if differences(nearest) == ["rehearsal"] and nearest.get("rehearsal"):
@@ -145,8 +167,10 @@ def name_run(store: Store, run_name: str, path: str) -> None:
 def resolve(store: Store, reference: str, artifact_type: ArtifactType | None = None) -> Artifact:
     """The artifact that a tag, a flow run's name, an id or a unique prefix of an id stands for, in that order."""
     name = reference.removeprefix("@")
-    named = (is_tag(name) and read_tag(store, name).artifact) or _pointed_at(store.read_record(_run_path(name)))
-    if not (paths := [named] if named else _with_prefix(store, name)):
+    tagged = read_tag(store, name).artifact if is_tag(name) else None
+    named = tagged or _pointed_at(store.read_record(_run_path(name)))
+    paths = [named] if named else _with_prefix(store, name)
+    if not paths:
         raise InputError(
             f'"{name}" is not an id or a run name in the store at {store.uri}, nor a tag. '
             "Use the id or the name that a finished run printed."

@@ -37,12 +37,11 @@ class Lease:
 
     def _read(self) -> tuple[str | None, str | None]:
         """The holder and the object's version."""
-        if (found := self.objects.read_versioned(self.path)) is None:
-            return None, None
+        content, version = self.objects.read_versioned(self.path) or (b"", None)
         try:
-            return json.loads(found[0])["holder"], found[1]
+            return json.loads(content)["holder"], version
         except (ValueError, KeyError, TypeError):
-            return None, found[1]
+            return None, version
 
     def _write(self, holder: str | None, version: str | None) -> bool:
         # A version is a hash of the content, so each write has to differ from the last.
@@ -50,7 +49,8 @@ class Lease:
         return self.objects.write_if(self.path, content, version) is not None
 
     def _acquire(self, on_wait: Callable[[], None]) -> None:
-        watched, looks = None, 0
+        watched = None
+        looks = 0
         while True:
             holder, version = self._read()
             if holder == self.name:  # our write arrived and its answer was lost

@@ -89,7 +89,8 @@ class S3Backend(Backend):
     def update(self, path: str, change: Callable[[bytes | None], bytes | None]) -> None:
         while True:
             before, version = self.read_versioned(path) or (None, None)
-            if (content := change(before)) is None or self.write_if(path, content, version):
+            content = change(before)
+            if content is None or self.write_if(path, content, version):
                 return
 
     def upload(self, source: Path, path: str) -> None:

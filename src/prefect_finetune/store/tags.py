@@ -4,12 +4,14 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from prefect_finetune.errors import DamagedArtifact, InputError
 from prefect_finetune.spec.fields import TAG_RULE, is_tag
+from prefect_finetune.spec.records import StoredVerdict, Verdict
 from prefect_finetune.spec.references import Record
 from prefect_finetune.store.artifacts import ARTIFACT_PATH, Store
 
@@ -30,7 +32,7 @@ class Move(_Pointer):
     by: str | None = None
     """A flow run's name. None: the command line."""
     undo: bool = False
-    verdict: dict[str, Any] | None = None
+    verdict: StoredVerdict | None = None
     """The gate's, if it made the move."""
 
 
@@ -53,7 +55,7 @@ class Tag(_Pointer):
 
     def was_undone_from(self, path: str) -> bool:
         """Whether the last time that the tag left this artifact was by an undo."""
-        exits = [after for move, after in zip(self.history, self.history[1:], strict=False) if move.artifact == path]
+        exits = [after for move, after in pairwise(self.history) if move.artifact == path]
         return bool(exits) and exits[-1].undo and self.artifact != path
 
 
@@ -77,14 +79,17 @@ def tag_names(store: Store) -> list[str]:
 
 def _move(store: Store, name: str, choose: Callable[[Tag], dict[str, Any] | None]) -> Tag:
     """Make the move that `choose` gives for the tag as it is at that moment, and return the tag from before."""
-    move_id, before = uuid.uuid4().hex, Tag()
+    move_id = uuid.uuid4().hex
+    before = Tag()
 
     def change(record: dict[str, Any]) -> dict[str, Any] | None:
         nonlocal before
-        if any(move.id == move_id for move in Tag.model_validate(record).history):
+        tag = Tag.model_validate(record)
+        if any(move.id == move_id for move in tag.history):
             return None  # the write arrived and its answer was lost
-        before = Tag.model_validate(record)
-        if (fields := choose(before)) is None:
+        before = tag
+        fields = choose(tag)
+        if fields is None:
             return None
         move = Move(at=datetime.now(UTC).isoformat(), id=move_id, **fields)
         return record | {"artifact": move.artifact, "history": [*record.get("history", []), move.model_dump()]}
@@ -93,12 +98,13 @@ def _move(store: Store, name: str, choose: Callable[[Tag], dict[str, Any] | None
     return before
 
 
-def require_tag_for(store: Store, name: str | None, kind: str) -> None:
-    """Refuse to move a tag to another kind of artifact, where whatever loads it would break."""
+def require_tag_for(store: Store, name: str | None, artifact_type: str) -> None:
+    """Refuse to move a tag to another type of artifact, where whatever loads it would break."""
     with suppress(DamagedArtifact):  # setting a damaged tag mends it
-        if name and (held := read_tag(store, name).artifact) and not held.startswith(f"{kind}s/"):
+        held = read_tag(store, name).artifact if name else None
+        if held and not held.startswith(f"{artifact_type}s/"):
             raise InputError(
-                f'tag: "{name}" stands for {held}, and not for one of the {kind}s. '
+                f'tag: "{name}" stands for {held}, and not for one of the {artifact_type}s. '
                 f"Choose another name, or free this one with `prefect-finetune tag --delete {name}`."
             )
 
@@ -115,13 +121,15 @@ def set_tag(store: Store, name: str, path: str | None, by: str | None = None) ->
     except DamagedArtifact:
         store.backend.write(f"{_path(name)}.damaged", store.backend.read(_path(name)) or b"")
         store.write_record(_path(name), Tag().model_dump())
-    return _move(store, name, lambda tag: None if tag.artifact == path else {"artifact": path, "by": by}).artifact
+    before = _move(store, name, lambda tag: None if tag.artifact == path else {"artifact": path, "by": by})
+    return before.artifact
 
 
-def replace_holder(store: Store, name: str, seen: Tag, path: str, by: str | None, verdict: dict[str, Any]) -> bool:
+def replace_holder(store: Store, name: str, seen: Tag, path: str, by: str | None, verdict: Verdict) -> bool:
     """Move a tag only if it has not moved since it was `seen`."""
     move = {"artifact": path, "by": by, "verdict": verdict}
-    return _move(store, name, lambda tag: move if tag == seen else None) == seen
+    before = _move(store, name, lambda tag: move if tag == seen else None)
+    return before == seen
 
 
 def undo_move(store: Store, name: str) -> tuple[str | None, str | None]:
