@@ -63,7 +63,7 @@ def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[s
         "store": store.uri,
         "key": keys.download_key(folder.name, "", Sampling()),
         "dataset": DatasetRef(id=artifact.id, uri=artifact.uri, info=info),
-        "model": ModelSource(kind="folder", name="model", version="0", folder=str(setting.folder / "model")),
+        "model": ModelSource(origin="folder", name="model", version="0", folder=str(setting.folder / "model")),
         "hardware": Hardware.model_validate({"device": setting.device, "ram_mib": ram_mib()}),
     }
 

@@ -31,7 +31,7 @@ from tests.support.site import Site
 
 _ROUNDS = 5
 _STAGES = ("parent starts", "parent plans and submits", "child starts", "child works", "parent ends")
-_IMPORTS = "import os, prefect_finetune.engine.{}, prefect_finetune.engine.objectives.classify.evaluation; os._exit(0)"
+_IMPORTS = "import os, prefect_finetune.engine.{}, prefect_finetune.kinds.classify.engine.running; os._exit(0)"
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -41,7 +41,7 @@ def read(folder: Path) -> Callable[[], object]:
     from prefect_finetune.spec.reading import DataSource
 
     pinned = pin_data(DataSource(data=str(folder / "rows.csv")), Access())
-    return lambda: write_dataset(*pinned.read(folder), kind_of(None), Sampling(), folder, trained=())
+    return lambda: write_dataset(*pinned.read(folder), kind_of("text"), Sampling(), folder, trained=())
 
 
 def tokenise(folder: Path) -> Callable[[], object]:

@@ -14,7 +14,6 @@ from prefect_finetune.flows import auto, evaluate, finetune
 from prefect_finetune.flows.form import plan
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, Card
-from prefect_finetune.spec.forms import FORMS
 from prefect_finetune.spec.parameters import Budget
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetInfo
@@ -49,7 +48,7 @@ def advised(counts, tokens=20, english=True, gpu=False, task="text", given=None,
             profile, Allowance.of(Budget(**budget), Card() if gpu is True else gpu or None), given
         )
     }
-    FORMS[task].parse({"data": "rows.csv"} | values)
+    kind_of(task).form.parse({"data": "rows.csv"} | values)
     return values
 
 

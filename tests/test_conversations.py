@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.summary import remarks
-from prefect_finetune.engine.objectives.chat.chat import Chat
-from prefect_finetune.engine.objectives.chat.rows import Conversations, tokenise_answers
-from prefect_finetune.engine.objectives.chat.template import plain_template
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.chat.engine.chat import Chat
+from prefect_finetune.kinds.chat.engine.rows import Conversations, tokenise_answers
+from prefect_finetune.kinds.chat.engine.template import plain_template
 from prefect_finetune.sources import pin_data
 from prefect_finetune.spec.reading import DataSource
 from tests.support.language import CHATML, make_tokenizer

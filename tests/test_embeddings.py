@@ -12,13 +12,12 @@ from sentence_transformers.sentence_transformer.evaluation import InformationRet
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 from prefect_finetune.data.models import model_files
-from prefect_finetune.engine.objectives.embeddings.modules import Modules
-from prefect_finetune.engine.objectives.embeddings.objective import contrastive_loss
 from prefect_finetune.errors import InputError
 from prefect_finetune.keys import stage_key
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.kinds.embeddings.bm25 import bm25
-from prefect_finetune.kinds.embeddings.search import Search
+from prefect_finetune.kinds.embeddings.engine.modules import Modules
+from prefect_finetune.kinds.embeddings.engine.objective import contrastive_loss
+from prefect_finetune.kinds.embeddings.search import Search, bm25
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store import open_store
 from prefect_finetune.store.index import point
@@ -96,7 +95,7 @@ def test_the_loss_and_gradients_are_those_of_sentence_transformers(bench, tiny_m
 
 
 def test_the_second_pass_has_the_dropout_of_the_first(bench, tiny_model, monkeypatch):
-    from prefect_finetune.engine.objectives.embeddings.objective import EmbeddingsObjective
+    from prefect_finetune.kinds.embeddings.engine.objective import EmbeddingsObjective
 
     seen, embed = {}, EmbeddingsObjective._embed
 
@@ -178,7 +177,7 @@ def test_a_module_that_would_be_dropped_is_refused(bench, tiny_model, tmp_path):
 
 def test_a_base_that_was_staged_without_its_pooling_is_staged_again(tmp_path, tiny_model):
     folder, store = make_embedder(tmp_path / "base", tiny_model, "cls"), open_store(str(tmp_path / "store"))
-    model, whole = ModelSource(kind="hub", name="base", version="c0ffee"), model_files(folder, code=False)
+    model, whole = ModelSource(origin="hub", name="base", version="c0ffee"), model_files(folder, code=False)
     older = {name: file for name, file in whole.items() if name != "1_Pooling/config.json"}
 
     point(store, stage_key(model), store.publish("base", older, {}))

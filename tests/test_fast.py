@@ -17,11 +17,11 @@ from prefect_finetune.engine.fast import attention, products
 from prefect_finetune.engine.fast.adapters import fuse_adapters
 from prefect_finetune.engine.fast.dropout import drop
 from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
-from prefect_finetune.engine.objectives.chat import decoding
-from prefect_finetune.engine.objectives.chat import packing as language
-from prefect_finetune.engine.objectives.classify import packing as classifier
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import Interrupted
+from prefect_finetune.kinds.chat.engine import decoding
+from prefect_finetune.kinds.chat.engine import packing as language
+from prefect_finetune.kinds.classify.engine import packing as classifier
 from prefect_finetune.launch.engine import environment
 from prefect_finetune.planning.memory import HEAD_ROWS
 from prefect_finetune.spec.jobs import Progress

@@ -10,13 +10,13 @@ import transformers
 
 from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.errors import Interrupted
-from prefect_finetune.kinds import FOLDERS, kind_of
+from prefect_finetune.kinds import REGISTRY, kind_of
 from prefect_finetune.launch import run_engine
 from tests.support.bench import assert_same_steps, history, run_here, signal_ranks_at, weights
 from tests.support.kinds import SAMPLES
 from tests.support.samples import write_rows
 
-pytestmark = pytest.mark.parametrize("task", FOLDERS)
+pytestmark = pytest.mark.parametrize("task", [parts.task for parts in REGISTRY])
 
 
 @pytest.fixture

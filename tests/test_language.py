@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prefect_finetune.engine.batches import split_batch
 from prefect_finetune.engine.fast.attention import PACKED
 from prefect_finetune.engine.fast.loss import token_losses
-from prefect_finetune.engine.objectives.chat import packing
 from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.kinds.chat.engine import packing
 from prefect_finetune.scores.overlap import rouge_l
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.store.checkpoints import Checkpoints
@@ -151,7 +151,7 @@ def test_scoring_holds_a_bounded_number_of_rows(taught, monkeypatch):
     bench, model = taught
     dataset = bench.conversations(FACT_ROWS, make_pairs(30))
     whole = bench.evaluate(dataset, model, answer_rows=3, max_new_tokens=2).details["metrics"]["validation"]
-    monkeypatch.setattr("prefect_finetune.engine.objectives.chat.objective._WINDOW_ROWS", 7)
+    monkeypatch.setattr("prefect_finetune.kinds.chat.engine.objective._WINDOW_ROWS", 7)
     assert bench.evaluate(dataset, model, answer_rows=3, max_new_tokens=2).details["metrics"]["validation"] == (
         pytest.approx(whole)
     )
@@ -178,7 +178,7 @@ def test_logits_stay_in_16_bits_on_their_way_to_the_loss(bench, tiny_lm, monkeyp
         seen.append((logits.requires_grad, logits.dtype))
         return token_losses(logits, truth)
 
-    monkeypatch.setattr("prefect_finetune.engine.objectives.chat.objective.token_losses", watched)
+    monkeypatch.setattr("prefect_finetune.kinds.chat.engine.objective.token_losses", watched)
     bench.train(bench.conversations(FACT_ROWS), tiny_lm, precision="bf16", max_steps=1)
     assert {dtype for training, dtype in seen if training} == {torch.bfloat16}
 

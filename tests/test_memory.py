@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prefect_finetune.engine.lifetimes import Lifetimes
 from prefect_finetune.engine.networks import layers_of
-from prefect_finetune.engine.objectives.chat.objective import ChatObjective
-from prefect_finetune.engine.objectives.chat.packing import padded_logits
 from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import OutOfMemory, TooLarge
+from prefect_finetune.kinds.chat.engine.objective import ChatObjective
+from prefect_finetune.kinds.chat.engine.packing import padded_logits
 from prefect_finetune.launch import run_engine
 from prefect_finetune.launch.engine import environment
 from prefect_finetune.launch.fallback import run_within_memory
@@ -74,7 +74,7 @@ def test_a_plan_follows_the_trace_where_the_dimensions_mislead(bench, tmp_path):
 
 
 def test_a_step_that_cannot_be_traced_is_named_and_not_refused(glue, monkeypatch, api):
-    from prefect_finetune.engine.objectives.classify.objective import ClassifyObjective
+    from prefect_finetune.kinds.classify.engine.objective import ClassifyObjective
 
     loss = ClassifyObjective.loss
     monkeypatch.setattr(ClassifyObjective, "loss", lambda *arguments: (found := loss(*arguments)) * bool(found > 0))
@@ -87,7 +87,7 @@ def test_a_step_that_cannot_be_traced_is_named_and_not_refused(glue, monkeypatch
 SMALL_DEVICE = """
 import os
 import torch
-from prefect_finetune.engine.objectives.chat.objective import ChatObjective
+from prefect_finetune.kinds.chat.engine.objective import ChatObjective
 
 def small_device(most, checkpointed_most, loss=ChatObjective.loss, rank=None):
     def limited(model, module, rows, batch, device):

@@ -12,9 +12,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from prefect_finetune import keys
 from prefect_finetune.engine.batches import Schedule, set_aside
-from prefect_finetune.engine.objectives.classify import calibration
-from prefect_finetune.engine.objectives.classify.losses import class_weights
 from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.kinds.classify.engine.losses import class_weights
+from prefect_finetune.kinds.classify.engine.scoring import fit_temperature, fit_thresholds
 from prefect_finetune.kinds.classify.glue import GLUE
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.spec.parameters import Recipe
@@ -189,13 +189,13 @@ def test_a_temperature_undoes_overconfidence():
     torch.manual_seed(0)
     logits = torch.randn(5000, 2, dtype=torch.float64) * 2
     labels = torch.distributions.Categorical(logits=logits).sample()
-    assert calibration.fit_temperature(GLUE["rte"], 3 * logits, labels) == pytest.approx(3, rel=0.08)
+    assert fit_temperature(GLUE["rte"], 3 * logits, labels) == pytest.approx(3, rel=0.08)
 
 
 def test_thresholds_give_each_label_its_best_f1():
     chances = torch.linspace(0, 1, 101)[:, None].expand(101, 3)
     labels = (chances > torch.tensor([0.205, 0.705, 0.985])).double()
-    own, other, rare = calibration.fit_thresholds(chances, labels)
+    own, other, rare = fit_thresholds(chances, labels)
     assert (own, other) == pytest.approx((0.205, 0.705))
     assert rare < 0.9  # two rows are too few for a threshold of its own
 

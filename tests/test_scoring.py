@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from prefect_finetune.engine.objectives.classify.scoring import baseline, labelled_outcomes, score
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.classify.engine.scoring import baseline, labelled_outcomes, score
 from prefect_finetune.kinds.classify.glue import GLUE
 from tests.support.bench import rows_of
 from tests.support.samples import make_data, make_model

@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 
-from prefect_finetune.engine.objectives.chat.files import ChatFiles
 from prefect_finetune.engine.workload import shape_of
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.chat.engine.files import ChatFiles
 from prefect_finetune.planning.disk import require_disk, save_seconds
 from prefect_finetune.planning.layout import choose_layout
 from prefect_finetune.planning.memory import Demand
@@ -38,7 +38,7 @@ def workload(tmp_path_factory):
             folder := tmp_path_factory.mktemp(name)
         )
         make_tokenizer().save_pretrained(folder)
-        files = ChatFiles(ModelSource(kind="folder", name=name, version=name), folder)
+        files = ChatFiles(ModelSource(origin="folder", name=name, version=name), folder)
         count = files.skeleton.num_parameters()
         rows = {"tokens_per_row": 190, "row_deviation": 200, "longest_row": 1024, "answer_share": 0.4}
         shape = shape_of(files, None)

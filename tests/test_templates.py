@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from prefect_finetune.engine.objectives.chat.chat import Chat
-from prefect_finetune.engine.objectives.chat.template import set_thinking
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.chat.engine.chat import Chat
+from prefect_finetune.kinds.chat.engine.template import set_thinking
 from tests.support.bench import assert_same_steps, history, rows_of
 from tests.support.language import CHATML, FACT_ROWS, make_language_model, make_tokenizer
 

@@ -9,8 +9,8 @@ import pytest
 import transformers as hf
 from seqeval.metrics import classification_report
 
-from prefect_finetune.engine.objectives.tokens.rows import _windows
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.tokens.engine.rows import _windows
 from prefect_finetune.kinds.tokens.metrics import Entities
 from prefect_finetune.kinds.tokens.tags import entities_of, parse_tag
 from tests.support.bench import assert_same_gradients, rows_of

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 import transformers as hf
 
-from prefect_finetune.engine.objectives.chat.chat import Chat
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.chat.calls import call_scores, calls_in, conversation
+from prefect_finetune.kinds.chat.engine.chat import Chat
 from prefect_finetune.lineage.details import intervals_of
 from tests.support.bench import assert_same_gradients
 from tests.support.language import CHATML, make_language_model

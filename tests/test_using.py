@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from prefect_finetune import api as finetune
 from prefect_finetune.cli import main
 from prefect_finetune.errors import InputError
-from prefect_finetune.kinds import FOLDERS, kind_of
+from prefect_finetune.kinds import REGISTRY, kind_of
 from tests.support.environment import STORE
 from tests.support.kinds import SAMPLES, labelled_texts
 from tests.support.language import FACT_ROWS, make_language_model
@@ -38,7 +38,7 @@ def test_the_api_has_every_command_but_those_for_machines():
     assert missing == {"up", "aws", "target", "parameters"}
 
 
-@pytest.mark.parametrize("task", sorted(FOLDERS.keys() - {"preference"}))
+@pytest.mark.parametrize("task", sorted([parts.task for parts in REGISTRY]))
 def test_try_and_mlflow_answer_as_batch_prediction_does(task, bench, registry, request, monkeypatch):
     sample, kind, texts = SAMPLES[task], kind_of(task), ["the red cat", "green blue dog sat"]
     recipe = {"max_steps": 30, "lr": 5e-3, "lora_rank": 4}

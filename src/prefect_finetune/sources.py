@@ -20,10 +20,10 @@ from prefect_finetune.data.tables import in_split_order, info_of
 from prefect_finetune.errors import InputError, redacted
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
-from prefect_finetune.kinds import FOLDERS, all_kinds, kind_of
+from prefect_finetune.kinds import all_kinds, kind_of
 from prefect_finetune.kinds.base import Kind
 from prefect_finetune.spec.groups import Groups
-from prefect_finetune.spec.reading import Columns, DataSource, GlueSource, Reading
+from prefect_finetune.spec.reading import USUAL_GLUE_TASK, Columns, DataSource, Reading
 from prefect_finetune.spec.references import DatasetSchema, ModelSource
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve, suggesting_at
@@ -50,10 +50,11 @@ class PinnedData:
 
 def _kind_in(table: Table, options: Reading) -> Kind:
     if options.part(Columns) != Columns():  # a user who names columns has not asked for a guess
-        return kind_of(options.kind)
-    if options.tag_names:
-        return kind_of("tokens")
-    return next(kind for kind in all_kinds() if kind.recognises(table, options))
+        return kind_of(options.kind or _OWN_TASK)
+    for kind in all_kinds():
+        if kind.parts.reading and options.part(kind.parts.reading).model_dump(exclude_none=True):
+            return kind
+    return next(kind for kind in all_kinds() if kind.reader.recognises(table, options))
 
 
 def _tables(files: Files, options: Reading, scratch: Path) -> dict[str, list[Table]]:
@@ -94,7 +95,7 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
     options = source.model_dump(exclude=_PLACES, exclude_none=True)
     if store and source.data.startswith("@"):
         return _stored(source, store)
-    task = kind_of(source.kind).named_task(source, access.base_folder)
+    task = kind_of(source.kind or _OWN_TASK).named_task(source, access.base_folder)
     with suggesting_at(store, "data", source.data, "dataset"):
         main = locate("data", source, access, task)
     extra = (
@@ -171,7 +172,7 @@ def pin_unlabelled(
             notes.append(f"Of the splits {listed(list(files.splits))}, only {split} is read.")
         tables = _tables(Files({split: files.splits[split]}, notes), source.part(Reading), scratch)
         reading = _with_trained_columns(source.part(Reading), tables[split][0], trained_columns)
-        rows = kind.read_inputs(tables[split], reading, scratch)
+        rows = kind.reader.read_inputs(tables[split], reading, scratch)
         _require_unchanged(main)
         return rows, None
 
@@ -195,18 +196,21 @@ def demo_data() -> PinnedData:
 
 
 def _stored(source: DataSource, store: Store) -> PinnedData:
-    allowed = {"data", "task", "kind"} if source.kind in FOLDERS else {"data", "task"}
+    asked = kind_of(source.kind) if source.kind else None
+    allowed = {"data", "task"}
+    if asked and not asked.parts.variants:  # a variant would ask for the labels to be read anew
+        allowed.add("kind")
     if idle := source.model_dump(exclude=allowed, exclude_none=True):
         raise InputError(f"{min(idle)}: {source.data} is a stored dataset, which has been read already. Leave it out.")
     artifact = resolve(store, source.data, "dataset")
     info = info_of(artifact)
     kind = kind_of(info.task)
-    if source.kind and kind is not (asked := kind_of(source.kind)):
+    if asked and kind is not asked:
         raise InputError(
             f"data: dataset {artifact.id} holds {kind.holds}, not {asked.holds}. Use finetune/{kind.task}."
         )
     # A stored dataset knows its task, so only a task that was changed from the default can conflict.
-    if source.task not in (None, info.task, GlueSource().task):
+    if source.task not in (None, info.task, USUAL_GLUE_TASK):
         raise InputError(f"task: dataset {artifact.id} holds {info.task}, not {source.task}. Leave task out.")
 
     def read(scratch: Path) -> tuple[ParsedDataset, None]:
@@ -220,7 +224,7 @@ def _stored(source: DataSource, store: Store) -> PinnedData:
 
 def kind_of_model(model: ModelSource, store: Store, token: str | None) -> Kind:
     if model.artifact:
-        return kind_of(store.load(model.artifact).details["task"])
+        return kind_of(store.load(model.artifact).as_model.task)
     folder = Path(str(on_this_machine(model, token, weights=False).folder))
     try:
         config = json.loads((folder / "config.json").read_bytes())

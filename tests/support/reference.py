@@ -7,7 +7,8 @@ import click
 from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
-from prefect_finetune.spec import exports, parameters, reading, sweeps
+from prefect_finetune.kinds import sweeps
+from prefect_finetune.spec import exports, parameters, reading
 
 _INTRODUCTION = """# Parameters and commands
 
@@ -22,9 +23,7 @@ _SECTIONS = {
     "Scoring and predicting": [
         parameters.Scoring,
         parameters.OwnMetrics,
-        parameters.Generation,
-        parameters.Deciding,
-        parameters.Embedding,
+        parameters.Predicting,
         parameters.Delivery,
     ],
     "Machines and money": [parameters.Compute, parameters.Sharding, parameters.Budget, parameters.Checkpointing],

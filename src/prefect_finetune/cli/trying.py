@@ -58,7 +58,7 @@ def try_models(
     artifacts = [resolve(store, reference, "model")]
     if against:
         artifacts.append(artifacts[0] if against == _BASE else resolve(store, against, "model"))
-    if len({(kind_of(each.details["task"]).pipeline, each.details.get("texts")) for each in artifacts}) > 1:
+    if len({(kind_of(each.as_model.task).pipeline, each.as_model.texts) for each in artifacts}) > 1:
         raise InputError(f'--against: "{against}" does not take the same input as "{reference}". Name another model.')
     with ExitStack() as stack:
         models = [

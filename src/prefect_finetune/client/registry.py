@@ -4,7 +4,6 @@ import os
 import re
 import tempfile
 from importlib.metadata import version
-from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 from prefect_finetune.client.location import current_store
 from prefect_finetune.client.transfer import Merging, write
 from prefect_finetune.errors import InputError, TargetError
-from prefect_finetune.kinds import folder_of, kind_of
+from prefect_finetune.kinds import kind_of
+from prefect_finetune.kinds.serving import MlflowModel
 from prefect_finetune.launch.engine import Listen
 from prefect_finetune.lineage.details import describe_artifact
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.artifacts import read_json
 from prefect_finetune.store.index import resolve
 
 _EXPERIMENT = "prefect-finetune"
@@ -24,25 +23,16 @@ _ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]{1,255}", re.ASCII | re.IGNORECASE)
 """MLflow's rule."""
 
 
-def _signature(store: Store, model: Artifact) -> Any:
+def _signature(inputs: list[str], served: MlflowModel) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types.schema import Array, ColSpec, DataType, ParamSchema, ParamSpec, Schema
 
-    kind, task = kind_of(model.details["task"]), folder_of(model.details["task"])
-    outputs, params = {"prediction": DataType.string}, []
-    if kind.generates:
-        params = [ParamSpec("max_new_tokens", "long", 256)]
-    elif task == "embeddings":
-        outputs, params = {"prediction": Array(DataType.double)}, [ParamSpec("embed_as", "string", "document")]
-    elif task == "classify":
-        outputs = {
-            "regression": {"prediction": DataType.double},
-            "multi_label_classification": {"prediction": Array(DataType.string)},
-        }.get(read_json(store, model, "config.json").get("problem_type"), outputs | {"confidence": DataType.double})
-    inputs = kind.question([""] * (model.details.get("texts") or 1), [], None)
+    types = {str: DataType.string, int: DataType.long, float: DataType.double}
+    types |= {list[str]: Array(DataType.string), list[float]: Array(DataType.double)}
+    params = [ParamSpec(name, types[type(value)], value) for name, value in served.defaults.items()]
     return ModelSignature(
-        Schema([ColSpec("string", name) for name in inputs]),
-        Schema([ColSpec(type, name) for name, type in outputs.items()]),
+        Schema([ColSpec(DataType.string, name) for name in inputs]),
+        Schema([ColSpec(types[each], name) for name, each in served.outputs.items()]),
         ParamSchema(params) if params else None,
     )
 
@@ -57,23 +47,27 @@ def _add_version(store: Store, model: Artifact, found: dict[str, Any], name: str
         for metric, value in figures.items()
         if value is not None
     }
-    task, tags = folder_of(found["task"]), {"model_id": model.id, "dataset_id": found["dataset"]["id"]}
+    details = model.as_model
+    kind = kind_of(details.task)
+    served = kind.mlflow_model(store, model)
+    inputs = list(kind.question([""] * (details.texts or 1), [], None))
+    tags = {"model_id": model.id, "dataset_id": details.dataset}
     pins = [f"{each}=={version(each).partition('+')[0]}" for each in ("torch", "transformers", "pandas")]
-    settings = {"task": task, "pipeline": kind_of(found["task"]).pipeline, "trust_remote_code": how.trust_remote_code}
     known = mlflow.get_experiment_by_name(_EXPERIMENT)
     experiment = known.experiment_id if known else mlflow.create_experiment(_EXPERIMENT)
     with tempfile.TemporaryDirectory() as scratch:
-        (folder := Path(scratch, "model")).mkdir()
+        folder = Path(scratch, "model")
+        folder.mkdir()
         write(store, model, folder, folder, how)
         with mlflow.start_run(experiment_id=experiment, run_name=found["run"], tags=tags, nested=True):
             mlflow.log_params({key: value for key, value in found["recipe"].items() if value is not None})
             logged = mlflow.pyfunc.log_model(
                 name="model",
-                python_model=str(files("prefect_finetune") / "engine/export/mlflow_model.py"),
+                python_model=str(served.script),
                 artifacts={"model": str(folder)},
-                model_config=settings,
-                signature=_signature(store, model),
-                pip_requirements=pins + ["sentence-transformers"] * (task == "embeddings"),
+                model_config={"trust_remote_code": how.trust_remote_code},
+                signature=_signature(inputs, served),
+                pip_requirements=[*pins, *served.requirements],
             )
             mlflow.log_metrics(scores, model_id=logged.model_id)
     return mlflow.register_model(logged.model_uri, name, tags=tags | {key: f"{each:g}" for key, each in scores.items()})
@@ -90,9 +84,12 @@ def register(
     """Add a version, unless the registered model has one of this stored model already, and move the alias to it."""
     if not find_spec("mlflow"):
         raise InputError("register needs MLflow, which is missing. Install 'prefect-finetune[mlflow]'.")
-    if not (uri := mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")):
+    uri = mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
         raise InputError("register needs to know where MLflow is. Give --mlflow-uri, or set MLFLOW_TRACKING_URI.")
-    found = describe_artifact(store := current_store(), model := resolve(store, reference, "model"))
+    store = current_store()
+    model = resolve(store, reference, "model")
+    found = describe_artifact(store, model)
     name = name or f"{PurePath(found['base_model']['name']).name.lstrip('@')}-{found['task']}"
     tag = reference.removeprefix("@")
     alias = alias or (tag if tag in found["tags"] and _ALIAS.fullmatch(tag) else "candidate")
@@ -105,7 +102,8 @@ def register(
 
     mlflow.set_tracking_uri(uri)
     try:
-        same = (client := mlflow.MlflowClient()).search_model_versions(f"tags.model_id = '{model.id}'")
+        client = mlflow.MlflowClient()
+        same = client.search_model_versions(f"tags.model_id = '{model.id}'")
         known = next((each for each in same if each.name == name), None)
         made = known or _add_version(store, model, found, name, Merging(True, None, trust_remote_code, listen))
         client.set_registered_model_alias(name, alias, made.version)

@@ -29,7 +29,7 @@ class LoadedModel:
     """Call it with a text, or with two for a model of pairs. It returns the row that predict/batch would write."""
 
     def __init__(self, store: Store, artifact: Artifact, engine: Engine, system: str | None) -> None:
-        self.kind, self.texts = kind_of(artifact.details["task"]), artifact.details.get("texts") or 1
+        self.kind, self.texts = kind_of(artifact.as_model.task), artifact.as_model.texts or 1
         self.history: list[dict[str, Any]] = []
         """The rows so far. A language model reads them as the conversation, until the list is cleared."""
         self._store, self._engine, self._listen, self._system = store, engine, engine.listen, system
@@ -83,7 +83,7 @@ def loaded(
     trust_remote_code: bool = False,
     listen: Listen = lambda _: None,
 ) -> Iterator[LoadedModel]:
-    kind, model = kind_of(artifact.details["task"]), stored_model(artifact, trust_remote_code)
+    kind, model = kind_of(artifact.as_model.task), stored_model(artifact, trust_remote_code)
     kind.require_applicable(predicting, model.name)
     if predicting.samples > 1:
         raise InputError("samples: one answer is shown at a time. Change seed, or use predict/batch.")

@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 from transformers import TextStreamer
 
 from prefect_finetune.engine.inputs import Inputs, fetch_model, local_inputs, open_for, open_model
-from prefect_finetune.engine.objectives import part_of
 from prefect_finetune.engine.predict import assemble
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy, ranks
 from prefect_finetune.keys import predict_key
+from prefect_finetune.kinds import parts_of
 from prefect_finetune.spec.jobs import Answered, AskJob, PredictJob, Written
 from prefect_finetune.spec.references import INPUT_FILE, PREDICTIONS_FILE, DatasetRef
 from prefect_finetune.store import open_store
@@ -30,7 +30,9 @@ class _Streamer(TextStreamer):
 
 
 def _load(job: AskJob, inputs: Inputs) -> Strategy:
-    files, session, machine = inputs.files, inputs.session, ranks.claim_machine(job.hardware)
+    files = inputs.files
+    session = inputs.session
+    machine = ranks.claim_machine(job.hardware)
     files.require_fit(inputs.job)
     strategy = inputs.strategy(ranks.join(job.hardware), machine, precision=job.predicting.precision)
     strategy.packs = False  # a lone row has no padding
@@ -44,7 +46,8 @@ def _load(job: AskJob, inputs: Inputs) -> Strategy:
 
 
 def run(job: AskJob, session: Session) -> dict[str, Any]:
-    store, opened, strategy = open_store(job.store), None, None
+    store = open_store(job.store)
+    opened = strategy = None
     base = job.model.base if job.as_base else None
     fetch_model(job.model, store, session, weights=not base)
     if base:
@@ -55,7 +58,7 @@ def run(job: AskJob, session: Session) -> dict[str, Any]:
         opened = opened or open_for(asked, session)
         inputs = local_inputs(asked, *opened, session)
         strategy = strategy or _load(job, inputs)
-        predictor = part_of(dataset.info.task, "prediction").Predictor(asked, inputs, strategy, session)
+        predictor = parts_of(dataset.info.task).load_engine().predictor(inputs, strategy)
         (shards := Path(dataset.uri, "shards")).mkdir()
         pq.write_table(predictor(np.arange(1)), shards / "first")
         assemble(inputs.dataset / INPUT_FILE, shards, 1, base or job.model, inputs.dataset / PREDICTIONS_FILE, session)

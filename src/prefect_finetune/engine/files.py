@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -19,13 +19,12 @@ from transformers.initialization import no_init_weights
 
 from prefect_finetune.engine import lora, quantization
 from prefect_finetune.engine.networks import Loading, is_within, towers_of
-from prefect_finetune.engine.objectives.base import Objective, R
+from prefect_finetune.engine.objective import Objective, R
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.errors import InputError
 from prefect_finetune.keys import digest
-from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.jobs import DataJob
 from prefect_finetune.spec.parameters import Prompting, Recipe
 from prefect_finetune.spec.references import TRAINING_FILE, DatasetInfo, ModelSource
@@ -53,11 +52,8 @@ class ModelFiles(ABC, Generic[R]):
     purpose: ClassVar[str]
     has_language_head: ClassVar[bool] = False
     """Whether the network gives logits for a vocabulary."""
-    scored_beside_base: ClassVar[bool] = False
     takes_fp16: ClassVar[bool] = True
     """Whether precision=auto may choose it."""
-    prompting: ClassVar[type[Group]] = Group
-    """The part of `Prompting` that applies."""
     own_files: ClassVar[tuple[str, ...]] = ("generation_config.json", TRAINING_FILE)
     """What belongs to a model besides its weights, its configuration and its tokenizer."""
 
@@ -182,6 +178,10 @@ class ModelFiles(ABC, Generic[R]):
     ) -> Objective[R]:
         """`rows` are the training rows."""
 
+    @abstractmethod
+    def for_running(self, job: DataJob, max_length: int, strategy: Strategy) -> Objective[R]:
+        """The model as it is stored, on the devices."""
+
     def trained_head(self, network: Any) -> list[str]:
         """The modules that are trained whole, and stored, beside an adapter."""
         return []
@@ -198,8 +198,6 @@ class ModelFiles(ABC, Generic[R]):
 
     def configure(self, options: Prompting) -> None:
         """Take the options that change how rows are tokenised."""
-        for name in sorted(options.model_dump(exclude_none=True).keys() - self.prompting.model_fields.keys()):
-            raise InputError(f"{name}: it does not apply to {self.purpose}. Leave it out.")
 
     def set_dropout(self, rate: float | None) -> None:
         for config in (self.config, self.config.get_text_config()) if rate is not None else ():
@@ -290,3 +288,27 @@ class ModelFiles(ABC, Generic[R]):
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             tensor.data = weights.get(name, tensor.data)
         return replace(model, network=network, adapter=adapter)
+
+
+ObjectiveT = TypeVar("ObjectiveT", bound=Objective[Any])
+
+
+class WholeFiles(ModelFiles[R], Generic[R, ObjectiveT]):
+    """Of a network that needs no new head, and so is trained just as it is run."""
+
+    @abstractmethod
+    def _objective(self, **shared: Any) -> ObjectiveT:
+        """`shared` are the fields that every objective has."""
+
+    def for_running(self, job: DataJob, max_length: int, strategy: Strategy) -> ObjectiveT:
+        network, adapter = self.placed_network(strategy)
+        return self._objective(network=network, adapter=adapter, tokenizer=self.tokenizer, max_length=max_length)
+
+    def for_training(
+        self, info: DatasetInfo, recipe: Recipe, rows: R, loading: Loading, session: Session
+    ) -> ObjectiveT:
+        self.set_dropout(recipe.dropout)
+        network, _ = self.stored_network(loading)
+        adapter = self._new_adapter(network, recipe)
+        max_length = self.length(recipe.max_length, info)
+        return self._objective(network=network, adapter=adapter, tokenizer=self.tokenizer, max_length=max_length)

@@ -8,7 +8,7 @@ import torch
 
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.networks import Loading, head_of
-from prefect_finetune.engine.objectives.base import R
+from prefect_finetune.engine.objective import R
 from prefect_finetune.spec.parameters import Recipe
 
 

@@ -9,15 +9,17 @@ from typing import Any
 from accelerate import Accelerator
 
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.objectives import part_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy, strategy_for
-from prefect_finetune.engine.strategy.ranks import least_machine
+from prefect_finetune.engine.strategy.ranks import claim_machine, join, least_machine
 from prefect_finetune.engine.workload import COUNTS_FILE, measure
+from prefect_finetune.errors import InputError
 from prefect_finetune.keys import check_path, tokens_key
+from prefect_finetune.kinds import parts_of
 from prefect_finetune.planning.layout import choose_layout, leaner_layouts
 from prefect_finetune.planning.memory import Demand, Machine
-from prefect_finetune.spec.jobs import DataJob, Fallbacks
+from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.jobs import DataJob, EvaluateJob, Fallbacks, PredictJob
 from prefect_finetune.spec.parameters import Prompting, Recipe
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource, is_weights
 from prefect_finetune.spec.workload import Workload
@@ -42,14 +44,17 @@ def fetch_model(model: ModelSource, store: Store, session: Session, weights: boo
 def open_model(model: ModelSource, task: str, session: Session) -> ModelFiles[Any]:
     """Open a model that has been fetched, for the kind of training that has this task."""
     base = folder_of(model.base, session) if model.adapter and model.base else None
-    files: ModelFiles[Any] = part_of(task, "files").Files(model, folder_of(model, session), base)
-    return files
+    return parts_of(task).load_engine().files(model, folder_of(model, session), base)
 
 
 def open_for(job: DataJob, session: Session) -> tuple[ModelFiles[Any], int]:
     """The job's model as its parameters set it up, and the row length to use."""
     files = open_model(job.model, job.dataset.info.task, session)
-    files.configure(job.options.part(Prompting))
+    prompting = job.options.part(Prompting)
+    own = parts_of(job.dataset.info.task).prompting or Group
+    if foreign := prompting.model_dump(exclude_none=True).keys() - own.model_fields.keys():
+        raise InputError(f"{min(foreign)}: it does not apply to {files.purpose}. Leave it out.")
+    files.configure(prompting)
     return files, files.length(job.max_length, job.dataset.info)
 
 
@@ -88,8 +93,8 @@ class Inputs:
     files: ModelFiles[Any]
     max_length: int
 
-    def rows(self, split: str, info: DatasetInfo | None = None) -> Any:
-        return self.files.rows(self.dataset, self.tokens, split, info or self.job.dataset.info)
+    def rows(self, split: str) -> Any:
+        return self.files.rows(self.dataset, self.tokens, split, self.job.dataset.info)
 
     def strategy(
         self, accelerator: Accelerator, machine: Machine, recipe: Recipe | None = None, precision: str = "auto"
@@ -120,6 +125,13 @@ def fetch_inputs(job: DataJob, store: Store, session: Session, accelerator: Acce
         store.fetch(stored_tokens(store, job.dataset, files, length, session), tokens)
     accelerator.wait_for_everyone()
     return Inputs(job, session, dataset, tokens, files, length)
+
+
+def set_up_to_run(job: EvaluateJob | PredictJob, store: Store, session: Session) -> tuple[Inputs, Strategy]:
+    machine = claim_machine(job.hardware)
+    accelerator = join(job.hardware)
+    inputs = fetch_inputs(job, store, session, accelerator)
+    return inputs, inputs.strategy(accelerator, machine, precision=job.options.precision)
 
 
 def local_inputs(job: DataJob, files: ModelFiles[Any], max_length: int, session: Session) -> Inputs:

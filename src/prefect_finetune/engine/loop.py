@@ -13,7 +13,7 @@ from accelerate import Accelerator
 
 from prefect_finetune.engine.batches import Indices, Schedule
 from prefect_finetune.engine.fast.transfer import Readout, send
-from prefect_finetune.engine.objectives.base import Objective
+from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.saving import Checkpointer
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
@@ -202,7 +202,8 @@ class Loop:
         )
 
     def score(self, rows: Tokens, some: Indices | None = None) -> Figures:
-        if (figures := self.model.score(self.strategy, rows, some)) is None:
+        figures = self.model.score(self.strategy, rows, np.arange(len(rows)) if some is None else some)
+        if figures is None:
             raise self._diverged()
         return figures
 

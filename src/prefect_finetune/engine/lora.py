@@ -116,7 +116,7 @@ def save(adapter: Any, folder: Path, base: ModelSource) -> None:
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
     config = json.loads((folder / ADAPTER_CONFIG).read_text())
     # These files make the model's id, so they hold no path and no order that is left to chance.
-    on_hub = base.kind == "hub"
+    on_hub = base.origin == "hub"
     config |= {"base_model_name_or_path": base.name if on_hub else None, "revision": base.version if on_hub else None}
     config |= {name: sorted(set(config[name])) for name in ("target_modules", "modules_to_save") if config[name]}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True))

@@ -1,80 +1,78 @@
 """The predict job: run a model over rows, a shard at a time. Finished shards are kept, so it resumes."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from numpy.typing import NDArray
 
-from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.inputs import fetch_inputs
-from prefect_finetune.engine.objectives import part_of
+from prefect_finetune.engine.inputs import set_up_to_run
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
+from prefect_finetune.kinds import parts_of
 from prefect_finetune.spec.jobs import PredictJob
+from prefect_finetune.spec.manifests import PredictionsDetails
 from prefect_finetune.spec.references import INPUT_FILE, PREDICTIONS_FILE, ModelSource, free_names
 from prefect_finetune.store import open_store
 from prefect_finetune.store.checkpoints import Shards
 from prefect_finetune.store.index import point
 
 
-class Predictor(Protocol):
-    shard_rows: int
-    """For each rank."""
-    outputs_per_row: int
-    was_cut: NDArray[np.bool_] | None
-    """For each row, whether the model reads only its start."""
-
-    def __call__(self, rows: Indices) -> Any:
-        """A table of the outputs for these rows, in their order. Every rank must call this."""
-
-
 def run(job: PredictJob, session: Session) -> dict[str, Any]:
-    store, machine, accelerator = open_store(job.store), ranks.claim_machine(job.hardware), ranks.join(job.hardware)
-    inputs = fetch_inputs(job, store, session, accelerator)
-    strategy = inputs.strategy(accelerator, machine, precision=job.predicting.precision)
-    predictor: Predictor = part_of(job.dataset.info.task, "prediction").Predictor(job, inputs, strategy, session)
+    store = open_store(job.store)
+    inputs, strategy = set_up_to_run(job, store, session)
+    predictor = parts_of(job.dataset.info.task).load_engine().predictor(inputs, strategy)
+    total = job.dataset.info.splits["test"].rows
+    is_first = strategy.accelerator.is_main_process
 
-    total, first = job.dataset.info.splits["test"].rows, accelerator.is_main_process
-    shards, folder = Shards(store, job.key), session.folder / "shards"
+    shards = Shards(store, job.key)
+    folder = session.folder / "shards"
     folder.mkdir(exist_ok=True)
-    resumed = int(ranks.sum_over_ranks(accelerator, torch.tensor([shards.fetch(folder, session.warn) if first else 0])))
+    fetched_rows = shards.fetch(folder, session.warn) if is_first else 0
+    resumed = int(ranks.sum_over_ranks(strategy.accelerator, torch.tensor([fetched_rows])))
     if resumed:
         session.note(f"Resuming after {resumed:,} of {total:,} rows.")
-    size = job.shard_rows or predictor.shard_rows * accelerator.num_processes
-    was_cut = np.zeros(total, bool) if predictor.was_cut is None else predictor.was_cut
+
+    size = job.shard_rows or predictor.shard_rows * strategy.accelerator.num_processes
+    was_cut = predictor.was_cut
     cut = int(was_cut.sum())
     advance = session.counting(total, resumed)
     for start in range(resumed, total, size):
         end = min(start + size, total)
         table = predictor(np.arange(start, end))
         if cut:
-            table = table.append_column("cut", pa.array(was_cut[start:end].repeat(predictor.outputs_per_row)))
-        if first:
-            pq.write_table(table, file := folder / shards.file_name(start))
-            shards.add(start, end, file)
+            table = table.append_column("cut", pa.array(was_cut[start:end].repeat(job.predicting.samples)))
+        if is_first:
+            shard = folder / shards.file_name(start)
+            pq.write_table(table, shard)
+            shards.add(start, end, shard)
         advance(end - start)
-    if not first:
+    if not is_first:
         return {}
 
     file = session.folder / PREDICTIONS_FILE
-    counts = assemble(inputs.dataset / INPUT_FILE, folder, predictor.outputs_per_row, job.model, file, session)
-    details = counts | {"precision": strategy.layout.precision, "dataset": job.dataset.id, "model": job.model.version}
-    artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details | {"cut": cut})
+    unanswered = assemble(inputs.dataset / INPUT_FILE, folder, job.predicting.samples, job.model, file, session)
+    details = PredictionsDetails(
+        dataset=job.dataset.id,
+        model=job.model.version,
+        rows=total * job.predicting.samples,
+        input_rows=total,
+        unanswered=unanswered,
+        precision=strategy.layout.precision,
+        cut=cut,
+    )
+    artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details)
     point(store, job.key, artifact, job.run_id)
     shards.clear()
     return {"path": artifact.path, "resumed_from_row": resumed or None}
 
 
-def assemble(
-    source: Path, shards: Path, repeats: int, model: ModelSource, file: Path, session: Session
-) -> dict[str, Any]:
-    """Write the input's columns and then the shards', a shard at a time."""
+def assemble(source: Path, shards: Path, repeats: int, model: ModelSource, file: Path, session: Session) -> int:
+    """Write the input's columns and then the shards', a shard at a time. Returns how many rows have no answer."""
     inputs = pa.ipc.open_file(pa.memory_map(str(source))).read_all()
-    model_id = model.name if model.kind == "hub" else model.version[:20]
+    model_id = model.name if model.origin == "hub" else model.version[:20]
     files = sorted(shards.iterdir())
     own = pq.read_schema(files[0]).append(pa.field("model_id", pa.string()))
     names = free_names(own.names, inputs.column_names)
@@ -90,4 +88,4 @@ def assemble(
             writer.write_table(pa.table([*given.columns, *shard.columns, [model_id] * len(shard)], schema=schema))
             done += rows
             unanswered += shard["prediction"].null_count // repeats
-    return {"rows": done * repeats, "input_rows": done, "unanswered": unanswered}
+    return int(unanswered)

@@ -11,7 +11,7 @@ from accelerate.utils import broadcast_object_list
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from prefect_finetune.engine.objectives.base import Objective
+from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 

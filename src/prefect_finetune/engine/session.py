@@ -16,6 +16,13 @@ import psutil
 
 from prefect_finetune.spec.jobs import CORES_VARIABLE, LAUNCHER_VARIABLE, STOP_FILE, Event, Note, Progress
 
+Advance = Callable[[int], None]
+"""It is told each number of rows that have been done."""
+
+
+def uncounted(rows: int) -> None:
+    """Stands in for an `Advance` where nobody watches."""
+
 
 class Session:
     def __init__(self, folder: Path, send: Callable[[Event], object], rank: int = 0, local_rank: int = 0) -> None:
@@ -54,7 +61,7 @@ class Session:
         self.caveats[check] = f"{self.caveats.get(check, '')} {message}".lstrip()
         self.warn(message)
 
-    def counting(self, total: int, done: int = 0) -> Callable[[int], None]:
+    def counting(self, total: int, done: int = 0) -> Advance:
         """Reports progress through `total` rows. Call it with each number that has been done."""
         first, started = done, time.monotonic()
 

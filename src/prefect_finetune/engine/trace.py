@@ -13,7 +13,7 @@ from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.lifetimes import Lifetimes
 from prefect_finetune.engine.networks import Loading, layers_of
-from prefect_finetune.engine.objectives.base import Objective
+from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy.replicated import DTYPES, Strategy
 from prefect_finetune.engine.tokens import Tokens

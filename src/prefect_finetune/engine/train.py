@@ -13,8 +13,7 @@ from prefect_finetune import __version__
 from prefect_finetune.engine.batches import Indices, Schedule, set_aside
 from prefect_finetune.engine.inputs import Inputs, fetch_inputs
 from prefect_finetune.engine.loop import Loop
-from prefect_finetune.engine.objectives import part_of
-from prefect_finetune.engine.objectives.base import Objective
+from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.reference import attach_references
 from prefect_finetune.engine.rounding import harm_of_rounding
 from prefect_finetune.engine.saving import Checkpointer
@@ -26,10 +25,12 @@ from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import counted
 from prefect_finetune.keys import pause_key, pause_path
+from prefect_finetune.kinds import parts_of
 from prefect_finetune.planning.layout import choose_precision
 from prefect_finetune.planning.memory import Machine
 from prefect_finetune.spec.groups import Groups, newest_rows
 from prefect_finetune.spec.jobs import TrainJob
+from prefect_finetune.spec.manifests import ModelDetails
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.records import PauseRecord
 from prefect_finetune.spec.references import TRAINING_FILE, Training
@@ -78,7 +79,7 @@ def _checkpoints(job: TrainJob, schedule: Schedule, store: Store) -> Checkpoints
 def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs, int]:
     """The loop, its inputs, and the number of parameters that it trains."""
     recipe, info, machine = job.recipe, job.dataset.info, ranks.claim_machine(job.hardware)
-    takes_fp16 = part_of(info.task, "files").Files.takes_fp16
+    takes_fp16 = parts_of(info.task).load_engine().files.takes_fp16
     precision = choose_precision(recipe.precision, job.hardware.device, machine.bf16, takes_fp16)
     accelerator = ranks.join(job.hardware, precision)
     if recipe.precision == "auto" and len(set(gather_object([machine.bf16]))) > 1:
@@ -164,7 +165,7 @@ def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) ->
         return {}
 
     training = training.model_copy(update=measured)
-    artifact = _publish(job, loop, inputs, training, store)
+    artifact = _publish(job, loop, training, store)
     point(store, job.key, artifact, job.run_id)
     loop.checkpointer.checkpoints.clear()
     return {"path": artifact.path, "id": artifact.id, "training": training.model_dump()}
@@ -193,15 +194,10 @@ def _take_best_step(loop: Loop) -> int | None:
     return best
 
 
-def _publish(job: TrainJob, loop: Loop, inputs: Inputs, training: Training, store: Store) -> Artifact:
+def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Artifact:
     folder = loop.session.folder / "export"
     loop.model.export(folder, job.model)
-    origin = {
-        "dataset": job.dataset.id,
-        "task": job.dataset.info.task,
-        "base_model": job.model.version,
-        "recipe": job.recipe.model_dump(),
-    }
+    origin = {"dataset": job.dataset.id, "task": job.dataset.info.task, "base_model": job.model.version}
     # This file is part of the id, so it holds what made the weights and nothing about when or how fast.
     varying = {"seconds", "resumed_from_step", "estimated_memory_mib", "peak_memory_mib"}
     made_by = training.model_dump(exclude=varying, exclude_none=True)
@@ -210,14 +206,18 @@ def _publish(job: TrainJob, loop: Loop, inputs: Inputs, training: Training, stor
         json.dumps(origin | {"recipe": job.recipe.recorded(), "training": made_by, "history": history})
     )
     packages = {name: version(name) for name in ("torch", "transformers", "accelerate", "peft") if find_spec(name)}
-    details = origin | {
-        "base_model_name": job.model.name,
-        "training": training.model_dump(),
-        "packages": packages | {"prefect-finetune": __version__},
-        "flow_run": job.flow_run,
-        "caveats": loop.session.caveats,
-        "texts": len(job.dataset.info.text_columns),
-    }
-    if job.recipe.lora_rank or inputs.files.scored_beside_base:
-        details["base"] = job.model.model_dump(exclude={"base", "folder"} if job.model.artifact else {"base"})
+    base = None
+    if job.recipe.lora_rank or parts_of(job.dataset.info.task).scored_beside_base:
+        base = job.model.model_copy(update={"base": None, "folder": None if job.model.artifact else job.model.folder})
+    details = ModelDetails(
+        **origin,
+        recipe=job.recipe.model_dump(),
+        base_model_name=job.model.name,
+        training=training,
+        packages=packages | {"prefect-finetune": __version__},
+        flow_run=job.flow_run,
+        caveats=loop.session.caveats,
+        texts=len(job.dataset.info.text_columns),
+        base=base,
+    )
     return store.publish("model", files_in(folder), details)

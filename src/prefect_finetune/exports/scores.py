@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from prefect_finetune.data.tables import info_of
 from prefect_finetune.errors import DamagedArtifact, ExportRefused, InputError
 from prefect_finetune.formatting import describe_interval
-from prefect_finetune.kinds import kind_of
+from prefect_finetune.kinds import kind_of, reader_of
 from prefect_finetune.scores.resampling import difference
-from prefect_finetune.spec.exports import RUNTIMES, Exporting, ExportScores, Measured
-from prefect_finetune.spec.records import Audit
-from prefect_finetune.spec.references import DatasetRef, Split, direction
+from prefect_finetune.spec.exports import RUNTIMES, Exported, Exporting, ExportScores
+from prefect_finetune.spec.manifests import DatasetDetails, EvaluationDetails
+from prefect_finetune.spec.references import DatasetRef, Figures, Split, direction
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched, files_in
 
@@ -21,33 +20,55 @@ from prefect_finetune.store.artifacts import fetched, files_in
 def held_out_rows(store: Store, model: Artifact, count: int, scratch: Store) -> DatasetRef:
     """Put a sample of the rows that the model was scored on into a store on this machine."""
     try:
-        info = info_of(dataset := store.load(f"datasets/{model.details['dataset']}"))
+        dataset = store.load(f"datasets/{model.as_model.dataset}")
     except DamagedArtifact as error:
         raise DamagedArtifact(f"An export is scored on its model's rows, and {error}. Download them again.") from None
-    if audit := dataset.details.get("audit"):  # a dataset of an earlier version may name other metrics
-        info = kind_of(info.task).with_metrics(info, Audit.model_validate(audit))
-    if not (split := info.decision_split):
+    info = dataset.as_dataset.info
+    if audit := dataset.as_dataset.audit:  # a dataset of an earlier version may name other metrics
+        info = kind_of(info.task).with_metrics(info, audit)
+    split = info.decision_split
+    if not split:
         raise InputError("model: its data has no labelled held-out rows to score an export on. Train with some.")
-    with fetched(store, dataset, name := f"{split}.parquet") as file:
-        rows = (table := pq.read_table(file)).filter(table["label"].is_valid())
+    name = f"{split}.parquet"
+    with fetched(store, dataset, name) as file:
+        table = pq.read_table(file)
+        rows = table.filter(table["label"].is_valid())
         rows = rows.take(np.sort(np.random.RandomState(0).permutation(len(rows))[:count]))
         pq.write_table(rows, file)
         info = info.model_copy(update={"splits": {split: Split(rows=len(rows), labelled=len(rows))}})
-        sample = scratch.publish("dataset", {name: file}, {"info": info.model_dump()})
+        sample = scratch.publish("dataset", {name: file}, DatasetDetails(info=info))
     return DatasetRef(id=sample.id, uri=sample.uri, info=info)
 
 
-def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, found: dict[str, Any]) -> ExportScores:
-    """`folder` and `found` are what the export job left and returned."""
-    kind, split = kind_of(rows.info.task), str(rows.info.decision_split)
-    kind, metrics = (kind_of("instruct"), ["loss"]) if kind.generates else (kind, rows.info.metrics)
-    names = ("export", "original")
-    scored = [
-        scratch.publish("evaluation", files_in(folder / name), found[name] | {"dataset": rows.id}) for name in names
-    ]
-    differences, changed = {}, found["export"].get("rows_changed")
+def _as_evaluation(scratch: Store, rows: DatasetRef, folder: Path, scores: Figures) -> Artifact:
+    details = EvaluationDetails(
+        dataset=rows.id,
+        model=folder.name,
+        task=rows.info.task,
+        metrics=dict.fromkeys(rows.info.splits, scores),
+        baseline={},
+        predictions=dict.fromkeys(rows.info.splits, rows.info.rows),
+        precision="fp32",
+    )
+    return scratch.publish("evaluation", files_in(folder), details)
+
+
+def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, result: dict[str, Any]) -> ExportScores:
+    """`folder` and `result` are what the export job left and returned."""
+    found = Exported.model_validate(result)
+    split = str(rows.info.decision_split)
+    kind = kind_of(rows.info.task)
+    metrics = rows.info.metrics
+    if kind.export_format == "gguf":  # whatever the model was trained for, the job took the loss of answers
+        kind = reader_of(kind.inputs)
+        metrics = ["loss"]
+    export = _as_evaluation(scratch, rows, folder / "export", found.export.scores)
+    original = _as_evaluation(scratch, rows, folder / "original", found.original.scores)
+
+    differences = {}
+    changed = found.rows_changed
     for metric in metrics:
-        own, other = (kind.outcomes(scratch, each, split, metric) for each in scored)
+        own, other = (kind.outcomes(scratch, each, split, metric) for each in (export, original))
         if changed is None:
             changed = int((~np.isclose(own.row_scores(metric), other.row_scores(metric), 1e-2, 1e-3)).sum())
         if own.is_defined(metric) and other.is_defined(metric):
@@ -55,19 +76,15 @@ def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, found: dict[st
             differences[metric] = {"difference": paired.candidate - paired.rival, "interval": list(paired.interval)}
         else:
             differences[metric] = {"difference": None, "interval": None}
-    spread = float(np.std(own.truth)) if metrics[0] == "rmse" else 1
-    forms = {
-        name: Measured(scores=found[name]["metrics"][split], bytes=found[name]["bytes"], speed=found[name]["speed"])
-        for name in names
-    }
     return ExportScores(
         split=split,
         rows=len(own.rows),
+        original=found.original,
+        export=found.export,
         differences=differences,
-        unit=spread,
+        unit=float(np.std(own.truth)) if metrics[0] == "rmse" else 1,
         rows_changed=changed,
-        rows_with_tools=found["export"].get("rows_with_tools", 0),
-        **forms,
+        rows_with_tools=found.rows_with_tools,
     )
 
 

@@ -1,9 +1,11 @@
 """What the rest of the package asks of a kind of training."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import pyarrow as pa
 
 from prefect_finetune.data.audit import cut_finding
 from prefect_finetune.data.families import Content
@@ -12,11 +14,14 @@ from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
 from prefect_finetune.data.tables import read_columns
 from prefect_finetune.errors import InputError, suggest
-from prefect_finetune.formatting import listed, quoted
-from prefect_finetune.kinds.sizing import Allowance, BaseModel
+from prefect_finetune.formatting import bullets, listed, quoted, shorten, table
+from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.serving import MlflowModel
+from prefect_finetune.kinds.sizing import Allowance, BaseModel, RecipeRules
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
 from prefect_finetune.spec.fields import Group
-from prefect_finetune.spec.parameters import Deciding, Embedding, Generation, Predicting, Recipe, Scoring
+from prefect_finetune.spec.forms import FinetuneParameters
+from prefect_finetune.spec.parameters import Generation, Inference, Predicting, Recipe, Scoring
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.reading import DataSource, Reading
 from prefect_finetune.spec.records import Audit, Choice, Section, SuspectRow
@@ -24,10 +29,25 @@ from prefect_finetune.spec.references import DatasetInfo, DatasetRef, DatasetSch
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store
 
+Splits = dict[str, list[Table]]
+
+
+class Reader(NamedTuple):
+    """How a kind reads files. The path is a folder to work in."""
+
+    recognises: Callable[[Table, Reading], bool]
+    """Whether a table is in one of its layouts."""
+    read: Callable[[Splits, Reading, Path], ParsedDataset]
+    """Turns records into rows."""
+    read_inputs: Callable[[list[Table], Reading, Path], ParsedDataset]
+    """Turns records into rows to predict, one for each."""
+
 
 class Kind(ABC):
-    task: ClassVar[str]
-    """What its datasets record, and the name of its deployment."""
+    forms: ClassVar[dict[str, type[FinetuneParameters]]]
+    """By deployment. One has the name of its task."""
+    reader: ClassVar[Reader]
+    rules: ClassVar[RecipeRules]
     holds: ClassVar[str]
     """What its datasets hold, in the plural."""
     column_titles: ClassVar[tuple[str, str]]
@@ -39,45 +59,39 @@ class Kind(ABC):
     pipeline: ClassVar[str]
     """The Hub's tag for its models. Kinds with the same one can score each other's models."""
     library: ClassVar[str] = "transformers"
-    predicting: ClassVar[type[Group] | None] = None
-    """The parameters of predict/batch that are its own."""
+    architectures: ClassVar[tuple[str, ...]] = ()
+    """How the classes of its networks end, in transformers."""
+    generates: ClassVar[bool] = False
+    """Whether its models write text, and so take the parameters of `Generation`."""
     export_format: ClassVar[str | None] = "onnx"
     is_conversational: ClassVar[bool] = False
-    scored_beside_base: ClassVar[bool] = False
-    """Whether scoring a model takes its base too, which is then kept in the store."""
     predicts_from_trained_columns: ClassVar[bool] = True
     full_lr: ClassVar[float] = 5e-5
     """The highest usual rate for training all weights. LoRA needs more."""
-    baseline_title: ClassVar[str]
-    baseline_description: ClassVar[str]
+    shows_loss: ClassVar[bool] = True
+    baseline_title: ClassVar[str] = "base model"
+    baseline_description: ClassVar[str] = "the base model"
     tfidf_title: ClassVar[str] = "TF-IDF"
     """Of the baseline that only counts words, if it has one."""
 
-    @property
-    def generates(self) -> bool:
-        return self.predicting is Generation
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.task = parts.task
+        self.scored_beside_base = parts.scored_beside_base
+        self.form = self.forms[parts.task]
 
     # Reading
-
     def named_task(self, source: DataSource, base_folder: Path) -> str | None:
         """Return the task with a fixed schema that the source holds, if it holds one."""
         return source.task
 
-    @abstractmethod
-    def recognises(self, table: Table, options: Reading) -> bool:
-        """Whether a table is in one of this kind's layouts."""
+    def read(self, splits: Splits, options: Reading, task: str | None, scratch: Path) -> ParsedDataset:
+        """`task` is from `named_task`."""
+        return self.reader.read(splits, options, scratch)
 
-    @abstractmethod
-    def read(self, splits: dict[str, list[Table]], options: Reading, task: str | None, scratch: Path) -> ParsedDataset:
-        """Turn records into rows. `task` is from `named_task`."""
-
-    @abstractmethod
-    def read_inputs(self, tables: list[Table], options: Reading, scratch: Path) -> ParsedDataset:
-        """Turn records into rows to predict, one for each."""
-
-    @abstractmethod
     def label_type(self, schema: DatasetSchema) -> Any:
         """Return the Arrow type of the stored `label` column."""
+        return pa.large_string()
 
     def describe_reading(self, summary: dict[str, Any], task: str) -> str | None:
         """Return a line for the log about what was read."""
@@ -87,9 +101,9 @@ class Kind(ABC):
             f"{label} from {quoted(summary['label_column'])}."
         )
 
-    @abstractmethod
     def example(self, schema: DatasetSchema, texts: list[str], label: Any) -> dict[str, Any]:
         """Return a stored row as `inspect` shows it: `texts`, `label`, and whatever else it holds."""
+        return {"texts": texts, "label": label}
 
     def describe_label(self, label: Any) -> Any:
         """Return a label of `example` for a cell of a table."""
@@ -105,7 +119,7 @@ class Kind(ABC):
 
     def is_benchmark(self, schema: DatasetSchema) -> bool:
         """Whether the splits are published ones, which are scored as they are."""
-        return False
+        return schema.task in self.parts.fixed_tasks
 
     def with_metrics(self, info: DatasetInfo, audit: Audit) -> DatasetInfo:
         """Return the description with the metrics that suit these rows."""
@@ -117,19 +131,17 @@ class Kind(ABC):
         """Return all the text that training reads of a stored row."""
         return texts
 
-    @abstractmethod
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-        """Choose a recipe for this data, and a base model unless one is given."""
+        return self.rules.advise(profile, allowance, given)
 
-    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
-        """Return the `max_steps`, `lr` and `max_length` that `advise` would choose if time were no limit."""
-        return {}
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, float]:
+        return self.rules.usual_values(profile, model, batch_size, lora)
 
     # Checks
 
-    @abstractmethod
     def runs(self, config: dict[str, Any], folder: Path) -> bool:
         """Whether the model with this config.json, in this folder, is one of this kind's."""
+        return has_architecture(config, self.architectures)
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
         """Check the rows that a model is about to be trained on."""
@@ -141,7 +153,8 @@ class Kind(ABC):
 
     def require_recipe(self, recipe: Recipe, info: DatasetInfo) -> None:
         """Refuse a recipe that does not suit this data."""
-        if recipe.keep_metric and recipe.keep_metric not in (known := self.training_metrics(info)):
+        known = self.training_metrics(info)
+        if recipe.keep_metric and recipe.keep_metric not in known:
             problem = f'keep_metric: "{recipe.keep_metric}" is not scored during training.'
             raise InputError(f"{problem} {suggest(recipe.keep_metric, known)}")
 
@@ -151,14 +164,22 @@ class Kind(ABC):
 
     def generated_tokens(self, options: Scoring | Predicting, info: DatasetInfo) -> int:
         """Return the most tokens that one model writes, for the estimate of time."""
-        return 0
+        if not self.generates:
+            return 0
+        if isinstance(options, Predicting):
+            return info.rows * options.samples * options.max_new_tokens
+        return self._scored_answers(options, info) * options.answer_tokens
+
+    def _scored_answers(self, scoring: Scoring, info: DatasetInfo) -> int:
+        return sum(info.splits[split].rows for split in info.held_out)
 
     # Predictions
 
     def require_applicable(self, options: Predicting, model: str) -> None:
         """Refuse a parameter that only another kind's models have."""
-        for group in (each for each in (Generation, Deciding, Embedding) if each is not self.predicting):
-            for name in options.part(group).model_dump(exclude_defaults=True):
+        groups = [Inference, self.parts.predicting, Generation if self.generates else None]
+        for name in options.model_dump(exclude_defaults=True):
+            if not any(name in group.model_fields for group in groups if group):
                 raise InputError(f'{name}: it does not apply to "{model}", which is {self.model_noun}. Leave it out.')
 
     def question(self, texts: Sequence[str], earlier: list[dict[str, Any]], system: str | None) -> dict[str, Any]:
@@ -178,6 +199,10 @@ class Kind(ABC):
     def require_metric(self, metric: str, scoring: Scoring, info: DatasetInfo) -> None:  # noqa: B027
         """Refuse a metric that this scoring would not give."""
 
+    def favoured_metrics(self, parameters: Group) -> list[str]:
+        """Return the metrics that these parameters show their user to care about, besides the main one."""
+        return []
+
     def depends_on_base(self, metric: str) -> bool:
         """Whether the metric measures a model against its own base, and so cannot compare models of different ones."""
         return False
@@ -186,7 +211,7 @@ class Kind(ABC):
         return False
 
     @abstractmethod
-    def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes:
+    def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False) -> Outcomes:
         """Read what a model gave for each scored row. Intervals, the gate and `compare` need nothing else."""
 
     def outcomes_per_byte(self, store: Store, evaluation: Artifact, split: str) -> Outcomes:
@@ -199,7 +224,9 @@ class Kind(ABC):
 
     def base(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
         """Return the outcomes of the model's base, for a kind that scores it."""
-        return None
+        if not self.scored_beside_base:
+            return None
+        return Rival("its base model", self.outcomes(store, evaluation, split, metric, of_base=True))
 
     def cheap_baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
         """Return the outcomes of what a team could use in place of fine-tuning."""
@@ -208,18 +235,22 @@ class Kind(ABC):
 
     def outputs(self, store: Store, evaluation: Artifact, split: str, of_baseline: bool = False) -> Outputs:
         """Read each row's input, reference and output, for a user's own metric. The baseline is the base, if any."""
-        if of_baseline and (constant := self.constant(store, evaluation, split, "")):
-            return constant.outcomes
-        return self.outcomes(store, evaluation, split, "")
+        constant = self.constant(store, evaluation, split, "") if of_baseline else None
+        return constant.outcomes if constant else self.outcomes(store, evaluation, split, "")
 
     def example_outputs(self, store: Store, dataset: DatasetRef, count: int) -> Outputs:
         """Return what a perfect model would give for some rows, to try a user's own metric on."""
-        info, artifact = dataset.info, store.load(f"datasets/{dataset.id}")
+        info = dataset.info
+        artifact = store.load(f"datasets/{dataset.id}")
         columns = read_columns(store, artifact, f"{info.decision_split}.parquet", ["idx", *info.text_columns, "label"])
         rows, *stored = (each[:count] for each in columns)
         shown = [self.example(info, texts, label) for *texts, label in zip(*stored, strict=True)]
-        labels = [each["label"] for each in shown]
-        return Outputs(rows, [each["texts"][-1] for each in shown], labels, labels)
+        return self._perfect_outputs(info, rows, [each["texts"] for each in shown], [each["label"] for each in shown])
+
+    def _perfect_outputs(
+        self, info: DatasetInfo, rows: list[int], texts: list[list[str]], labels: list[Any]
+    ) -> Outputs:
+        return Outputs(rows, [each[-1] for each in texts], labels, labels)
 
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         """Return the outcomes of a baseline that only counts words, where that is an alternative to fine-tuning."""
@@ -229,11 +260,16 @@ class Kind(ABC):
 
     def shown_metrics(self, figures: Figures) -> dict[str, int]:
         """Return the metrics to show of a split's figures, the main one first, each with the rows that it covers."""
-        return {name: int(figures["rows"] or 0) for name, value in figures.items() if not isinstance(value, int)}
+        metrics = [name for name, value in figures.items() if not isinstance(value, int)]
+        return {name: int(figures["rows"] or 0) for name in metrics if self.shows_loss or name != "loss"}
+
+    def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
+        """Return what a report shows besides the scores, which is about the first scored split."""
+        split = next(iter(evaluation.as_evaluation.metrics), None)
+        return self._sections_of(store, evaluation, split) if split else []
 
     @abstractmethod
-    def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
-        """Return what a report shows besides the scores."""
+    def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]: ...
 
     def suspect_rows(self, store: Store, evaluation: Artifact) -> list[SuspectRow]:
         """Return the rows that are most likely to be mislabelled."""
@@ -243,6 +279,8 @@ class Kind(ABC):
         """Return what a run's JSON result holds besides the scores."""
         return {}
 
+    # Serving
+
     def usage(self) -> str:
         """Return Python that loads one of its models from `PATH`."""
         return f'from transformers import pipeline\n\nmodel = pipeline("{self.pipeline}", model=PATH)'
@@ -251,6 +289,33 @@ class Kind(ABC):
     def adapter_usage(self, labels: list[str] | None) -> str:
         """Return the same for one of its adapters."""
 
-    def onnx_usage(self, store: Store, model: Artifact) -> str:
-        """Return Python that turns an ONNX export's `outputs` for the tokenizer's `rows` into `predictions`."""
-        raise NotImplementedError
+    @abstractmethod
+    def serving_lines(self, store: Store, model: Artifact, is_adapter: bool) -> list[str]:
+        """Return the paragraphs of the last section of a model's card."""
+
+    @abstractmethod
+    def mlflow_model(self, store: Store, model: Artifact) -> MlflowModel:
+        """Return how MLflow serves a model."""
+
+
+def has_architecture(config: dict[str, Any], endings: tuple[str, ...]) -> bool:
+    return any(name.endswith(endings) for name in config.get("architectures") or ())
+
+
+def read_scored(
+    store: Store, evaluation: Artifact, split: str, columns: list[str], of_base: bool = False
+) -> list[list[Any]]:
+    """Read columns of what a model, or its base, gave for a split's rows."""
+    return read_columns(store, evaluation, f"{'baseline' if of_base else 'predictions'}/{split}.parquet", columns)
+
+
+def texts_section(key: str, description: str, rows: dict[int, dict[str, str]]) -> Section:
+    """Show how each row's texts start in a table, since the UI does not wrap cells, and then show them whole."""
+
+    def cells(texts: dict[str, str], most: int) -> dict[str, str]:
+        return {name: shorten(text, most) for name, text in texts.items()}
+
+    starts = table([{"row": str(number)} | cells(texts, 60) for number, texts in rows.items()])
+    whole = (f"#### Row {number}\n\n{bullets(cells(texts, 1000))}" for number, texts in rows.items())
+    text = "\n\n".join([starts, *whole])
+    return Section(key=key, description=description, format="markdown", data=text, holds_rows=True)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, Self
 
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.formatting import counted
@@ -18,7 +19,8 @@ _EVALUATIONS = 6
 _FEWEST_ROWS_TO_SET_ASIDE = 2000
 LORA_FROM = 600e6
 """In active parameters."""
-_USUAL_LORA_RATE, _HIGHEST_LORA_RATE = 2e-4, 1e-3
+_USUAL_LORA_RATE = 2e-4
+_HIGHEST_LORA_RATE = 1e-3
 _SHORTEST_LENGTH = 128
 """Rows cost by their own length, so a higher limit costs nothing, and later rows may be longer."""
 _USEFUL_STEPS = 300
@@ -56,14 +58,15 @@ class Allowance:
     @classmethod
     def of(cls, budget: Budget, card: Card | None) -> Self:
         """The price is an assumed one, since the choices should not change with the market."""
-        usual_seconds, dollars_an_hour = (4 * 3600, max(1.5, card.flops / 3e13)) if card else (1200, 0.1)
-        caps = [
-            budget.max_duration and seconds_in(budget.max_duration),
-            3600 * (budget.max_cost or 0) / dollars_an_hour,
-        ]
-        return cls(card, min((cap for cap in caps if cap), default=usual_seconds))
+        dollars_an_hour = max(1.5, card.flops / 3e13) if card else 0.1
+        caps = []
+        if budget.max_duration:
+            caps.append(seconds_in(budget.max_duration))
+        if budget.max_cost:
+            caps.append(3600 * budget.max_cost / dollars_an_hour)
+        return cls(card, min(caps, default=4 * 3600 if card else 1200))
 
-    def steps(self, model: BaseModel, tokens_per_row: float, batch_size: int = BATCH_SIZE) -> int:
+    def steps(self, model: BaseModel, tokens_per_row: float, batch_size: int) -> int:
         """Return how many fit. A step costs its matrix products, and the optimizer's pass over every weight."""
         flops = 6 * model.active * batch_size * tokens_per_row * (1 + tokens_per_row / 1500)
         seconds = max(flops / self.card.flops, 0.04) if self.card else flops / 1.3e11 + model.parameters * 3e-9
@@ -92,7 +95,7 @@ def size_run(
     models: list[BaseModel],
     wanted: Callable[[BaseModel], int],
     shortest: int,
-    batch_size: int = BATCH_SIZE,
+    batch_size: int,
 ) -> tuple[BaseModel, list[Choice]]:
     """Take the first model that fits, or else the last. To save time, cut rows to `shortest`, and then drop steps."""
 
@@ -116,9 +119,13 @@ def size_run(
         length = max(shortest, length - 32)
     steps = min(wanted(model), affordable(model, length))
 
-    whole, epochs = (profile.tokens <= length).mean(), steps / math.ceil(profile.rows / batch_size)
-    cause = f"; more would not fit {allowance}" if length < whole_length(profile, model) else ""
-    cause = cause or ("; the model reads no more" if length == model.longest else "")
+    whole = (profile.tokens <= length).mean()
+    epochs = steps / math.ceil(profile.rows / batch_size)
+    cause = ""
+    if length < whole_length(profile, model):
+        cause = f"; more would not fit {allowance}"
+    elif length == model.longest:
+        cause = "; the model reads no more"
     why = f"as many as fit {allowance}" if steps < wanted(model) else "enough for data of this size"
     keeps_best = profile.rows >= _FEWEST_ROWS_TO_SET_ASIDE and epochs > 1
     evaluations = _EVALUATIONS if keeps_best else min(_EVALUATIONS, math.ceil(0.1 * steps / scoring))
@@ -137,24 +144,9 @@ def size_run(
     return model, choices
 
 
-def model_choice(model: BaseModel, suits: str, allowance: Allowance) -> Choice:
-    return Choice(name="model", value=model.name, reason=f"Of the models for {suits}, it is the best for {allowance}.")
-
-
-def method_choices(model: BaseModel, lr: float) -> list[Choice]:
-    """`lr` is for training all weights."""
-    size, is_large = f"{model.parameters / 1e6:,.0f} million parameters", model.active >= LORA_FROM
-    method = "would need much memory without LoRA" if is_large else "is small enough to train whole"
-    suits = "LoRA" if is_large else "a model of this size"
-    return [
-        Choice(name="lora_rank", value=16 if is_large else 0, reason=f"A model of {size} {method}."),
-        Choice(name="lr", value=rate(model, lr, is_large), reason=f"It suits {suits}."),
-    ]
-
-
-@dataclass(frozen=True)
-class UsualRecipe:
-    """For a kind whose recipe depends little on the data. The best of each list of models comes first."""
+@dataclass(frozen=True, kw_only=True)
+class RecipeRules:
+    """The rules by which a kind's recipe follows from its data. The best of each list of models comes first."""
 
     english: list[BaseModel]
     multilingual: list[BaseModel]
@@ -163,18 +155,51 @@ class UsualRecipe:
     epochs: tuple[int, int]
     """The fewest and the most."""
     batch_size: int = BATCH_SIZE
+    shortest: int = 512
+    """Rows are cut no further than this to save time."""
 
-    def _steps(self, profile: Profile, batch_size: int) -> int:
+    def models(self, profile: Profile, allowance: Allowance) -> tuple[list[BaseModel], str]:
+        """Return the models to choose from, and the text that they are for."""
+        return (self.english, "English text") if profile.is_english else (self.multilingual, "text that is not English")
+
+    def full_rate(self, model: BaseModel) -> float:
+        """Return the rate for training all weights."""
+        return self.lr
+
+    def steps(self, profile: Profile, model: BaseModel, batch_size: int) -> int:
+        return self._within_epochs(self.fewest_steps, profile, batch_size)
+
+    def _within_epochs(self, steps: int, profile: Profile, batch_size: int) -> int:
         fewest, most = (count * math.ceil(profile.rows / batch_size) for count in self.epochs)
-        return max(fewest, min(self.fewest_steps, most))
+        return max(fewest, min(steps, most))
 
-    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
-        steps = self._steps(profile, batch_size)
-        return {"max_steps": steps, "lr": rate(model, self.lr, lora), "max_length": whole_length(profile, model)}
+    def method(self, model: BaseModel) -> list[Choice]:
+        size = f"{model.parameters / 1e6:,.0f} million parameters"
+        is_large = model.active >= LORA_FROM
+        method = "would need much memory without LoRA" if is_large else "is small enough to train whole"
+        suits = "LoRA" if is_large else "a model of this size"
+        return [
+            Choice(name="lora_rank", value=16 if is_large else 0, reason=f"A model of {size} {method}."),
+            Choice(name="lr", value=rate(model, self.full_rate(model), is_large), reason=f"It suits {suits}."),
+        ]
+
+    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, float]:
+        """Return what `advise` would choose if time were no limit."""
+        return {
+            "max_steps": self.steps(profile, model, batch_size),
+            "lr": rate(model, self.full_rate(model), lora),
+            "max_length": whole_length(profile, model),
+        }
 
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-        models = [given] if given else self.english if profile.is_english else self.multilingual
-        wanted = self._steps(profile, self.batch_size)
-        model, sizes = size_run(profile, allowance, models, lambda _: wanted, 512, self.batch_size)
-        suits = "English text" if profile.is_english else "text that is not English"
-        return [*([] if given else [model_choice(model, suits, allowance)]), *method_choices(model, self.lr), *sizes]
+        """Choose a recipe for this data, and a base model unless one is given."""
+        models, suits = self.models(profile, allowance)
+        wanted = partial(self.steps, profile, batch_size=self.batch_size)
+        model, sizes = size_run(
+            profile, allowance, [given] if given else models, wanted, self.shortest, self.batch_size
+        )
+        choices = [*self.method(model), *sizes]
+        if given:
+            return choices
+        reason = f"Of the models for {suits}, it is the best for {allowance}."
+        return [Choice(name="model", value=model.name, reason=reason), *choices]

@@ -48,9 +48,19 @@ class Measured(Record):
     """A model or its export, in its own runtime."""
 
     scores: Figures
-    bytes: int
+    bytes: int = 0
     speed: float
     """Rows a second for an encoder, and written tokens a second for a language model."""
+
+
+class Exported(Record):
+    """What the export job found."""
+
+    original: Measured
+    export: Measured
+    rows_changed: int | None = None
+    """As in `ExportScores`, where only the job can tell."""
+    rows_with_tools: int = 0
 
 
 class ExportScores(Record):

@@ -1,4 +1,4 @@
-"""Each deployment's form: the groups of parameters that apply to it, and its own defaults.
+"""Deployments' forms: the groups of parameters that apply, and their own defaults. A kind's form is in its folder.
 
 A form's docstring is its deployment's description.
 """
@@ -7,49 +7,29 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from prefect_finetune.kinds import training_forms
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import GroupT, Names, Text
 from prefect_finetune.spec.parameters import (
-    Answering,
-    Beta,
     Budget,
     Checkpointing,
-    Classifying,
     Compute,
     Delivery,
-    Epochs,
-    LearningRate,
-    LoraRank,
-    MaxLength,
     Model,
     ModelChoice,
     Outcome,
     OwnMetrics,
     Predicting,
-    Preference,
-    Prefixing,
     Preset,
     Promotion,
     Sampling,
     Scoring,
-    SearchPrompts,
     Sharding,
     SharedRecipe,
-    Thinking,
     Tracking,
     Tuning,
 )
-from prefect_finetune.spec.reading import (
-    DataSource,
-    EmbeddingsSource,
-    GlueSource,
-    InstructSource,
-    OwnSource,
-    PredictSource,
-    PreferenceSource,
-    Seq2SeqSource,
-    TokensSource,
-)
+from prefect_finetune.spec.reading import DataSource, OwnSource, PredictSource
 
 # pydantic lists the fields of the last base first.
 
@@ -69,10 +49,6 @@ class FinetuneParameters(_AroundTraining, Tuning, SharedRecipe, ModelChoice):
         """Return where the rows come from, or None for the bundled sample."""
         source = self.part(DataSource)
         return source.model_copy(update={"kind": self.reads or source.kind})
-
-
-class GlueParameters(Classifying, FinetuneParameters, GlueSource):
-    """Fine-tune a model on one of the nine GLUE tasks, and score it."""
 
 
 class SizedParameters(FinetuneParameters):
@@ -100,125 +76,6 @@ class SizedParameters(FinetuneParameters):
     def unset(self) -> list[str]:
         given = {"max_steps": self.max_steps or self.epochs, "lr": self.lr, "max_length": self.max_length}
         return [name for name, value in given.items() if value is None]
-
-
-class TextParameters(Classifying, SizedParameters, OwnSource):
-    """Fine-tune a classifier or a regressor on your own rows. `prefect-finetune inspect` shows how they are read."""
-
-
-class DemoParameters(FinetuneParameters):
-    """Teach a tiny model to route a bundled sample of model-labelled support tickets."""
-
-    model: Model = "google/bert_uncased_L-2_H-128_A-2"
-    epochs: Epochs = 10
-    lr: LearningRate = 5e-4
-
-    @property
-    def source(self) -> None:
-        return None
-
-
-class InstructParameters(Answering, Thinking, FinetuneParameters, InstructSource):
-    """Teach a causal language model to answer instructions or conversations, and compare it with its base."""
-
-    reads = "instruct"
-    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    epochs: Epochs = 1
-    lr: float | None = Field(  # type: ignore[assignment]
-        None,
-        gt=0,
-        description="The learning rate rises to this value. The default is 2e-4 for LoRA, and 2e-5 for all weights.",
-    )
-    max_length: MaxLength = None
-    lora_rank: LoraRank = 16
-
-    @model_validator(mode="before")
-    @classmethod
-    def _lr_suits_the_method(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("lr") is None:
-            return values | {"lr": 2e-5 if values.get("lora_rank") in (0, "0") else 2e-4}
-        return values
-
-
-class PreferenceParameters(Answering, Thinking, Preference, FinetuneParameters, PreferenceSource):
-    """Teach a causal language model to prefer the chosen answer of each pair to the rejected one, by DPO."""
-
-    reads = "preference"
-    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    epochs: Epochs = 1
-    lr: float | None = Field(  # type: ignore[assignment]
-        None,
-        gt=0,
-        description="The learning rate rises to this value. The default is 5e-5 for LoRA, and 1e-6 for all weights.",
-    )
-    max_length: MaxLength = None
-    dropout: float | None = Field(
-        0, ge=0, lt=1, description="Set every dropout layer to this rate. Dropout makes the rewards noisy."
-    )
-    lora_rank: LoraRank = 16
-    beta: Beta = 0.1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        unset = {"lr": 1e-6 if values.get("lora_rank") in (0, "0") else 5e-5, "beta": 0.1}
-        return values | {name: value for name, value in unset.items() if values.get(name) is None}
-
-
-class TokensParameters(SizedParameters, TokensSource):
-    """Teach a model to mark entities in a text, from tagged tokens or from character spans."""
-
-    reads = "tokens"
-    max_length: int | None = Field(
-        None,
-        ge=4,
-        description="A longer text is read in overlapping windows of this size. By default, it follows from the data.",
-    )
-
-
-class Seq2SeqParameters(Prefixing, SizedParameters, Seq2SeqSource):
-    """Teach an encoder-decoder model, such as T5 or BART, to summarise, translate or rewrite a text."""
-
-    reads = "seq2seq"
-    model: Model = "google/flan-t5-small"
-    max_length: int | None = Field(
-        None,
-        ge=4,
-        description="Cut sources and targets to this many tokens each. By default, they stay whole if they can.",
-    )
-    max_new_tokens: int | None = Field(
-        None,
-        ge=1,
-        description="A scored output ends after this many tokens. The default is the longest target, or 128.",
-    )
-
-
-class EmbeddingsParameters(SearchPrompts, SizedParameters, EmbeddingsSource):
-    """Teach an embedding model to find each query's documents, and compare it with its base and with BM25."""
-
-    reads = "embeddings"
-    model: Model = "sentence-transformers/all-MiniLM-L6-v2"
-    batch_size: int = Field(
-        64,
-        ge=2,
-        description="Each step learns from this many rows, over all GPUs together. A row's negatives are the other "
-        "rows' documents.",
-    )
-
-
-FORMS: dict[str, type[FinetuneParameters]] = {
-    "glue": GlueParameters,
-    "text": TextParameters,
-    "instruct": InstructParameters,
-    "preference": PreferenceParameters,
-    "tokens": TokensParameters,
-    "seq2seq": Seq2SeqParameters,
-    "embeddings": EmbeddingsParameters,
-    "demo": DemoParameters,
-}
-"""Those of the `finetune` flow, by deployment."""
 
 
 class AutoParameters(_AroundTraining, ModelChoice, OwnSource):
@@ -267,3 +124,9 @@ class ExportParameters(Preset, Outcome, Exporting):
     model: Text = Field(description="Export the stored model with this id or tag, such as @production.")
     output: Text | None = Field(None, description="Copy the export's files into this new or empty folder.")
     trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "FORMS":
+        raise AttributeError(name)
+    return training_forms()

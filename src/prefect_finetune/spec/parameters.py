@@ -1,14 +1,15 @@
-"""Every parameter, defined once. Descriptions are the help text of the Prefect UI's forms."""
+"""The parameters that kinds of training share. Descriptions are the help text of the Prefect UI's forms."""
 
-import json
 import math
 import os
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds import with_each_kinds
+from prefect_finetune.kinds.classify import Classifying as Classifying
 from prefect_finetune.spec.fields import Duration, Group, Listed, Names, Tag, Text
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -22,12 +23,6 @@ Epochs = Annotated[float, Field(gt=0, description="Train for this many passes ov
 LearningRate = Annotated[float, Field(gt=0, description="The learning rate rises to this value during the warm-up.")]
 LoraRank = Annotated[
     int, Field(ge=0, description="Train a LoRA adapter of this rank. With 0, all weights are trained.")
-]
-Beta = Annotated[
-    float | None,
-    Field(
-        gt=0, description="This is DPO's beta. A higher value keeps the model closer to the one that it starts from."
-    ),
 ]
 MaxLength = Annotated[
     int | None,
@@ -61,41 +56,9 @@ class ModelChoice(Group):
     )
 
 
-class Thinking(Group):
-    enable_thinking: bool | None = Field(
-        None,
-        description="Let the model reason before it answers, if its chat template has that switch, as Qwen3's does. "
-        "A trained model keeps the choice. The template decides unless you set it.",
-    )
-
-
-class Prefixing(Group):
-    prefix: Text | None = Field(
-        None,
-        description='Put this text before every source of a sequence-to-sequence model, such as "summarize: " for '
-        "T5. A trained model keeps it.",
-    )
-    source_lang: Text | None = Field(
-        None, description="Give a multilingual model's code for the source language, such as eng_Latn or en_XX."
-    )
-    target_lang: Text | None = Field(
-        None, description="Give its code for the target language. A trained model keeps both codes."
-    )
-
-
-class SearchPrompts(Group):
-    query_prompt: Text | None = Field(
-        None,
-        description='An embedding model reads this text before each query, such as "query: " for E5. A trained '
-        "model keeps it. The default is the model's own prompt.",
-    )
-    document_prompt: Text | None = Field(
-        None, description='An embedding model reads this text before each document, such as "passage: " for E5.'
-    )
-
-
-class Prompting(SearchPrompts, Prefixing, Thinking):
-    """How a row's text is put to a model. Each kind of model takes one of these groups at most."""
+@with_each_kinds(lambda parts: parts.prompting)
+class Prompting(Group):
+    """How a row's text is put to a model. Each kind has its own way."""
 
 
 class SharedRecipe(Group):
@@ -203,36 +166,7 @@ class Tuning(Group):
         return self
 
 
-def _class_weights(text: str) -> str:
-    """Return `balanced`, `sqrt`, or the weights as JSON with sorted names."""
-    if (name := text.strip().lower()) in ("balanced", "sqrt"):
-        return name
-    try:
-        pairs = json.loads(text).items() if text.startswith("{") else (each.rsplit("=", 1) for each in text.split(","))
-        weights = {name.strip(): float(weight) for name, weight in pairs}
-    except (TypeError, ValueError):
-        weights = {}
-    if not weights or not all(0 < weight < math.inf for weight in weights.values()):
-        raise ValueError("give balanced, sqrt, or positive weights such as spam=5,ham=1")
-    return json.dumps(weights, sort_keys=True, ensure_ascii=False)
-
-
-ClassWeights = Annotated[
-    str,
-    BeforeValidator(lambda value: json.dumps(value) if isinstance(value, dict) else value),
-    AfterValidator(_class_weights),
-]
-
-
-class Classifying(Group):
-    label_smoothing: float | None = Field(
-        None, ge=0, lt=1, description="Spread this share of each label over all classes, such as 0.1."
-    )
-    class_weights: ClassWeights | None = Field(
-        None,
-        description="With balanced, every class counts equally in the loss, and sqrt goes halfway there. You can "
-        "also give weights, as in spam=5,ham=1.",
-    )
+class Calibrating(Group):
     calibrate: bool | None = Field(
         None,
         description="Calibrate the probabilities and thresholds on a tenth of the training rows, which are not "
@@ -240,11 +174,13 @@ class Classifying(Group):
     )
 
 
-class Preference(Group):
-    beta: Beta = None
+@with_each_kinds(lambda parts: parts.recipe)
+class _KindsRecipes(Group):
+    pass
 
 
-class Recipe(Preference, Prompting, Classifying, Tuning, SharedRecipe):
+# A model's id depends on the order of these fields, and pydantic lists those of the last base first.
+class Recipe(Calibrating, _KindsRecipes, Prompting, Tuning, SharedRecipe):
     """What decides the trained weights, besides the data and the base model. All of it is in the key."""
 
     def recorded(self) -> dict[str, Any]:
@@ -347,27 +283,16 @@ class Generation(Group):
 
     @model_validator(mode="after")
     def _draws_need_a_temperature(self) -> Self:
-        if not self.temperature and (name := "samples" if self.samples > 1 else "top_p" if self.top_p < 1 else None):
-            raise ValueError(f"{name}: at temperature 0 a prompt has only one answer. Set temperature, such as 0.7.")
+        for name, is_set in {"samples": self.samples > 1, "top_p": self.top_p < 1}.items():
+            if is_set and not self.temperature:
+                raise ValueError(
+                    f"{name}: at temperature 0 a prompt has only one answer. Set temperature, such as 0.7."
+                )
         return self
 
 
-class Deciding(Group):
-    """What a classifier answers."""
-
-    top_k: int | None = Field(None, ge=1, description="Add columns for this many of a classifier's likeliest labels.")
-    min_confidence: float | None = Field(
-        None, gt=0, le=1, description="A classifier gives no prediction for a row where its confidence is below this."
-    )
-
-
-class Embedding(Group):
-    embed_as: Literal["document", "query"] | None = Field(
-        None, description="Embed each text as a document or as a query. The default is document."
-    )
-
-
-class Predicting(Embedding, Deciding, Generation, Inference):
+@with_each_kinds(lambda parts: parts.predicting)
+class Predicting(Generation, Inference):
     """What decides a prediction, besides the data and the model."""
 
     max_length: int | None = Field(

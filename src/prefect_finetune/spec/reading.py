@@ -5,13 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from prefect_finetune.kinds import data_kinds, with_each_kinds
 from prefect_finetune.spec.fields import Group, Names, Text
 
 GlueTask = Literal["cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb", "wnli"]
-DataKind = Literal[
-    "classification", "multilabel", "regression", "instruct", "preference", "tokens", "seq2seq", "embeddings"
-]
 GLUE_DATA = "nyu-mll/glue"
+USUAL_GLUE_TASK: GlueTask = "mrpc"
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
 
 
@@ -104,7 +103,7 @@ class Columns(Group):
         description="Read the labels from this column, or from several 0/1 columns. It is detected from the file "
         "unless you set it.",
     )
-    kind: DataKind | None = Field(
+    kind: Literal[*data_kinds()] | None = Field(  # type: ignore[valid-type]
         None,
         description="Treat the data as this kind of task. It is detected from the columns and the labels unless you "
         "set it.",
@@ -114,14 +113,6 @@ class Columns(Group):
     )
     decimal: Literal["point", "comma"] | None = Field(
         None, description="Regression targets use this decimal mark. It is detected from the file unless you set it."
-    )
-
-
-class TagNames(Group):
-    tag_names: Names | None = Field(
-        None,
-        description="If the tags are numbers, list their names from 0 on, as in O,B-PER,I-PER. By default, they "
-        "come from the file.",
     )
 
 
@@ -146,19 +137,22 @@ class Dialect(Group):
     sheet: Text | None = Field(None, description="Read this sheet of a workbook that has several.")
 
 
-class Reading(Dialect, TagNames, Columns, SplitColumns):
+@with_each_kinds(lambda parts: parts.reading)
+class _KindsReading(Group):
+    pass
+
+
+class Reading(Dialect, _KindsReading, Columns, SplitColumns):
     """Whatever is unset is worked out from the file."""
-
-
-class GlueSource(Location):
-    task: GlueTask = Field("mrpc", description="Train on this GLUE task.")
 
 
 class OwnSource(Reading, Splitting, Location):
     data: Data = Field(...)
 
 
-class InstructSource(Dialect, Splitting, Location):
+class ExamplesSource(Dialect, Splitting, Location):
+    """Rows of a text and what a model should give for it. A form may describe the two columns in its own words."""
+
     data: Data = Field(...)
     text_columns: Names | None = Field(
         None,
@@ -167,49 +161,6 @@ class InstructSource(Dialect, Splitting, Location):
     )
     label_column: Text | None = Field(
         None, description="Read the answers from this column. It is detected from the file unless you set it."
-    )
-
-
-class PreferenceSource(InstructSource):
-    label_column: Text | None = Field(
-        None,
-        description="Read the better and the worse answer from these columns, as in good,bad. They are detected "
-        "from the file unless you set them.",
-    )
-
-
-class TokensSource(TagNames, InstructSource):
-    text_columns: Names | None = Field(
-        None,
-        min_length=1,
-        description="Read the tokens or the text from this column. It is detected from the file unless you set it.",
-    )
-    label_column: Text | None = Field(
-        None, description="Read the tags or the spans from this column. It is detected from the file unless you set it."
-    )
-
-
-class Seq2SeqSource(InstructSource):
-    text_columns: Names | None = Field(
-        None,
-        min_length=1,
-        description="Join these columns to make the source. They are detected from the file unless you set them.",
-    )
-    label_column: Text | None = Field(
-        None, description="Read the targets from this column. It is detected from the file unless you set it."
-    )
-
-
-class EmbeddingsSource(InstructSource):
-    text_columns: Names | None = Field(
-        None,
-        min_length=1,
-        description="Join these columns to make the query. They are detected from the file unless you set them.",
-    )
-    label_column: Text | None = Field(
-        None,
-        description="Read the positives and then any negatives from these columns, as in good,bad, or give a column "
-        "of labels. They are detected from the file unless you set them.",
     )
 
 

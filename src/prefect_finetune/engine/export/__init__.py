@@ -3,7 +3,7 @@
 A format's module leaves the export in `files`, and what each form gave for the rows in `original` and `export`.
 """
 
-from importlib import import_module
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,20 @@ from prefect_finetune.spec.jobs import ExportJob
 from prefect_finetune.spec.references import is_weights
 
 
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
 def run(job: ExportJob, session: Session) -> dict[str, Any]:
-    found: dict[str, Any] = import_module(f"{__name__}.{job.exporting.format}").export(job, session)
+    # Each format needs packages of its own.
+    if job.exporting.format == "gguf":
+        from prefect_finetune.engine.export.gguf import export
+    else:
+        from prefect_finetune.engine.export.onnx import export
+
+    found = export(job, session)
     models = filter(None, [job.model, job.model.base if job.model.adapter else None])
     weights = [file for model in models for file in folder_of(model, session).iterdir() if is_weights(file.name)]
-    for name, files in {"original": weights, "export": Path(job.folder).glob("files/model.*")}.items():
-        found[name]["bytes"] = sum(file.stat().st_size for file in files)
-    return found
+    original = found.original.model_copy(update={"bytes": _size(weights)})
+    exported = found.export.model_copy(update={"bytes": _size(Path(job.folder).glob("files/model.*"))})
+    return found.model_copy(update={"original": original, "export": exported}).model_dump()

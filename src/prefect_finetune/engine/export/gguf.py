@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +19,16 @@ import torch
 from prefect_finetune.engine.export.llama_cpp import Server, failure_of, serving
 from prefect_finetune.engine.export.ollama import modelfile
 from prefect_finetune.engine.fast.loss import token_losses
-from prefect_finetune.engine.inputs import fetch_model, folder_of, local_inputs, open_for
+from prefect_finetune.engine.inputs import Inputs, fetch_model, folder_of, local_inputs, open_for
 from prefect_finetune.engine.merge import write_merged
-from prefect_finetune.engine.objectives.chat.files import ChatFiles
-from prefect_finetune.engine.objectives.chat.packing import padded_logits
-from prefect_finetune.engine.objectives.chat.template import with_fixed_date
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.errors import ExportRefused, InputError
-from prefect_finetune.kinds.chat.calls import Message, conversation
-from prefect_finetune.spec.exports import GGUF_FILE, MODELFILE
+from prefect_finetune.kinds.chat.calls import Message
+from prefect_finetune.kinds.chat.engine.files import ChatFiles
+from prefect_finetune.kinds.chat.engine.packing import padded_logits
+from prefect_finetune.kinds.chat.engine.template import with_fixed_date
+from prefect_finetune.spec.exports import GGUF_FILE, MODELFILE, Exported, Measured
 from prefect_finetune.spec.jobs import ExportJob
 from prefect_finetune.store import open_store
 
@@ -54,8 +53,8 @@ def _rows(file: Path, files: ChatFiles, max_length: int) -> Iterator[Row]:
     """Yield each conversation's last answer, or a pair's chosen one."""
     chat = files.chat
     for position, row in enumerate(pq.read_table(file).to_pylist()):
-        label = row["label"]["chosen"] if isinstance(row["label"], dict) else row["label"]
-        *messages, last = conversation(row["prompt"], label)
+        label = row["label"]
+        *messages, last = files.conversation(row["prompt"], label)
         transcript = chat.transcripts([*messages, last])[-1] if label else chat.plain(messages[0]["content"])
         (tokens,), start = chat.encode([transcript.text]), transcript.answers[-1][0]
         ids, count = [token for token, _ in tokens], max(1, sum(end <= start for _, (_, end) in tokens))
@@ -111,6 +110,15 @@ def _speed(write: Callable[[list[int]], object], rows: list[Row]) -> float:
     return _TIMED_TOKENS * len(timed) / (time.perf_counter() - started)
 
 
+def _measured(losses: list[list[float]], speed: float, rows: list[Row], file: Path) -> Measured:
+    """Also write the rows' losses as a language model's evaluation has them."""
+    table = {"row": [row.position for row in rows], "tokens": list(map(len, losses)), "loss": list(map(fmean, losses))}
+    file.parent.mkdir(parents=True)
+    pq.write_table(pa.table(table), file)
+    figures = {"rows": len(rows), "tokens": sum(map(len, losses)), "loss": fmean(chain(*losses))}
+    return Measured(scores=figures, speed=speed)
+
+
 def _as_requested(message: Message) -> Message:
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
@@ -119,9 +127,14 @@ def _as_requested(message: Message) -> Message:
     return message | ({"tool_calls": calls} if calls else {})
 
 
-def _run_export(server: Server, rows: list[Row], files: ChatFiles, session: Session) -> dict[str, Any]:
-    losses, changed, advance = [], [], session.counting(len(rows))
-    ends, letter = files.chat.end_token_ids, files.tokenizer.encode("a", add_special_tokens=False)[-1]
+def _run_export(
+    server: Server, rows: list[Row], files: ChatFiles, session: Session, file: Path
+) -> tuple[Measured, list[bool]]:
+    """Also returns, for each row whose prompt the server changes, whether it has tools."""
+    losses = []
+    changed = []
+    advance = session.counting(len(rows))
+    ends = files.chat.end_token_ids
     for row in rows:
         tools = row.messages[0].get("tools") if row.messages else None
         prompt = server.prompt(list(map(_as_requested, row.messages)), tools) if row.messages else row.prompt
@@ -129,17 +142,20 @@ def _run_export(server: Server, rows: list[Row], files: ChatFiles, session: Sess
         if row.answer[row.scored[-1]] in ends and not forced[-1][1]:
             raise ExportRefused("llama.cpp does not stop at the token that ends this model's answers. Use vLLM.")
         losses.append([loss for loss, _ in forced])
-        changed += [bool(tools)] if prompt != row.prompt else []
+        if prompt != row.prompt:
+            changed.append(bool(tools))
         advance(1)
+    letter = files.tokenizer.encode("a", add_special_tokens=False)[-1]
     speed = _speed(lambda prompt: server.repeat(prompt, letter, _TIMED_TOKENS), rows)
-    return {"losses": losses, "speed": speed, "rows_changed": len(changed), "rows_with_tools": sum(changed)}
+    return _measured(losses, speed, rows, file), changed
 
 
 @torch.no_grad()
-def _run_original(job: ExportJob, files: ChatFiles, max_length: int, rows: list[Row], session: Session) -> Any:
-    inputs = local_inputs(job, files, max_length, session)
+def _run_original(inputs: Inputs, rows: list[Row], file: Path) -> Measured:
+    job = inputs.job
     strategy = inputs.strategy(ranks.join(job.hardware), ranks.claim_machine(job.hardware))
-    model, losses = files.for_running(max_length, strategy), []
+    model = inputs.files.for_running(job, inputs.max_length, strategy)
+    losses = []
     model.network.eval()
     for row in rows:
         ids, places = np.array(row.prompt + row.answer), torch.tensor(row.scored) + len(row.prompt)
@@ -151,20 +167,10 @@ def _run_original(job: ExportJob, files: ChatFiles, max_length: int, rows: list[
         with strategy.autocast():
             model.network.generate(torch.tensor([prompt]), min_new_tokens=_TIMED_TOKENS, max_new_tokens=_TIMED_TOKENS)
 
-    return {"losses": losses, "speed": _speed(write, rows)}
+    return _measured(losses, _speed(write, rows), rows, file)
 
 
-def _saved(found: dict[str, Any], rows: list[Row], split: str, output: Path) -> dict[str, Any]:
-    """Write the rows' losses as a language model's evaluation has them."""
-    losses = found.pop("losses")
-    table = {"row": [row.position for row in rows], "tokens": list(map(len, losses)), "loss": list(map(fmean, losses))}
-    (output / "predictions").mkdir(parents=True)
-    pq.write_table(pa.table(table), output / "predictions" / f"{split}.parquet")
-    figures = {"rows": len(rows), "tokens": sum(map(len, losses)), "loss": fmean(chain(*losses))}
-    return found | {"metrics": {split: figures}}
-
-
-def export(job: ExportJob, session: Session) -> dict[str, Any]:
+def export(job: ExportJob, session: Session) -> Exported:
     store, (split,), merged = open_store(job.store), job.dataset.info.splits, session.folder / "merged"
     for model in filter(None, [job.model, job.model.base]):
         fetch_model(model, store, session, weights=False)
@@ -183,9 +189,9 @@ def export(job: ExportJob, session: Session) -> dict[str, Any]:
     (folder / MODELFILE).write_text(modelfile(files.tokenizer, job.model.name, ends, context), encoding="utf-8")
 
     session.note(f"Scoring {len(rows):,} rows with llama-server, and then with torch.")
-    with serving(
-        folder / GGUF_FILE, max_length + 256, torch.get_num_threads(), session.folder / "server.log"
-    ) as server:
-        found = {"export": _run_export(server, rows, files, session)}
-    found["original"] = _run_original(job, files, max_length, rows, session)
-    return {name: _saved(each, rows, split, folder.with_name(name)) for name, each in found.items()}
+    losses = f"predictions/{split}.parquet"
+    log = session.folder / "server.log"
+    with serving(folder / GGUF_FILE, max_length + 256, torch.get_num_threads(), log) as server:
+        exported, changed = _run_export(server, rows, files, session, Path(job.folder, "export", losses))
+    original = _run_original(local_inputs(job, files, max_length, session), rows, Path(job.folder, "original", losses))
+    return Exported(original=original, export=exported, rows_changed=len(changed), rows_with_tools=sum(changed))

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from prefect_finetune.engine.objectives.chat.template import Template
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.chat.engine.template import Template
 from prefect_finetune.spec.exports import GGUF_FILE
 
 _SLOT = "\ufdd1"

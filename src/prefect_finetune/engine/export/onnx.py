@@ -15,16 +15,16 @@ from transformers.exporters.configs import OnnxConfig
 from transformers.exporters.exporter_onnx import OnnxExporter
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from prefect_finetune.engine.evaluate import evaluate
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.inputs import fetch_model, local_inputs, open_for, open_model
 from prefect_finetune.engine.merge import write_merged
 from prefect_finetune.engine.networks import Loading
-from prefect_finetune.engine.objectives import part_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.errors import InputError, is_out_of_memory
 from prefect_finetune.keys import evaluate_key
-from prefect_finetune.spec.exports import ONNX_FILE
+from prefect_finetune.spec.exports import ONNX_FILE, Exported, Measured
 from prefect_finetune.spec.jobs import EvaluateJob, ExportJob
 from prefect_finetune.spec.references import TRAINING_FILE, ModelSource
 from prefect_finetune.store import open_store
@@ -103,28 +103,32 @@ def convert(job: ExportJob, session: Session, folder: Path) -> None:
     (folder / TRAINING_FILE).unlink(missing_ok=True)
 
 
-def _score(job: ExportJob, model: ModelSource, session: Session, output: Path) -> dict[str, Any]:
+def _score(job: ExportJob, model: ModelSource, session: Session, output: Path) -> Measured:
     key = evaluate_key(job.dataset.id, model, job.options)
     scoring = EvaluateJob(store=job.store, key=key, model=model, dataset=job.dataset, scoring=job.options)
     files, max_length = open_for(scoring, session)
     inputs = local_inputs(scoring, files, max_length, session)
     strategy = inputs.strategy(ranks.join(job.hardware), ranks.claim_machine(job.hardware))
-    strategy.packs, file, seconds = False, files.folder / ONNX_FILE, []  # both get the same padded batches
+    strategy.packs = False  # both forms get the same padded batches
+    file = files.folder / ONNX_FILE
     files.loaded = (OnnxNetwork(file, files.config), None) if file.exists() else files.placed_network(strategy)
+    seconds = []
     files.loaded[0].register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
     files.loaded[0].register_forward_hook(lambda *_: seconds.append(time.perf_counter()))
-    alone = scoring.model_copy(update={"model": model.model_copy(update={"base": None})})
-    (output / "predictions").mkdir(parents=True)
-    evaluate = part_of(job.dataset.info.task, "evaluation").evaluate
-    details: dict[str, Any] = evaluate(alone, replace(inputs, job=alone), strategy, session, output)
-    return details | {"speed": job.dataset.info.rows / sum(seconds)}
+    without_base = scoring.model_copy(update={"model": model.model_copy(update={"base": None})})
+    details = evaluate(replace(inputs, job=without_base), strategy, output)
+    assert details, "there is one rank"
+    (scores,) = details.metrics.values()
+    return Measured(scores=scores, speed=job.dataset.info.rows / sum(seconds))
 
 
-def export(job: ExportJob, session: Session) -> dict[str, Any]:
+def export(job: ExportJob, session: Session) -> Exported:
     fetch_model(job.model, open_store(job.store), session)
     (folder := Path(job.folder, "files")).mkdir()
     session.note("Converting to ONNX.")
     convert(job, session, folder)
     session.note(f"Scoring {job.dataset.info.rows:,} rows with torch, and then with onnxruntime.")
-    forms = {"original": job.model, "export": _as_whole(job.model, folder)}
-    return {name: _score(job, model, session, folder.with_name(name)) for name, model in forms.items()}
+    return Exported(
+        original=_score(job, job.model, session, folder.with_name("original")),
+        export=_score(job, _as_whole(job.model, folder), session, folder.with_name("export")),
+    )

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 import transformers
 
-from prefect_finetune.engine.objectives.chat.generation import answer
-from prefect_finetune.engine.objectives.chat.objective import ChatObjective
 from prefect_finetune.engine.sampling import Prompt
 from prefect_finetune.engine.selftest import resources, stock
 from prefect_finetune.engine.selftest.families import FAMILIES
@@ -20,6 +18,8 @@ from prefect_finetune.engine.selftest.kernels import kernels
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.formatting import counted
+from prefect_finetune.kinds.chat.engine.generation import answer
+from prefect_finetune.kinds.chat.engine.objective import ChatObjective
 from prefect_finetune.planning.layout import choose_precision
 from prefect_finetune.spec.jobs import STOP_FILE, Event, Progress, TrainJob
 from prefect_finetune.spec.parameters import Generation
@@ -153,7 +153,7 @@ def resume(harness: Harness) -> str:
         (stopped := harness.start(job, stop_early)).finish()
     step, before = stopped.loop.state.done, _weights(stopped)
     stored = (resumed := harness.start(job)).finish()
-    if stored and not 0 < step == stored.details["training"]["resumed_from_step"]:
+    if stored and not 0 < step == stored.as_model.training.resumed_from_step:
         raise Failed(f"the checkpoint of step {step} was not resumed")
     found, expected = ([each[name] - before[name] for name in before] for each in map(_weights, (resumed, unbroken)))
     return f"after a stop at step {step}, it " + _judge({"updates": _error(found, expected)}, 0.01, "an unbroken run")

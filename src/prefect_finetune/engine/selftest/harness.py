@@ -24,6 +24,7 @@ from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.keys import digest, finetune_key
 from prefect_finetune.spec.jobs import Event, SelfTestJob, TrainJob
+from prefect_finetune.spec.manifests import DatasetDetails
 from prefect_finetune.spec.parameters import Recipe, Sharding
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
 from prefect_finetune.store import Artifact, Store, open_store
@@ -108,7 +109,7 @@ class Harness:
         if self.ranks.is_local_main_process and not folder.exists():
             self.store.fetch(self.store.load(path), folder)
         self.ranks.wait_for_everyone()
-        return ModelSource(kind="folder", name=family.model_type, version=version, folder=str(folder))
+        return ModelSource(origin="folder", name=family.model_type, version=version, folder=str(folder))
 
     def _dataset(self, chat: bool, rows: int, longest: int, splits: Iterable[str] = ("train",)) -> DatasetRef:
         info = DatasetInfo(
@@ -123,7 +124,7 @@ class Harness:
             (folder := Path(self._folder, "rows")).mkdir()
             for split in splits:
                 pq.write_table(pa.table(_rows(chat, rows, longest) | {"idx": range(rows)}), folder / f"{split}.parquet")
-            artifact = self.store.publish("dataset", files_in(folder), {"info": info.model_dump()})
+            artifact = self.store.publish("dataset", files_in(folder), DatasetDetails(info=info))
             dataset = DatasetRef(id=artifact.id, uri=artifact.uri, info=info)
             shutil.rmtree(folder)
         return DatasetRef.model_validate(broadcast_object_list([dataset])[0])

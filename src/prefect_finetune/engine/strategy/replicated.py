@@ -12,7 +12,10 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch.nn.parallel import DistributedDataParallel
 
 from prefect_finetune.engine.batches import Indices, split_batch
+from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.networks import Loading
+from prefect_finetune.engine.session import Advance, uncounted
+from prefect_finetune.engine.strategy.ranks import sum_over_ranks
 from prefect_finetune.errors import EngineCrash, InputError
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout
@@ -184,7 +187,12 @@ class Strategy:
         return own + [(rows[[lengths[rows].argmin()]], False) for _ in range(missing)]
 
     def map_rows(
-        self, work: Callable[[Indices], Iterable[T]], rows: Indices, lengths: Indices, padded: bool
+        self,
+        work: Callable[[Indices], Iterable[T]],
+        rows: Indices,
+        lengths: Indices,
+        padded: bool,
+        advance: Advance = uncounted,
     ) -> list[T]:
         """Share the rows out. `work` gives a value for each row of a micro-batch, and every rank gets them all."""
         own: list[tuple[int, T]] = []
@@ -192,9 +200,35 @@ class Strategy:
         for batch, counts in self.share_of(rows, lengths, padded):
             with torch.no_grad(), self.autocast():
                 values = list(work(batch))
-            own += zip(batch.tolist(), values, strict=True) if counts else ()
+            if counts:
+                own += zip(batch.tolist(), values, strict=True)
+            advance(len(batch) * self.accelerator.num_processes)  # the other ranks keep about this pace
         found = dict(gather_object(own))
         return [found[row] for row in rows.tolist()]
+
+    @torch.no_grad()
+    def tabulate(
+        self,
+        work: Callable[[Indices], torch.Tensor],
+        width: int,
+        rows: Indices,
+        lengths: Indices,
+        padded: bool,
+        advance: Advance,
+    ) -> torch.Tensor:
+        """The same for lines of numbers, which stay on the device until the end: [rows, width]. `rows` must ascend.
+
+        Each row belongs to one rank, which fills in its line; the others leave zeros, and the tables are summed.
+        """
+        self.network.eval()
+        table = torch.zeros(len(rows), width, device=self.device)
+        for batch, counts in self.share_of(rows, lengths, padded):
+            with self.autocast():
+                lines = work(batch)
+            if counts:
+                table[send(rows.searchsorted(batch), self.device)] = lines
+            advance(len(batch) * self.accelerator.num_processes)
+        return sum_over_ranks(self.accelerator, table)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         """Around one micro-batch's forward and backward pass."""

@@ -1,1 +1,35 @@
 """Conversations, whose answers a language model learns to write."""
+
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.spec.fields import Group
+
+if TYPE_CHECKING:
+    from prefect_finetune.engine.running import EngineParts
+    from prefect_finetune.kinds.base import Kind
+
+
+class Thinking(Group):
+    enable_thinking: bool | None = Field(
+        None,
+        description="Let the model reason before it answers, if its chat template has that switch, as Qwen3's does. "
+        "A trained model keeps the choice. The template decides unless you set it.",
+    )
+
+
+def _kind() -> "type[Kind]":
+    from prefect_finetune.kinds.chat.kind import ChatKind
+
+    return ChatKind
+
+
+def _engine() -> "EngineParts":
+    from prefect_finetune.kinds.chat.engine.running import ENGINE
+
+    return ENGINE
+
+
+PARTS = Parts(task="instruct", scored_beside_base=True, prompting=Thinking, load_kind=_kind, load_engine=_engine)

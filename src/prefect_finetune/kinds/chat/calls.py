@@ -1,4 +1,4 @@
-"""Calls of tools in a stored conversation, and their scores.
+"""Stored conversations, the scores of their calls of tools, and the answers that an evaluation keeps.
 
 In a row that has tools or calls, the first message has the key `tools`, and the label is a whole message as JSON.
 """
@@ -6,9 +6,13 @@ In a row that has tools or calls, the first message has the key `tools`, and the
 import json
 from typing import Any
 
+from prefect_finetune.spec.references import Record
+
 Message = dict[str, Any]
 Call = dict[str, Any]
 """Its `name` and its `arguments`."""
+ANSWERS_FILE = "answers.json"
+CALLS_FILE = "calls.json"
 METRICS = ("right_tool", "valid_arguments", "exact_arguments")
 
 
@@ -55,3 +59,23 @@ def call_scores(wanted: list[Call], given: list[Call], tools: list[dict[str, Any
         "exact_arguments": len(given) == len(wanted)
         and all(given.count(call) == wanted.count(call) for call in wanted),
     }
+
+
+class Comparison(Record):
+    """What a language model answered to one row, beside its base model."""
+
+    idx: int
+    prompt: str
+    reference: str
+    answer: str
+    base_answer: str | None = None
+
+
+class CallComparison(Comparison):
+    """The same at a row's first call of a tool."""
+
+    scores: dict[str, bool]
+    base_scores: dict[str, bool] | None = None
+
+    def scores_of(self, base: bool) -> dict[str, bool]:
+        return (self.base_scores or {}) if base else self.scores

@@ -15,13 +15,7 @@ from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.formatting import quoted
 from prefect_finetune.kinds.chat.calls import METRICS, calls_in, conversation, is_valid, stored_row, text_of
-from prefect_finetune.kinds.chat.messages import (
-    ANSWER,
-    USUAL_ROLES,
-    find_layout,
-    require_layout,
-    with_whole_objects,
-)
+from prefect_finetune.kinds.chat.messages import ANSWER, USUAL_ROLES, find_layout, require_layout, with_whole_objects
 from prefect_finetune.kinds.chat.tools import BadRow
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema

@@ -75,8 +75,8 @@ def _fit(store: Store, trained_on: Artifact, scored: Artifact, balanced: bool) -
 
 def tfidf_of(store: Store, evaluation: Artifact) -> dict[str, Any] | None:
     """It learns from the scored dataset's train split, or else from the one that the model was trained on."""
-    (scored, info), model = dataset_of(store, evaluation), store.peek(f"models/{evaluation.details['model']}")
-    trained_on = scored if "train" in info.splits else model and store.peek(f"datasets/{model.details['dataset']}")
+    (scored, info), model = dataset_of(store, evaluation), store.peek(f"models/{evaluation.as_evaluation.model}")
+    trained_on = scored if "train" in info.splits else model and store.peek(f"datasets/{model.as_model.dataset}")
     if not trained_on:
         return None
     own = info_of(trained_on)
@@ -86,7 +86,7 @@ def tfidf_of(store: Store, evaluation: Artifact) -> dict[str, Any] | None:
         info.multi_label,
     ):
         return None
-    balanced = bool(model and model.details["recipe"].get("class_weights"))
+    balanced = bool(model and model.as_model.recipe.get("class_weights"))
     name = f"tfidf-{trained_on.id}{'-balanced' if balanced else ''}"
     found: dict[str, Any] = cached_note(store, scored.path, name, lambda: _fit(store, trained_on, scored, balanced))
     return found

@@ -5,30 +5,37 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from prefect_finetune.data import cards
 from prefect_finetune.data.audit import overlap_findings
-from prefect_finetune.data.profile import Profile
-from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.summary import ParsedDataset
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.formatting import listed, quoted, shorten
-from prefect_finetune.kinds.base import Kind
-from prefect_finetune.kinds.classify import advice, checks, reading
+from prefect_finetune.kinds.base import Kind, Reader, Splits, read_scored
+from prefect_finetune.kinds.classify import Classifying, checks, reading
+from prefect_finetune.kinds.classify.advice import RULES
 from prefect_finetune.kinds.classify.baseline import tfidf_of
+from prefect_finetune.kinds.classify.forms import DemoParameters, GlueParameters, TextParameters
 from prefect_finetune.kinds.classify.glue import FIXED_TASKS
-from prefect_finetune.kinds.classify.metrics import Classes, Numbers, outcomes_of, with_own_metrics
-from prefect_finetune.kinds.classify.records import BREAKDOWN_FILE, Breakdown
+from prefect_finetune.kinds.classify.metrics import (
+    BREAKDOWN_FILE,
+    Breakdown,
+    Classes,
+    Numbers,
+    outcomes_of,
+    with_own_metrics,
+)
 from prefect_finetune.kinds.classify.report import breakdown_sections
-from prefect_finetune.kinds.sizing import Allowance, BaseModel
+from prefect_finetune.kinds.serving import MlflowModel, onnx_lines
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
-from prefect_finetune.spec.parameters import Classifying, Deciding, Recipe
+from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.parameters import Calibrating, Recipe
 from prefect_finetune.spec.plans import Finding
-from prefect_finetune.spec.reading import GLUE_DATA, DataSource, GlueSource, Reading
-from prefect_finetune.spec.records import Audit, Choice, Section, SuspectRow
-from prefect_finetune.spec.references import DatasetInfo, DatasetRef, DatasetSchema, Figures
+from prefect_finetune.spec.reading import GLUE_DATA, USUAL_GLUE_TASK, DataSource, Reading
+from prefect_finetune.spec.records import Audit, Section, SuspectRow
+from prefect_finetune.spec.references import DatasetInfo, DatasetSchema
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import read_json
 
@@ -51,11 +58,20 @@ def _named(schema: DatasetSchema, label: Any) -> Any:
     return [schema.labels[index] for index in label] if schema.multi_label else schema.labels[label]
 
 
+def _problem_type(store: Store, model: Artifact) -> str:
+    return str(read_json(store, model, "config.json").get("problem_type"))
+
+
 class ClassifyKind(Kind):
-    task = reading.OWN_TASK
-    holds, inputs, column_titles = "labelled texts", "texts", ("Text", "Label")
-    model_noun, pipeline = "a classifier", "text-classification"
-    predicting = Deciding
+    forms: ClassVar = {"glue": GlueParameters, "demo": DemoParameters, "text": TextParameters}
+    reader = Reader(lambda table, options: True, reading.read_labelled, reading.read_texts)
+    rules = RULES
+    holds = "labelled texts"
+    column_titles = ("Text", "Label")
+    inputs = "texts"
+    model_noun = "a classifier"
+    pipeline = "text-classification"
+    shows_loss = False
     baseline_title = "constant"
     baseline_description = "TF-IDF, and always giving the most common training label or the mean"
 
@@ -63,18 +79,12 @@ class ClassifyKind(Kind):
         """With no task named, only GLUE itself is taken for GLUE."""
         if source.task or source.subset or source.text_columns or source.label_column:
             return source.task
-        folder, default = base_folder / Path(source.data).expanduser(), GlueSource().task
-        is_glue = source.data == GLUE_DATA or (cards.has_configs(folder) and (folder / default).is_dir())
-        return default if is_glue else None
+        folder = base_folder / Path(source.data).expanduser()
+        is_glue = source.data == GLUE_DATA or (cards.has_configs(folder) and (folder / USUAL_GLUE_TASK).is_dir())
+        return USUAL_GLUE_TASK if is_glue else None
 
-    def recognises(self, table: Table, options: Reading) -> bool:
-        return True
-
-    def read(self, splits: dict[str, list[Table]], options: Reading, task: str | None, scratch: Path) -> ParsedDataset:
-        return reading.read_labelled(splits, options, FIXED_TASKS[task] if task else None, scratch)
-
-    def read_inputs(self, tables: list[Table], options: Reading, scratch: Path) -> ParsedDataset:
-        return reading.read_texts(tables, options, scratch)
+    def read(self, splits: Splits, options: Reading, task: str | None, scratch: Path) -> ParsedDataset:
+        return reading.read_labelled(splits, options, scratch, FIXED_TASKS[task] if task else None)
 
     def label_type(self, schema: DatasetSchema) -> Any:
         return reading.label_type(schema)
@@ -91,18 +101,9 @@ class ClassifyKind(Kind):
     def example(self, schema: DatasetSchema, texts: list[str], label: Any) -> dict[str, Any]:
         return {"texts": texts, "label": _named(schema, label)}
 
-    def is_benchmark(self, schema: DatasetSchema) -> bool:
-        return schema.task in FIXED_TASKS
-
     def with_metrics(self, info: DatasetInfo, audit: Audit) -> DatasetInfo:
         is_scored = any(split.labelled for split in info.splits.values())
         return with_own_metrics(info, audit) if is_scored and not self.is_benchmark(info) else info
-
-    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
-        return advice.usual_values(profile, model, batch_size, lora)
-
-    def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-        return advice.advise(profile, allowance, given)
 
     def runs(self, config: dict[str, Any], folder: Path) -> bool:
         return True
@@ -114,22 +115,30 @@ class ClassifyKind(Kind):
 
     def require_recipe(self, recipe: Recipe, info: DatasetInfo) -> None:
         super().require_recipe(recipe, info)
-        if not info.labels and (name := next((name for name, value in recipe.part(Classifying) if value), None)):
-            raise InputError(f"{name}: it applies to classes, and these labels are numbers. Leave it out.")
-        for name in (
-            json.loads(recipe.class_weights) if recipe.class_weights and recipe.class_weights.startswith("{") else ()
-        ):
-            if name not in (names := info.labels or []):
-                raise InputError(f"class_weights: there is no class {quoted(name)}. {suggest(name, names[:100])}")
+        own = recipe.part(Classifying)
+        for name, value in (*own, *recipe.part(Calibrating)):
+            if value and not info.labels:
+                raise InputError(f"{name}: it applies to classes, and these labels are numbers. Leave it out.")
+        names = info.labels or []
+        if own.class_weights and own.class_weights.startswith("{"):
+            for name in json.loads(own.class_weights):
+                if name not in names:
+                    raise InputError(f"class_weights: there is no class {quoted(name)}. {suggest(name, names[:100])}")
 
     def fewest_steps(self, recipe: Recipe, info: DatasetInfo) -> int:
         """A new head's weights move by about `lr` a step, and have further to go with more classes."""
         return max(20, round(0.002 * math.log2(max(2, len(info.labels or ()))) / recipe.lr))
 
-    def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Classes | Numbers:
+    def favoured_metrics(self, parameters: Group) -> list[str]:
+        """Whoever weighs classes cares about the rare ones, which accuracy overlooks."""
+        return ["macro_f1"] if parameters.part(Classifying).class_weights else []
+
+    def outcomes(
+        self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False
+    ) -> Classes | Numbers:
         _, info = dataset_of(store, evaluation)
         columns = ["idx", *info.text_columns, "label", "prediction"]
-        rows, *texts, truth, guess = read_columns(store, evaluation, f"predictions/{split}.parquet", columns)
+        rows, *texts, truth, guess = read_scored(store, evaluation, split, columns)
         joined = [" || ".join(parts) for parts in zip(*texts, strict=True)]
         return outcomes_of(info, rows, joined, list(map(_comparable, truth)), list(map(_comparable, guess)))
 
@@ -141,12 +150,11 @@ class ClassifyKind(Kind):
             labels = [_comparable(_named(info, label)) for label in stored]
         return Rival("always giving the " + ("most common label" if info.labels else "mean"), own.constant(labels))
 
-    def example_outputs(self, store: Store, dataset: DatasetRef, count: int) -> Outputs:
-        info, artifact = dataset.info, store.load(f"datasets/{dataset.id}")
-        columns = read_columns(store, artifact, f"{info.decision_split}.parquet", ["idx", *info.text_columns, "label"])
-        rows, *texts, labels = (each[:count] for each in columns)
-        named = [_comparable(_named(info, label)) for label in labels]
-        return outcomes_of(info, rows, list(map(" || ".join, zip(*texts, strict=True))), named, named)
+    def _perfect_outputs(
+        self, info: DatasetInfo, rows: list[int], texts: list[list[str]], labels: list[Any]
+    ) -> Outputs:
+        named = list(map(_comparable, labels))
+        return outcomes_of(info, rows, list(map(" || ".join, texts)), named, named)
 
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         if not (found := tfidf_of(store, evaluation)):
@@ -174,12 +182,8 @@ class ClassifyKind(Kind):
             ]
         return suspects + list(map(SuspectRow.model_validate, (tfidf_of(store, evaluation) or {}).get("suspects", ())))
 
-    def shown_metrics(self, figures: Figures) -> dict[str, int]:
-        return {name: rows for name, rows in super().shown_metrics(figures).items() if name != "loss"}
-
-    def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
-        for split, breakdown in list(read_json(store, evaluation, BREAKDOWN_FILE).items())[:1]:
-            yield from breakdown_sections(split, Breakdown.model_validate(breakdown))
+    def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]:
+        return breakdown_sections(split, Breakdown.model_validate(read_json(store, evaluation, BREAKDOWN_FILE)[split]))
 
     def result_fields(self, store: Store, evaluation: Artifact) -> dict[str, Any]:
         splits = read_json(store, evaluation, BREAKDOWN_FILE)
@@ -194,21 +198,27 @@ class ClassifyKind(Kind):
         shown = chances[: max(_LABELS_SHOWN, len(given))]
         return "\n".join(f"{'*' if name in given else ' '} {chance:6.1%}  {name}" for chance, name in shown)
 
-    def onnx_usage(self, store: Store, model: Artifact) -> str:
-        config = read_json(store, model, "config.json")
-        if config.get("problem_type") == "regression":
-            return "predictions = outputs[:, 0].tolist()"
-        names = 'names = config["id2label"]\n'
-        if config.get("problem_type") != "multi_label_classification":
-            return f"{names}predictions = [names[str(index)] for index in outputs.argmax(axis=1)]"
-        return (
-            f'{names}chosen = 1 / (1 + np.exp(-outputs)) >= config.get("thresholds", 0.5)\n'
-            "predictions = [[names[str(index)] for index in row.nonzero()[0]] for row in chosen]"
-        )
-
     def adapter_usage(self, labels: list[str] | None) -> str:
         loader = "AutoPeftModelForSequenceClassification"
         return f"from peft import {loader}\n\nmodel = {loader}.from_pretrained(PATH, num_labels={len(labels or [0])})"
 
+    def serving_lines(self, store: Store, model: Artifact, is_adapter: bool) -> list[str]:
+        problem = _problem_type(store, model)
+        if problem == "regression":
+            return onnx_lines(model, "predictions = outputs[:, 0].tolist()")
+        choosing = "predictions = [names[str(index)] for index in outputs.argmax(axis=1)]"
+        if problem == "multi_label_classification":
+            choosing = (
+                'chosen = 1 / (1 + np.exp(-outputs)) >= config.get("thresholds", 0.5)\n'
+                "predictions = [[names[str(index)] for index in row.nonzero()[0]] for row in chosen]"
+            )
+        return onnx_lines(model, f'names = config["id2label"]\n{choosing}')
 
-KIND = ClassifyKind()
+    def mlflow_model(self, store: Store, model: Artifact) -> MlflowModel:
+        script = Path(__file__).with_name("mlflow_model.py")
+        problem = _problem_type(store, model)
+        if problem == "regression":
+            return MlflowModel(script, {"prediction": float})
+        if problem == "multi_label_classification":
+            return MlflowModel(script, {"prediction": list[str]})
+        return MlflowModel(script, {"prediction": str, "confidence": float})

@@ -1,4 +1,4 @@
-"""The metrics of classes and of numbers. Scores, intervals and the gate all come from here."""
+"""The metrics of classes and of numbers, and where a model goes wrong. Scores, intervals and the gate use them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,16 +7,49 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-import scipy  # which loads scipy.sparse on first use
+from pydantic import Field
 
-from prefect_finetune.kinds.classify.records import ClassFigures
 from prefect_finetune.scores.outcomes import Array, Outcomes, mean_of, ratio
 from prefect_finetune.spec.records import Audit
-from prefect_finetune.spec.references import DatasetInfo, DatasetSchema
+from prefect_finetune.spec.references import DatasetInfo, DatasetSchema, Record
 
 _UNEVEN = 2
 """From this ratio of the commonest class to the rarest, accuracy hides a model that ignores a class."""
 _FEWEST_ROWS_TO_TELL = 100
+BREAKDOWN_FILE = "breakdown.json"
+
+
+class ClassFigures(Record):
+    rows: int
+    precision: float | None
+    recall: float | None
+    f1: float | None
+
+
+class Mistake(Record):
+    idx: int
+    texts: list[str]
+    label: str
+    prediction: str
+    confidence: float | None
+
+
+class Coverage(Record):
+    """What comes of answering only the rows of at least this confidence."""
+
+    min_confidence: float
+    share: float
+    accuracy: float
+
+
+class Breakdown(Record):
+    per_class: dict[str, ClassFigures] = Field(default_factory=dict)
+    mistakes: list[Mistake] = Field(default_factory=list)
+    coverage: list[Coverage] = Field(default_factory=list)
+    confusion: list[list[int]] = Field(default_factory=list)
+    """[true class][predicted class]."""
+    confused: list[int] = Field(default_factory=list)
+    """The classes that `confusion` shows. One more row and column, if there, stand for all others."""
 
 
 def _counts(sums: Array) -> list[Array]:
@@ -67,9 +100,11 @@ _VALUES: dict[str, Callable[[Array], Array]] = {
 
 
 def one_hot(labels: Sequence[Sequence[Any]], classes: dict[Any, int]) -> Any:
+    from scipy import sparse  # the self-test runs without SciPy
+
     columns = [classes[name] for names in labels for name in names]
     starts = np.cumsum([0, *map(len, labels)])
-    return scipy.sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(labels), len(classes)))
+    return sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(labels), len(classes)))
 
 
 @dataclass(frozen=True)
@@ -95,11 +130,13 @@ class Classes(Outcomes):
         ones = np.ones((len(self.rows), 1))
         if metric == "accuracy":
             return np.column_stack([ones, self.row_scores(metric)])
+        from scipy import sparse
+
         # A model may know classes that the data lacks.
         guessed = sorted({name for each in models for guess in set(each.guess) for name in guess})
         classes = {name: index for index, name in enumerate(dict.fromkeys([*self.names, *guessed]))}
         true, predicted = one_hot(self.truth, classes), one_hot(self.guess, classes)
-        return scipy.sparse.hstack([scipy.sparse.csr_array(ones), true * predicted, predicted, true])
+        return sparse.hstack([sparse.csr_array(ones), true * predicted, predicted, true])
 
     def value(self, metric: str, sums: Array) -> Array:
         if metric == "f1":

@@ -153,7 +153,7 @@ def _holds_tagged_tokens(file: Path) -> bool:
 
 
 def read_labelled(
-    splits: dict[str, list[Table]], options: Reading, task: DatasetSchema | None, scratch: Path
+    splits: dict[str, list[Table]], options: Reading, scratch: Path, task: DatasetSchema | None = None
 ) -> ParsedDataset:
     """`task` is a GLUE task: its rows are taken as they are, so a bad one is an error instead of being skipped."""
     work, first = _Reader(splits, options, task, scratch, RowLog(options)), next(iter(splits.values()))[0]

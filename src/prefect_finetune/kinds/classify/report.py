@@ -6,7 +6,7 @@ import numpy as np
 
 from prefect_finetune.errors import printable
 from prefect_finetune.formatting import describe_figure, png_url, table
-from prefect_finetune.kinds.classify.records import Breakdown
+from prefect_finetune.kinds.classify.metrics import Breakdown
 from prefect_finetune.spec.records import Section
 
 _CLASSES_SHOWN = 200
@@ -20,11 +20,11 @@ def breakdown_sections(split: str, breakdown: Breakdown) -> Iterator[Section]:
     if classes:
         more = f"; the first {_CLASSES_SHOWN} of {len(classes):,}" if len(classes) > _CLASSES_SHOWN else ""
         shown = table(classes[:_CLASSES_SHOWN])
-        yield Section(key="per-class", description=f"By class, on {split}{more}", kind="markdown", data=shown)
+        yield Section(key="per-class", description=f"By class, on {split}{more}", format="markdown", data=shown)
     if breakdown.confusion:
         picture = confusion_picture(breakdown)
         yield Section(
-            key="confusion-matrix", description=f"Labels and predictions, on {split}", kind="image", data=picture
+            key="confusion-matrix", description=f"Labels and predictions, on {split}", format="image", data=picture
         )
     if coverage := [
         {
@@ -35,7 +35,7 @@ def breakdown_sections(split: str, breakdown: Breakdown) -> Iterator[Section]:
         for each in breakdown.coverage
     ]:
         description = f"Accuracy on {split} if only the surest rows are answered"
-        yield Section(key="coverage", description=description, kind="markdown", data=table(coverage))
+        yield Section(key="coverage", description=description, format="markdown", data=table(coverage))
     mistakes = [
         {"label": mistake.label, "prediction": mistake.prediction}
         | ({} if mistake.confidence is None else {"confidence": describe_figure(mistake.confidence)})
@@ -44,7 +44,7 @@ def breakdown_sections(split: str, breakdown: Breakdown) -> Iterator[Section]:
     ]
     description = f"The worst mistakes on {split}"
     yield Section(
-        key="mistakes", description=description, kind="markdown", data=table(mistakes) or "None.", holds_rows=True
+        key="mistakes", description=description, format="markdown", data=table(mistakes) or "None.", holds_rows=True
     )
 
 

@@ -1,4 +1,4 @@
-"""A split as a search: its distinct queries, its corpus, and which documents each query should find."""
+"""A split as a search: its distinct queries, its corpus, which documents each should find, and two baselines."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,9 +10,14 @@ import numpy as np
 import scipy  # which loads scipy.sparse on first use
 from numpy.typing import NDArray
 
+from prefect_finetune.scores.overlap import words_of
+
 Indices = NDArray[np.int64]
+Similarity = Callable[[Indices, Indices], NDArray[Any]]
+"""From entries of queries and of documents, to [queries, documents]."""
 QUERY, POSITIVE, NEGATIVE = range(3)
 METRICS = ("ndcg_at_10", "mrr", "recall_at_10")
+_K1, _B = 1.2, 0.75
 _TOP = 10
 _GAINS = 1 / np.log2(np.arange(_TOP) + 2)
 _SCORES_AT_ONCE = 2**24
@@ -69,8 +74,8 @@ class Search:
         firsts = np.unique(np.column_stack([self.groups, self.texts])[queries], axis=0, return_index=True)[1]
         return queries[np.sort(firsts)], documents[np.sort(np.unique(self.texts[documents], return_index=True)[1])]
 
-    def run(self, entries: Indices, score: Callable[[Indices, Indices], NDArray[Any]]) -> dict[str, list[Any]]:
-        """Return columns with a line for each query that has something to find. `score` gives [queries, documents].
+    def run(self, entries: Indices, score: Similarity) -> dict[str, list[Any]]:
+        """Return columns with a line for each query that has something to find.
 
         A query never finds its own text, and a document that ties with a relevant one ranks above it.
         """
@@ -88,3 +93,20 @@ class Search:
                 figures = _GAINS[top - 1].sum() / _GAINS[: len(wanted)].sum(), 1 / ranks[0], len(top) / len(wanted)
                 lines.append((query, corpus[wanted[0]], corpus[best], ranks[0], *figures))
         return {name: [line[place] for line in lines] for place, name in enumerate(names)}
+
+
+def bm25(texts: list[str], corpus: Indices) -> Similarity:
+    """Okapi BM25, with Lucene's weights and usual constants. `corpus` and the queries are indices of `texts`."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    counts = CountVectorizer(analyzer=lambda text: words_of(text) or [text], dtype=np.float64).fit_transform(texts)
+    weights = counts[corpus].tocoo()
+    lengths, holders = np.asarray(weights.sum(axis=1)).ravel(), weights.getnnz(axis=0)
+    rarity = np.log(1 + (len(corpus) - holders + 0.5) / (holders + 0.5))
+    weights.data *= rarity[weights.col] / (weights.data + _K1 * (1 - _B + _B * lengths[weights.row] / lengths.mean()))
+    return lambda queries, _: (counts[queries] @ weights.T).toarray()
+
+
+def at_random(texts: list[str], corpus: Indices) -> Similarity:
+    chance = np.random.RandomState(0)
+    return lambda queries, documents: chance.random_sample((len(queries), len(documents)))

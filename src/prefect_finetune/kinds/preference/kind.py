@@ -2,22 +2,21 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from prefect_finetune.data.audit import cut_finding, left_out_finding
 from prefect_finetune.data.families import Content
-from prefect_finetune.data.reader.table import Table
-from prefect_finetune.data.summary import ParsedDataset
 from prefect_finetune.data.tables import dataset_of, read_columns
+from prefect_finetune.kinds.base import Reader, read_scored, texts_section
+from prefect_finetune.kinds.chat.advice import chat_rules
 from prefect_finetune.kinds.chat.kind import ChatKind, last_messages
 from prefect_finetune.kinds.preference import reading
+from prefect_finetune.kinds.preference.forms import PreferenceParameters
 from prefect_finetune.kinds.preference.metrics import pair_scores
-from prefect_finetune.kinds.sections import texts_section
 from prefect_finetune.scores.outcomes import Outcomes, Rival, WeightedMean
 from prefect_finetune.spec.plans import Finding
-from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.records import Audit, Section
 from prefect_finetune.spec.references import DatasetInfo, DatasetSchema, Figures
 from prefect_finetune.spec.workload import Workload
@@ -27,15 +26,11 @@ _PAIRS_SHOWN = 16
 
 
 class PreferenceKind(ChatKind):
-    task = reading.PAIRS.task
+    forms: ClassVar = {"preference": PreferenceParameters}
+    reader = Reader(reading.holds_pairs, reading.read_pairs, ChatKind.reader.read_inputs)
+    rules = chat_rules(PreferenceParameters.lora_lr)
     holds = "preference pairs"
-    full_lr, lora_lr = 5e-6, 5e-5
-
-    def recognises(self, table: Table, options: Reading) -> bool:
-        return reading.holds_pairs(table)
-
-    def read(self, splits: dict[str, list[Table]], options: Reading, task: str | None, scratch: Path) -> ParsedDataset:
-        return reading.read_pairs(splits, options, scratch)
+    full_lr = 5e-6
 
     def label_type(self, schema: DatasetSchema) -> Any:
         return reading.LABEL
@@ -70,7 +65,7 @@ class PreferenceKind(ChatKind):
         return Rival("preferring neither answer", self.outcomes(store, evaluation, split, metric, of_base=True))
 
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False) -> Outcomes:
-        places, margins = read_columns(store, evaluation, f"predictions/{split}.parquet", ["row", "reward_margin"])
+        places, margins = read_scored(store, evaluation, split, ["row", "reward_margin"])
         scores = pair_scores(np.zeros(len(places)) if of_base else np.array(margins))[metric]
         return WeightedMean(*last_messages(store, evaluation, split, places), [1] * len(places), scores.tolist())
 
@@ -78,18 +73,15 @@ class PreferenceKind(ChatKind):
         answered = {"answer_tokens": int(figures["answered_rows"] or 0)} if "answer_tokens" in figures else {}
         return super().shown_metrics(figures) | answered
 
-    def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
-        yield from super().sections(store, evaluation)
-        for split in list(evaluation.details["metrics"])[:1]:
-            places, margins = read_columns(store, evaluation, f"predictions/{split}.parquet", ["row", "reward_margin"])
-            (labels,) = read_columns(store, dataset_of(store, evaluation)[0], f"{split}.parquet", ["label"])
-            pairs = zip(margins, places, *last_messages(store, evaluation, split, places), strict=True)
-            if rows := {
-                number: {"margin": f"{margin:.3f}", "prompt": prompt} | labels[place]
-                for margin, place, number, prompt in sorted(pairs)[:_PAIRS_SHOWN]
-                if margin < 0
-            }:
-                yield texts_section("mistakes", f"Pairs of {split} whose rejected answer gained most", rows)
-
-
-KIND = PreferenceKind()
+    def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]:
+        yield from super()._sections_of(store, evaluation, split)
+        places, margins = read_scored(store, evaluation, split, ["row", "reward_margin"])
+        (labels,) = read_columns(store, dataset_of(store, evaluation)[0], f"{split}.parquet", ["label"])
+        pairs = zip(margins, places, *last_messages(store, evaluation, split, places), strict=True)
+        rows = {
+            number: {"margin": f"{margin:.3f}", "prompt": prompt} | labels[place]
+            for margin, place, number, prompt in sorted(pairs)[:_PAIRS_SHOWN]
+            if margin < 0
+        }
+        if rows:
+            yield texts_section("mistakes", f"Pairs of {split} whose rejected answer gained most", rows)

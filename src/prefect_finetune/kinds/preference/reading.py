@@ -50,7 +50,7 @@ def _matching(table: Table, pattern: re.Pattern[str]) -> list[int]:
     return [index for index, name in enumerate(table.columns) if pattern.fullmatch(names.plain(name))]
 
 
-def holds_pairs(table: Table) -> bool:
+def holds_pairs(table: Table, options: Reading) -> bool:
     labelled = {names.plain(name) for name in table.columns} & set(names.SURE_LABEL)
     return bool(_matching(table, _CHOSEN) and _matching(table, _REJECTED)) and not labelled
 

@@ -3,33 +3,30 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from prefect_finetune.data.audit import concern
-from prefect_finetune.data.profile import Profile
-from prefect_finetune.data.reader.table import Table
-from prefect_finetune.data.summary import ParsedDataset
-from prefect_finetune.data.tables import dataset_of, read_columns
+from prefect_finetune.data.tables import dataset_of
 from prefect_finetune.formatting import describe_figure, listed, table
-from prefect_finetune.kinds.base import Kind
-from prefect_finetune.kinds.sections import texts_section
-from prefect_finetune.kinds.sizing import Allowance, BaseModel, UsualRecipe
+from prefect_finetune.kinds.base import Kind, Reader, read_scored, texts_section
+from prefect_finetune.kinds.serving import MlflowModel, onnx_lines
+from prefect_finetune.kinds.sizing import BaseModel, RecipeRules
 from prefect_finetune.kinds.tokens import reading
+from prefect_finetune.kinds.tokens.forms import TokensParameters
 from prefect_finetune.kinds.tokens.metrics import Entities
 from prefect_finetune.scores.outcomes import Rival
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Finding
-from prefect_finetune.spec.reading import Reading
-from prefect_finetune.spec.records import Audit, Choice, Section
-from prefect_finetune.spec.references import DatasetInfo, DatasetSchema, Figures
+from prefect_finetune.spec.records import Audit, Section
+from prefect_finetune.spec.references import DatasetInfo, DatasetSchema
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store
 
 _ROWS_SHOWN = 16
 _FEWEST_ENTITIES = 10
-_RECIPE = UsualRecipe(
+_RULES = RecipeRules(
     english=[
         BaseModel("FacebookAI/roberta-base", 125e6, 85e6, 512),
         BaseModel("distilbert/distilbert-base-uncased", 66e6, 43e6, 512),
@@ -45,19 +42,18 @@ _RECIPE = UsualRecipe(
 
 
 class TokensKind(Kind):
-    task = reading.TASK
-    holds, inputs, column_titles = "texts with entities", "texts to mark", ("Text", "Entities")
-    model_noun, pipeline = "an entity tagger", "token-classification"
-    baseline_title, baseline_description = "dictionary", "a dictionary of the training rows' entities"
-
-    def recognises(self, table: Table, options: Reading) -> bool:
-        return reading.holds_entities(table)
-
-    def read(self, splits: dict[str, list[Table]], options: Reading, task: str | None, scratch: Path) -> ParsedDataset:
-        return reading.read_entities(splits, options, scratch)
-
-    def read_inputs(self, tables: list[Table], options: Reading, scratch: Path) -> ParsedDataset:
-        return reading.read_texts(tables, options, scratch)
+    forms: ClassVar = {"tokens": TokensParameters}
+    reader = Reader(reading.holds_entities, reading.read_entities, reading.read_texts)
+    rules = _RULES
+    holds = "texts with entities"
+    column_titles = ("Text", "Entities")
+    inputs = "texts to mark"
+    model_noun = "an entity tagger"
+    pipeline = "token-classification"
+    architectures = ("ForTokenClassification",)
+    shows_loss = False
+    baseline_title = "dictionary"
+    baseline_description = "a dictionary of the training rows' entities"
 
     def label_type(self, schema: DatasetSchema) -> Any:
         return reading.LABEL
@@ -70,15 +66,6 @@ class TokensKind(Kind):
 
     def classes_of(self, schema: DatasetSchema, label: Any) -> list[int]:
         return [(schema.labels or []).index(each["label"]) for each in label]
-
-    def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-        return _RECIPE.advise(profile, allowance, given)
-
-    def usual_values(self, profile: Profile, model: BaseModel, batch_size: int, lora: bool) -> dict[str, Any]:
-        return _RECIPE.usual_values(profile, model, batch_size, lora)
-
-    def runs(self, config: dict[str, Any], folder: Path) -> bool:
-        return any(name.endswith("ForTokenClassification") for name in config.get("architectures") or ())
 
     def data_findings(self, audit: Audit, info: DatasetInfo) -> Iterable[Finding]:
         counts = zip(info.labels or (), audit.classes["train"], strict=True)
@@ -95,47 +82,40 @@ class TokensKind(Kind):
         return max(20, round(0.003 / recipe.lr))
 
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False) -> Entities:
-        columns = [
-            "idx",
-            *dataset_of(store, evaluation)[1].text_columns,
-            "label",
-            "dictionary" if of_base else "prediction",
-        ]
-        return Entities.of(*read_columns(store, evaluation, f"predictions/{split}.parquet", columns))
+        _, info = dataset_of(store, evaluation)
+        marks = "dictionary" if of_base else "prediction"
+        return Entities.of(*read_scored(store, evaluation, split, ["idx", *info.text_columns, "label", marks]))
 
     def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
         own = self.outcomes(store, evaluation, split, metric)
         return Rival("marking nothing", replace(own, guess=[()] * len(own.rows)))
 
     def cheap_baseline(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
-        if not evaluation.details["baseline"]:
+        if not evaluation.as_evaluation.baseline:
             return None
         return Rival("a dictionary", self.outcomes(store, evaluation, split, metric, of_base=True))
 
-    def shown_metrics(self, figures: Figures) -> dict[str, int]:
-        return {name: rows for name, rows in super().shown_metrics(figures).items() if name != "loss"}
-
-    def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
-        for split in list(evaluation.details["metrics"])[:1]:
-            own = self.outcomes(store, evaluation, split, "")
-            types = [
-                {"type": label} | {name: describe_figure(value) for name, value in figures.items()}
-                for label, figures in own.by_type().items()
-            ]
-            yield Section(key="per-class", description=f"By type, on {split}", kind="markdown", data=table(types))
-            if rows := {
-                own.rows[row]: {
-                    "missed": own.describe(sorted({*own.truth[row]} - {*own.guess[row]})),
-                    "made up": own.describe(sorted({*own.guess[row]} - {*own.truth[row]})),
-                    "text": own.texts[row],
-                }
-                for row in np.argsort(own.row_scores(""), kind="stable")[:_ROWS_SHOWN]
-                if own.truth[row] != own.guess[row]
-            }:
-                yield texts_section("mistakes", f"The rows of {split} with most mistakes", rows)
+    def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]:
+        own = self.outcomes(store, evaluation, split, "")
+        types = [
+            {"type": label} | {name: describe_figure(value) for name, value in figures.items()}
+            for label, figures in own.by_type().items()
+        ]
+        yield Section(key="per-class", description=f"By type, on {split}", format="markdown", data=table(types))
+        rows = {
+            own.rows[row]: {
+                "missed": own.describe(sorted({*own.truth[row]} - {*own.guess[row]})),
+                "made up": own.describe(sorted({*own.guess[row]} - {*own.truth[row]})),
+                "text": own.texts[row],
+            }
+            for row in np.argsort(own.row_scores(""), kind="stable")[:_ROWS_SHOWN]
+            if own.truth[row] != own.guess[row]
+        }
+        if rows:
+            yield texts_section("mistakes", f"The rows of {split} with most mistakes", rows)
 
     def result_fields(self, store: Store, evaluation: Artifact) -> dict[str, Any]:
-        splits = evaluation.details["metrics"]
+        splits = evaluation.as_evaluation.metrics
         return {"per_class": {split: self.outcomes(store, evaluation, split, "").by_type() for split in splits}}
 
     def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
@@ -144,16 +124,6 @@ class TokensKind(Kind):
             text = "{}[{text} | {label} {confidence:.0%}]{}".format(text[: span["start"]], text[span["end"] :], **span)
         return text if row["prediction"] else "It marks no entity."
 
-    def onnx_usage(self, store: Store, model: Artifact) -> str:
-        return (
-            "# Each word's offset in its text, and the tag of its first token. Split a text that would be cut.\n"
-            "predictions = [\n"
-            '    [(row.word_to_chars(word), config["id2label"][str(tags[row.word_to_tokens(word)[0]])])\n'
-            "     for word in dict.fromkeys(row.word_ids) if word is not None]\n"
-            "    for row, tags in zip(rows, outputs.argmax(axis=2))\n"
-            "]"
-        )
-
     def usage(self) -> str:
         return super().usage().removesuffix(")") + ', aggregation_strategy="first")'
 
@@ -161,5 +131,16 @@ class TokensKind(Kind):
         loader, count = "AutoPeftModelForTokenClassification", 1 + 2 * len(labels or ())
         return f"from peft import {loader}\n\nmodel = {loader}.from_pretrained(PATH, num_labels={count})"
 
+    def serving_lines(self, store: Store, model: Artifact, is_adapter: bool) -> list[str]:
+        return onnx_lines(
+            model,
+            "# Each word's offset in its text, and the tag of its first token. Split a text that would be cut.\n"
+            "predictions = [\n"
+            '    [(row.word_to_chars(word), config["id2label"][str(tags[row.word_to_tokens(word)[0]])])\n'
+            "     for word in dict.fromkeys(row.word_ids) if word is not None]\n"
+            "    for row, tags in zip(rows, outputs.argmax(axis=2))\n"
+            "]",
+        )
 
-KIND = TokensKind()
+    def mlflow_model(self, store: Store, model: Artifact) -> MlflowModel:
+        return MlflowModel(Path(__file__).with_name("mlflow_model.py"))

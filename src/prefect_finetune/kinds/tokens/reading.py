@@ -17,7 +17,7 @@ from prefect_finetune.data.reader.table import Row, Table, as_cell, as_json, fil
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.formatting import listed, quoted
-from prefect_finetune.kinds.tokens import layouts
+from prefect_finetune.kinds.tokens import TagNames, layouts
 from prefect_finetune.kinds.tokens.layouts import Layout, holds_iob, holds_lists, items_in, require_layout, sentences
 from prefect_finetune.kinds.tokens.spans import BadSpan, annotations_in, read_span
 from prefect_finetune.kinds.tokens.tags import Entity, Tag, entities_of, has_prefix, parse_tag
@@ -36,7 +36,7 @@ def _schema(has_tokens: bool) -> DatasetSchema:
     return DatasetSchema(task=TASK, text_columns=[column], labels=None, metrics=["f1", "precision", "recall"])
 
 
-def holds_entities(table: Table) -> bool:
+def holds_entities(table: Table, options: Reading) -> bool:
     if layouts.is_conll_file(table):
         return True
     if not (layout := layouts.find_layout(table, Reading())) or not layout.marks:
@@ -54,7 +54,8 @@ class _Tags:
     """What one table's tags mean."""
 
     def __init__(self, table: Table, column: int, options: Reading) -> None:
-        self._file, self._names = table.name, options.tag_names or table.class_names.get(table.columns[column]) or []
+        self._file = table.name
+        self._names = options.part(TagNames).tag_names or table.class_names.get(table.columns[column]) or []
         seen = set(self._names or (as_cell(tag) for cell in sample_of(table, column) for tag in items_in(cell)))
         self._prefixed, self._in_runs = 2 * sum(map(has_prefix, seen)) >= len(seen), bool(seen & {"O", "o"})
 

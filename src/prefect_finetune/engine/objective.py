@@ -1,0 +1,87 @@
+"""What the loop needs from a network and its loss, whatever the kind of training."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+
+from prefect_finetune.engine import lora
+from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fast.states import start_packing
+from prefect_finetune.engine.session import Advance, Session
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.tokens import Tokens
+from prefect_finetune.spec.references import Figures, ModelSource
+
+R = TypeVar("R", bound=Tokens)
+Share = list[tuple[Indices, bool]]
+
+
+@dataclass(kw_only=True)
+class Objective(ABC, Generic[R]):
+    needs_reference: ClassVar[bool] = False
+    couples_rows: ClassVar[bool] = False
+    """Whether a row's loss depends on the others of its step, so that ranks wait for each other within one."""
+
+    network: Any
+    tokenizer: Any
+    max_length: int
+    adapter: Any = None
+    """peft's handle on the network, if that has an adapter."""
+    padded: bool = True
+    scale: float = 1.0
+    """Of the data's units to the network's."""
+
+    @property
+    def squares_errors(self) -> bool:
+        return False
+
+    def enable_packing(self, strategy: Strategy, rows: Iterable[R], session: Session) -> None:
+        """Take the fast path if the network allows. Call it on the devices, with the rows to come."""
+        if not strategy.packs:
+            return
+        obstacle = self._start_packing(strategy, max((int(each.lengths.max(initial=1)) for each in rows), default=1))
+        self.padded = obstacle is not None
+        if obstacle:
+            session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
+
+    def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
+        """Returns what stands in the way, if anything does. This one is for a network that runs by `token_states`."""
+        return start_packing(self.network, strategy, longest)
+
+    def row_outputs(self, strategy: Strategy, rows: R, advance: Advance) -> torch.Tensor:
+        """Return a line for each row. With `needs_reference`, the untrained network's become `rows.reference`."""
+        raise NotImplementedError
+
+    def targets(self, rows: R, batch: Indices) -> int:
+        """How many terms the loss of these rows has."""
+        return len(batch)
+
+    @abstractmethod
+    def loss(self, module: Any, rows: R, batch: Indices, device: torch.device) -> torch.Tensor:
+        """The sum of those terms."""
+
+    def step_losses(self, strategy: Strategy, rows: R, batch: Indices, own: Share) -> Iterator[torch.Tensor]:
+        """Yield the loss of each of this rank's micro-batches of `batch`. Its backward pass comes before the next."""
+        for micro_batch, _ in own:
+            with strategy.autocast():
+                loss = self.loss(strategy.module, rows, micro_batch, strategy.device)
+            yield loss
+
+    @abstractmethod
+    def score(self, strategy: Strategy, rows: R, some: Indices) -> Figures | None:
+        """The figures of `some` of a split's rows, during training. None if the outputs are not finite."""
+
+    def calibrate(self, strategy: Strategy, rows: R, some: Indices, session: Session) -> None:
+        """Fit how outputs become decisions, on rows that were not trained on. `export` stores the outcome."""
+
+    def export(self, folder: Path, base: ModelSource) -> None:
+        """Write the model so that plain transformers, or peft, loads it."""
+        if self.adapter:
+            lora.save(self.adapter, folder, base)
+        else:
+            self.network.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)

@@ -1,0 +1,112 @@
+"""A network with a head, whose outputs are read in the data's order and units."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.heads import output_layer, save_label_names
+from prefect_finetune.engine.objective import Objective
+from prefect_finetune.engine.session import Advance, Session, uncounted
+from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.kinds.classify.engine import packing
+from prefect_finetune.kinds.classify.engine.losses import row_losses
+from prefect_finetune.kinds.classify.engine.rows import Rows
+from prefect_finetune.kinds.classify.engine.scoring import fit_temperature, fit_thresholds, score
+from prefect_finetune.spec.references import DatasetSchema, Figures, ModelSource
+
+
+@dataclass(kw_only=True)
+class ClassifyObjective(Objective[Rows]):
+    schema: DatasetSchema
+    outputs: list[int]
+    """For each of the data's labels, the network's output that stands for it."""
+    shift: float = 0.0
+    class_weights: NDArray[Any] | None = None
+    label_smoothing: float = 0.0
+    temperature: float = 1.0
+    """`export` divides the output layer by it, so plain transformers gives calibrated probabilities."""
+    packer: packing.Packer | None = None
+
+    @property
+    def squares_errors(self) -> bool:
+        return self.schema.labels is None
+
+    def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
+        if isinstance(found := packing.start_packing(self.network, strategy, longest), str):
+            return found
+        self.packer = found
+        return None
+
+    def _read(self, module: Any, rows: Rows, batch: Indices, device: torch.device) -> torch.Tensor:
+        if self.packer:
+            inputs = self.packer.inputs(rows.arrays(batch), rows.lengths[batch], device)
+        else:
+            inputs = rows.inputs(batch, device)
+        logits: torch.Tensor = module(**inputs).logits
+        return logits.index_select(1, send(np.array(self.outputs), device)).float() * self.scale + self.shift
+
+    def loss(self, module: Any, rows: Rows, batch: Indices, device: torch.device) -> torch.Tensor:
+        labels = send(rows.labels[batch], device)
+        weights = None if self.class_weights is None else send(self.class_weights, device)
+        return row_losses(
+            self.schema, self._read(module, rows, batch, device), labels, weights, self.label_smoothing
+        ).sum()
+
+    def logits(self, strategy: Strategy, rows: Rows, some: Indices, advance: Advance = uncounted) -> torch.Tensor:
+        """[rows, labels] for some rows in ascending order. It is the same on every rank."""
+        run = partial(self._read, self.network, rows, device=strategy.device)
+        return strategy.tabulate(run, len(self.outputs), some, rows.lengths, self.padded, advance)
+
+    def score(self, strategy: Strategy, rows: Rows, some: Indices) -> Figures | None:
+        logits = self.logits(strategy, rows, some)
+        return score(self.schema, logits, rows.labels[some]) if logits.isfinite().all() else None
+
+    def calibrate(self, strategy: Strategy, rows: Rows, some: Indices, session: Session) -> None:
+        if self.schema.labels is None:
+            return
+        logits, labels = self.logits(strategy, rows, some).double(), torch.from_numpy(rows.labels[some]).double()
+        self.temperature = fit_temperature(self.schema, logits, labels)
+        if self.schema.multi_label:
+            thresholds = fit_thresholds((logits / self.temperature).sigmoid(), labels)
+            self.schema = self.schema.model_copy(update={"thresholds": thresholds})
+        also = ", and each label has a threshold of its own" if self.schema.multi_label else ""
+        session.note(f"Calibrated on {len(some):,} set-aside rows: the temperature is {self.temperature:.2f}{also}.")
+
+    @torch.no_grad()
+    def standardise(self, targets: NDArray[Any], head_is_trained: bool) -> None:
+        """Let the network work in standard units: at a fine-tuning's rate, it would never reach 250,000."""
+        layer = output_layer(self.network, 1)
+        self.shift = 0.0 if layer.bias is None else float(targets.mean())
+        self.scale = float(np.sqrt(np.mean((targets - self.shift) ** 2))) or 1.0
+        if head_is_trained:
+            _transform(layer, 1 / self.scale, -self.shift / self.scale)
+
+    @torch.no_grad()
+    def export(self, folder: Path, base: ModelSource) -> None:
+        if (self.shift, self.scale) != (0, 1):
+            _transform(output_layer(self.network, 1), self.scale, self.shift)
+            self.shift, self.scale = 0.0, 1.0
+        if self.temperature != 1:
+            _transform(output_layer(self.network, len(self.outputs)), 1 / self.temperature, 0)
+            self.temperature = 1.0
+        vars(self.network.config).pop("thresholds", None)  # those of the model that this one started from
+        if thresholds := self.schema.thresholds:
+            self.network.config.thresholds = [each for _, each in sorted(zip(self.outputs, thresholds, strict=True))]
+        # With this, `truncation=True` in plain transformers cuts rows where training did.
+        self.tokenizer.model_max_length = self.max_length
+        super().export(folder, base)
+        if self.adapter:
+            save_label_names(self.network, folder)
+
+
+def _transform(layer: Any, scale: float, shift: float) -> None:
+    layer.weight.mul_(scale)
+    if layer.bias is not None:
+        layer.bias.mul_(scale).add_(shift)

@@ -1,0 +1,49 @@
+"""What kinds share in serving a model: the lines that run an ONNX export, and the terms of MLflow."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prefect_finetune.spec.exports import ONNX_FILE
+from prefect_finetune.store import Artifact
+
+_ONNX = f"""import json
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+config, tokenizer = json.load(open("onnx/config.json")), Tokenizer.from_file("onnx/tokenizer.json")
+tokenizer.encode_special_tokens = True  # so that a text cannot pose as a special token
+session = onnxruntime.InferenceSession("onnx/{ONNX_FILE}")
+
+rows = tokenizer.encode_batch(TEXTS)
+fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
+inputs = {{each.name: np.array([getattr(row, fields[each.name]) for row in rows]) for each in session.get_inputs()}}
+outputs = session.run(None, inputs)[0]
+"""
+
+
+@dataclass(frozen=True)
+class MlflowModel:
+    script: Path
+    """It is copied into the registry, so it imports nothing of ours. Registering runs it, but loads no model."""
+    outputs: dict[str, type] = field(default_factory=lambda: {"prediction": str})
+    """Each column's type: str, float, or a list of either."""
+    defaults: dict[str, int | str] = field(default_factory=dict)
+    """Of the parameters that a request may set."""
+    requirements: tuple[str, ...] = ()
+    """Besides torch, transformers and pandas."""
+
+
+def export_command(model: Artifact, format: str) -> str:
+    return f"prefect-finetune export {model.id} --format {format} -o {format}"
+
+
+def onnx_lines(model: Artifact, reading_outputs: str) -> list[str]:
+    """`reading_outputs` is Python that turns the `outputs` for the tokenizer's `rows` into `predictions`."""
+    texts = "pairs of texts" if model.as_model.texts == 2 else "texts"
+    return [
+        f"onnxruntime runs its export without torch. `TEXTS` is a list of {texts}.",
+        f"```sh\n{export_command(model, 'onnx')}\n```",
+        f"```python\n{_ONNX}{reading_outputs}\n```",
+    ]
