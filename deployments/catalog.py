@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 from prefect.utilities.importtools import import_object
 
+from prefect_finetune.coordinator.form_flow import FormFlow
+from prefect_finetune.coordinator.presets import SUFFIXES, bundled_presets, read_preset
 from prefect_finetune.errors import InputError
-from prefect_finetune.flows.form import FormFlow
-from prefect_finetune.flows.presets import SUFFIXES, bundled_presets, read_preset
 
 PREFECT_FILE = Path(__file__).with_name("prefect.yaml")
 

@@ -12,9 +12,7 @@ import yaml
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate, WorkPoolUpdate
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound, ObjectUnsupported
-from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
 from prefect_finetune import blocks
@@ -22,10 +20,13 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
 from prefect_finetune.deployments.catalog import PREFECT_FILE, deployments
 from prefect_finetune.errors import InputError, TargetError
-from prefect_finetune.flows.job import job
 from prefect_finetune.settings import prefect_environment
-from prefect_finetune.targets.base import LOCAL, LOCAL_POOL, RemoteTarget
-from prefect_finetune.targets.saved import KINDS
+from prefect_finetune.targets.base import LOCAL, LOCAL_POOL
+from prefect_finetune.targets.pool import JOB_FLOW, PoolTarget
+from prefect_finetune.targets.saved import KINDS, saved_targets
+
+_RETIRED_WORKERS = ("finetune-slurm", "finetune-ssh", "finetune-sky")
+_RETIRED_FIELDS = {"store_only", "api_url", "work_pool"}
 
 
 def install_blocks() -> None:
@@ -53,7 +54,8 @@ def install_deployments() -> None:
     # A clone's file may have schedules. Deploying one would reset it, and could remove those that users have added.
     schedules = [entry.pop("schedules", []) for entry in definition["deployments"]]
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, PREFECT_FILE.name)).write_text(yaml.safe_dump(definition))
+        file = Path(folder, PREFECT_FILE.name)
+        file.write_text(yaml.safe_dump(definition))
         command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", "--all", "--prefect-file", str(file)]
         done = subprocess.run(
             command, env=prefect_environment(), cwd=PREFECT_FILE.parent, capture_output=True, text=True
@@ -82,16 +84,37 @@ def _ensure_schedule(name: str, cron: str, timezone: str = "UTC", **fields: Any)
             client.create_deployment_schedules(deployment.id, [schedule])
 
 
-def install_pool(target: RemoteTarget) -> None:
+def install_pool(target: PoolTarget) -> None:
     _ensure_pool(target.pool, target.worker_type, target.job_template(), target.updated_template)
 
 
-def install_target(target: RemoteTarget) -> None:
-    """The target's work pool, and the deployment that its jobs are runs of."""
+def install_target(target: PoolTarget) -> None:
+    """The target's work pool, and the deployment that its containers are runs of. It has no code to load."""
     install_pool(target)
-    RunnerDeployment.from_flow(
-        job, name=target.name, work_pool_name=target.pool, entrypoint_type=EntrypointType.MODULE_PATH
-    ).apply()
+    with get_client(sync_client=True) as client:
+        client.create_deployment(
+            client.create_flow_from_name(JOB_FLOW),
+            target.name,
+            work_pool_name=target.pool,
+            description="Each run stands for a container of another run's job. Do not start it by hand.",
+            parameter_openapi_schema={},
+            enforce_parameter_schema=False,
+        )
+
+
+def migrate_targets() -> None:
+    """Up to 0.4.0, Slurm, SSH and sky targets had pools of their own types, and blocks had fields that are gone."""
+    with get_client(sync_client=True) as client:
+        retired = {pool.name for pool in client.read_work_pools() if pool.type in _RETIRED_WORKERS}
+        for deployment in client.read_deployments():
+            if deployment.work_pool_name in retired:
+                client.delete_deployment(deployment.id)
+        for name in retired:
+            client.delete_work_pool(name)
+    for target in saved_targets():
+        if _RETIRED_FIELDS & (target.model_extra or {}).keys():
+            block = type(target)
+            save(block(**{field: getattr(target, field) for field in block.model_fields}), target.name)
 
 
 def _ensure_pool(
@@ -112,7 +135,8 @@ def _ensure_pool(
                     "machines. Unset PREFECT_API_URL to use a local server, or change plans."
                 ) from None
             return
-        if pool.type != worker_type or (updated := update(pool.base_job_template)) is None:
+        updated = update(pool.base_job_template) if pool.type == worker_type else None
+        if updated is None:
             raise InputError(
                 f'The work pool "{name}" exists, but is not a {worker_type} pool that can run these jobs. '
                 "Delete it, or give the target another work_pool."

@@ -1,4 +1,4 @@
-"""Prefect flows: one per deployment, and the job that runs on a target's machine."""
+"""Prefect flows, one for each deployment."""
 
 import os
 

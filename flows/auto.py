@@ -3,46 +3,66 @@
 from dataclasses import replace
 
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.flows import finetune
-from prefect_finetune.flows.coordinator import pin, place
-from prefect_finetune.flows.form import planned_flow
-from prefect_finetune.flows.sizing import card_of, profile_of
+from prefect_finetune.coordinator.form_flow import planned_flow
+from prefect_finetune.coordinator.preparing import Placed, pin, place, profile_of, require_train_split, training_run
+from prefect_finetune.flows.finetune import finetune
 from prefect_finetune.formatting import run_command, show_value
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.kinds.sizing import Allowance
-from prefect_finetune.remote.run import Run
+from prefect_finetune.kinds.sizing import Allowance, Card
+from prefect_finetune.planning.estimates import assumed_speed
+from prefect_finetune.planning.offers import rejection_reason
 from prefect_finetune.report.progress import log
-from prefect_finetune.spec.forms import FORMS, AutoParameters
+from prefect_finetune.run import Run
+from prefect_finetune.spec.forms import AutoParameters
+from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.parameters import Budget, Prompting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Advice, Choice
+from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import download
 from prefect_finetune.tasks.check import size_of
-from prefect_finetune.work import Train
 
 
-def prepare(p: AutoParameters, store: FinetuneStore) -> Run[Train]:
-    target, execution = place(p)
+def prepare(p: AutoParameters, store: FinetuneStore) -> Run[TrainJob]:
+    require_tag_for(store.opened, p.tag, "model")
+    placed = place(p)
     given = pin(p, store) if p.model else None
     dataset = download(p.part(DataSource), p.part(Sampling), store, models=[given] if given else [])
-    finetune.require_train_split(dataset.info)
-    kind, budget = kind_of(dataset.info.task), p.part(Budget)
-    allowance = Allowance.of(budget, card_of(target, execution, budget, store))
-    form, asked = FORMS[kind.task], p.model_dump(exclude_defaults=True, exclude={"preset"})
+    require_train_split(dataset.info)
+    kind = kind_of(dataset.info.task)
+    budget = p.part(Budget)
+    allowance = Allowance.of(budget, _cheapest_card(placed, budget, store))
     size = size_of(given, dataset, Prompting(), store) if given else None
     choices = kind.advise(profile_of(dataset, store), allowance, size)
 
-    values = {name: value for name, value in asked.items() if name in form.model_fields}
+    asked = p.model_dump(exclude_defaults=True, exclude={"preset"})
+    values = {name: value for name, value in asked.items() if name in kind.form.model_fields}
     values |= {choice.name: choice.value for choice in choices}
     choices.insert(0, Choice(name="deployment", value=f"finetune/{kind.task}", reason=f"The data holds {kind.holds}."))
     advice = Advice(choices=choices, command=run_command(kind.task, values))
     for choice in choices:
         log(f"Chose {choice.name}={show_value(choice.value)}. {choice.reason}")
     log(f"The same run, spelled out: {advice.command}")
-    run = finetune.prepare(
-        form.parse(values), store, pin=lambda *asked: given or pin(*asked), download=lambda *_, **__: dataset
+    chosen = kind.form.parse(values)
+    return replace(training_run(chosen, dataset, given or pin(chosen, store), placed, store), advice=advice)
+
+
+def _cheapest_card(placed: Placed, budget: Budget, store: FinetuneStore) -> Card | None:
+    """Return the GPU of the cheapest machine that the run may have."""
+    compute = placed.execution.compute
+    if not compute.gpus:
+        return None
+    offers, _ = placed.target.survey(placed.execution, store)
+    allowed = [offer for offer in offers if not rejection_reason(offer, compute, budget)]
+    usual = Card()
+    if not allowed:
+        return usual
+    cheapest = min(allowed, key=lambda offer: offer.price or 0)
+    return Card(
+        name=cheapest.gpu or usual.name,
+        memory_mib=cheapest.gpu_memory_mib or usual.memory_mib,
+        flops=assumed_speed(cheapest, 1) or usual.flops,
     )
-    return replace(run, advice=advice)
 
 
-auto = planned_flow("finetune/auto", AutoParameters, prepare, finetune.finetune)
+auto = planned_flow("finetune/auto", AutoParameters, prepare, finetune)

@@ -3,7 +3,7 @@
 from prefect.runtime import flow_run
 
 from prefect_finetune.blocks import FinetuneStore
-from prefect_finetune.flows.form import form_flow
+from prefect_finetune.coordinator.form_flow import form_flow
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import DatasetResult, RunResult
 from prefect_finetune.spec.forms import DownloadParameters

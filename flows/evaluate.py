@@ -1,63 +1,65 @@
 """Scoring a model that is trained already."""
 
-from collections.abc import Callable
-
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.errors import InputError
-from prefect_finetune.flows.coordinator import on_target, pin, place, with_holder
-from prefect_finetune.flows.form import planned_flow
+from prefect_finetune.coordinator.approval import approved
+from prefect_finetune.coordinator.form_flow import planned_flow
+from prefect_finetune.coordinator.preparing import pin, place, scoring_run
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.remote.run import Run
+from prefect_finetune.nodes.attempts import attempts
 from prefect_finetune.report.result import RunResult
+from prefect_finetune.run import Results, Run, ScoredRun
 from prefect_finetune.sources import kind_of_model
 from prefect_finetune.spec.forms import EvaluateParameters
-from prefect_finetune.spec.parameters import Promotion, Sampling, Scoring
+from prefect_finetune.spec.jobs import EvaluateJob
+from prefect_finetune.spec.parameters import Promotion, Sampling
+from prefect_finetune.spec.plans import Plan
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.references import DatasetRef
+from prefect_finetune.spec.records import Verdict
+from prefect_finetune.spec.references import EvaluationRef
 from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download, evaluate, promote, report
-from prefect_finetune.work import Evaluate, Results, ScoredWork
+from prefect_finetune.tasks.lineage import record
 
 
-def prepare(
-    p: EvaluateParameters, store: FinetuneStore, download: Callable[..., DatasetRef] = download
-) -> Run[Evaluate]:
+def prepare(p: EvaluateParameters, store: FinetuneStore) -> Run[EvaluateJob]:
     require_tag_for(store.opened, p.tag, "evaluation")
-    target, execution = place(p)
-    scored, data = pin(p, store), p.part(DataSource)
-    if p.promote and scored.kind != "stored":
-        raise InputError("promote: only a stored model can hold a tag. Give the model as @ID, or leave promote out.")
+    placed = place(p)
+    scored = pin(p, store)
+    data = p.part(DataSource)
     kind = kind_of_model(scored, store.opened, None) if scored.artifact else None
-    if kind and kind is not kind_of(None) and not (data.kind or data.data.startswith("@")):
+    if kind and kind is not kind_of("text") and not (data.kind or data.data.startswith("@")):
         data = data.model_copy(update={"kind": kind.task})  # or short answers could be taken for labels
     dataset = download(data, p.part(Sampling), store, for_training=False, models=[scored])
-    if kind and kind.pipeline != (held := kind_of(dataset.info.task)).pipeline:
-        raise InputError(
-            f"data: it holds {held.holds}, which {kind.model_noun} is not scored on. Check model and kind."
-        )
-    work = Evaluate(dataset=dataset, model=scored, scoring=p.part(Scoring), execution=execution)
-    return Run(with_holder(work, p, store), p, target, store)
+    return scoring_run(p, dataset, scored, placed, store)
 
 
-def score_and_report(run: Run[Evaluate]) -> RunResult:
-    results = score_on_target(run)
-    verdict = promote(run, results, score_on_target) if run.parameters.part(Promotion).promote else None
+def score_and_report(run: Run[EvaluateJob]) -> RunResult:
+    results = score(run)
+    verdict = promote_if_asked(run, results)
     return report(run, results, verdict)
 
 
-def score_on_target(run: Run[Evaluate]) -> Results:
-    return on_target(run, check(run), score)
+def score(run: Run[EvaluateJob]) -> Results:
+    plan = approved(run, check(run))
+    return record(run, plan, Results(evaluation=_score_as_planned(run, plan)))
 
 
-def score(work: Evaluate, store: FinetuneStore) -> Results:
-    evaluation = evaluate(work.dataset, work.model, work.scoring, work.execution, store)
-    score_holder(work, store)
-    return Results(evaluation=evaluation)
+def _score_as_planned(run: Run[EvaluateJob], plan: Plan) -> EvaluationRef:
+    for attempt in attempts(run, plan):
+        with attempt as nodes:
+            scores = evaluate(run, nodes)
+            if run.holder:
+                evaluate(run.scoring_of_holder(run.holder), nodes)
+    return scores
 
 
-def score_holder(work: ScoredWork, store: FinetuneStore) -> None:
-    if work.holder:
-        score(work.scoring_of(work.holder), store)
+def _score_holder(run: Run[EvaluateJob]) -> None:
+    """These scores stay out of its lineage, since a tag's holder may have learned some of the rows."""
+    _score_as_planned(run, approved(run, check(run)))
+
+
+def promote_if_asked(run: ScoredRun, results: Results) -> Verdict | None:
+    return promote(run, results, _score_holder) if run.parameters.part(Promotion).promote else None
 
 
 model = planned_flow("evaluate/model", EvaluateParameters, prepare, score_and_report)

@@ -3,9 +3,9 @@
 from prefect.runtime import flow_run
 
 from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.coordinator.form_flow import form_flow
 from prefect_finetune.data.models import stored_model
 from prefect_finetune.data.scratch import filling, require_unused
-from prefect_finetune.flows.form import form_flow
 from prefect_finetune.report.export import ExportResult
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.settings import current_settings
@@ -18,7 +18,8 @@ from prefect_finetune.tasks import export
 
 
 def export_and_copy(p: ExportParameters, store: FinetuneStore) -> ExportResult:
-    if folder := p.output and current_settings().path(p.output):
+    folder = current_settings().path(p.output) if p.output else None
+    if folder:
         require_unused(folder)
     source = stored_model(resolve(store.opened, p.model, "model"), p.trust_remote_code)
     result = ExportResult.of(flow_run.name, source.version, export(source, p.part(Exporting), store, p.refresh))
@@ -33,7 +34,7 @@ def _export_and_report(p: ExportParameters, store: FinetuneStore) -> ExportResul
     require_tag_for(store.opened, p.tag, "export")
     result = export_and_copy(p, store)
     name_output(result, f"exports/{result.export.id}", p.tag, store.opened)
-    scores = Section(key="metrics", description="The export beside its model", kind="table", data=result.table())
+    scores = Section(key="metrics", description="The export beside its model", format="table", data=result.table())
     publish(result, [scores], store.opened)
     return result
 

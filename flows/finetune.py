@@ -1,79 +1,56 @@
 """The pipeline: download, check, fine-tune, evaluate, promote and report. Each step is a file in `tasks`."""
 
-from collections.abc import Callable
+from functools import cache
 
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.errors import InputError
-from prefect_finetune.flows.coordinator import on_target, pin, place, with_holder
-from prefect_finetune.flows.evaluate import score_holder, score_on_target
-from prefect_finetune.flows.form import FormFlow, planned_flow
-from prefect_finetune.flows.sizing import with_usual_values
-from prefect_finetune.kinds import kind_of
-from prefect_finetune.remote.run import Run
+from prefect_finetune.coordinator.approval import approved
+from prefect_finetune.coordinator.form_flow import FormFlow, planned_flow
+from prefect_finetune.coordinator.preparing import pin, place, training_run
+from prefect_finetune.flows.evaluate import promote_if_asked
+from prefect_finetune.kinds import training_forms
+from prefect_finetune.nodes.attempts import attempts
 from prefect_finetune.report.result import RunResult
-from prefect_finetune.spec.forms import FORMS, FinetuneParameters, SizedParameters
-from prefect_finetune.spec.parameters import Answering, ModelChoice, Promotion, Recipe, Sampling, Scoring
-from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
+from prefect_finetune.run import Results, Run
+from prefect_finetune.spec.forms import FinetuneParameters
+from prefect_finetune.spec.jobs import TrainJob
+from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.store.tags import require_tag_for
-from prefect_finetune.tasks import check, download, evaluate, fine_tune, promote, report
-from prefect_finetune.tasks.fine_tune import fine_tune_until_pause
-from prefect_finetune.work import Results, Train
+from prefect_finetune.tasks import check, download, evaluate, fine_tune, report
+from prefect_finetune.tasks.lineage import record
 
 
-def prepare(
-    p: FinetuneParameters,
-    store: FinetuneStore,
-    pin: Callable[[ModelChoice, FinetuneStore], ModelSource] = pin,
-    download: Callable[..., DatasetRef] = download,
-) -> Run[Train]:
-    """A sweep gives its own `pin` and `download`, so that all its trials see one model and one dataset."""
+def prepare(p: FinetuneParameters, store: FinetuneStore) -> Run[TrainJob]:
     require_tag_for(store.opened, p.tag, "model")
-    target, execution = place(p)
-    base = pin(p.part(ModelChoice), store)
+    placed = place(p)
+    base = pin(p, store)
     dataset = download(p.source, p.part(Sampling), store, models=[base])
-    _require_trainable(dataset.info, p)
-    scoring = p.part(Answering).part(Scoring)
-    work = Train(dataset=dataset, model=base, recipe=p.part(Recipe), scoring=scoring, execution=execution)
-    kind_of(dataset.info.task).require_recipe(work.recipe, dataset.info)
-    work = with_holder(work, p, store)
-    return Run(with_usual_values(work, p, store) if isinstance(p, SizedParameters) else work, p, target, store)
+    return training_run(p, dataset, base, placed, store)
 
 
-def finetune(run: Run[Train]) -> RunResult:
-    plan = check(run)  # on a CPU; rents nothing
-    results = on_target(run, plan, train_and_score)
-    verdict = promote(run, results, score_on_target) if run.parameters.part(Promotion).promote else None
+def finetune(run: Run[TrainJob]) -> RunResult:
+    results = train_and_score(run)
+    verdict = promote_if_asked(run, results)
     return report(run, results, verdict)
 
 
-def train_and_score(work: Train, store: FinetuneStore) -> Results:
-    """Fine-tune, then evaluate. This is the part that runs on the target's machine."""
-    if work.execution.pause_at:
-        fine_tune_until_pause(work, store)
-        return Results()
-    model = fine_tune(work.dataset, work.model, work.recipe, work.execution, store)
-    evaluation = evaluate(work.dataset, model, work.scoring, work.execution, store, work.model.trust_remote_code)
-    score_holder(work, store)
-    return Results(model=model, evaluation=evaluation)
+def train_and_score(run: Run[TrainJob]) -> Results:
+    plan = approved(run, check(run))  # on a CPU; rents nothing
+    for attempt in attempts(run, plan):  # the retry policy
+        with attempt as nodes:  # rents on the first cache miss
+            model = fine_tune(run, nodes)
+            scores = evaluate(run.scoring_of(model.id), nodes)
+            if run.holder:
+                evaluate(run.scoring_of_holder(run.holder), nodes)
+    return record(run, plan, Results(model=model, evaluation=scores))
 
 
-def _require_trainable(info: DatasetInfo, p: FinetuneParameters) -> None:
-    if (kind := kind_of(info.task)) is not kind_of(p.reads):
-        raise InputError(
-            f"data: it holds {kind.holds}. Use finetune/{kind.task}, or set text_columns and label_column."
-        )
-    require_train_split(info)
-
-
-def require_train_split(info: DatasetInfo) -> None:
-    if "train" not in info.splits:
-        raise InputError(f"data: there is no train split, only {', '.join(info.splits)}. Add one.")
-
-
+@cache
 def _flow(name: str) -> FormFlow:
-    return planned_flow(f"finetune/{name}", FORMS[name], prepare, finetune)
+    return planned_flow(f"finetune/{name}", training_forms()[name], prepare, finetune)
 
 
-glue, text, demo = _flow("glue"), _flow("text"), _flow("demo")
-instruct, preference = _flow("instruct"), _flow("preference")
-tokens, seq2seq, embeddings = _flow("tokens"), _flow("seq2seq"), _flow("embeddings")
+def __getattr__(name: str) -> FormFlow:
+    """Return the flow of the deployment `finetune/NAME`. There is one for each form of each kind."""
+    if name.startswith("_") or name not in training_forms():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _flow(name)

@@ -1,40 +1,51 @@
 """Several recipes, seeds or tasks, ranked."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 
 from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.coordinator.approval import approved
+from prefect_finetune.coordinator.form_flow import final_state, form_flow
+from prefect_finetune.coordinator.halving import survivors
+from prefect_finetune.coordinator.preparing import pin, place, training_run
+from prefect_finetune.coordinator.trials import Trial, run_trials
 from prefect_finetune.errors import FinetuneError, InputError, LimitReached
-from prefect_finetune.flows.coordinator import pin
-from prefect_finetune.flows.finetune import prepare
-from prefect_finetune.flows.form import form_flow
-from prefect_finetune.flows.halving import survivors
-from prefect_finetune.flows.trials import Trial, run_trials
+from prefect_finetune.flows.finetune import finetune
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.kinds.sweeps import SweepForm, SweepParameters
 from prefect_finetune.lineage.gate import choose_metric
+from prefect_finetune.nodes.attempts import attempts
 from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.sweep import DATA, SweepResult, TrialResult, leaderboard
-from prefect_finetune.spec.parameters import ModelChoice
+from prefect_finetune.run import Run
+from prefect_finetune.spec.jobs import TrainJob
+from prefect_finetune.spec.parameters import ModelChoice, Sampling
 from prefect_finetune.spec.plans import Spend
-from prefect_finetune.spec.sweeps import SweepForm, SweepParameters
+from prefect_finetune.spec.references import DatasetRef, ModelSource
+from prefect_finetune.spec.run_names import trial_name
 from prefect_finetune.store import Store
 from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download
+from prefect_finetune.tasks.fine_tune import fine_tune_until_pause
 from prefect_finetune.tasks.own_metrics import own_metrics
-
-R = TypeVar("R")
 
 
 def _sweep(p: SweepParameters, store: FinetuneStore) -> SweepResult:
     trials = _prepare(p, store)
-    run_trials(trials, survivors(trials, p) if p.search == "halving" else trials, p.concurrency, p.max_cost)
+
+    def train_until(chosen: list[Trial], share: float | None) -> None:
+        run_trials(trials, chosen, p.concurrency, p.max_cost, partial(_run_trial, pause_at=share))
+
+    train_until(survivors(trials, p, train_until) if p.search == "halving" else trials, None)
     unfinished = [trial for trial in trials if not (trial.result or trial.stopped_at)]
     if not any(trial.result for trial in trials):
         raise next((each.error for each in trials if each.error), LimitReached("max_cost allows no trial. Raise it."))
@@ -48,7 +59,8 @@ def _sweep(p: SweepParameters, store: FinetuneStore) -> SweepResult:
     result = SweepResult(
         run=flow_run.name, trials=described, complete=not unfinished, leaderboard=board, spend=_total(trials)
     )
-    if len(winners := [each.best_model for each in board if each.rank == 1]) == 1:
+    winners = [each.best_model for each in board if each.rank == 1]
+    if len(winners) == 1:
         result.best = winners[0]
         name_output(result, f"models/{result.best}", p.tag, store.opened)
     elif p.tag:
@@ -57,37 +69,69 @@ def _sweep(p: SweepParameters, store: FinetuneStore) -> SweepResult:
     return result
 
 
-def _once(function: Callable[..., R]) -> Callable[..., R]:
-    """Cache a function by its positional arguments before the last, which is the store."""
-    answers: dict[str, R] = {}
+def _train_until_pause(run: Run[TrainJob]) -> None:
+    for attempt in attempts(run, approved(run, check(run))):
+        with attempt as nodes:
+            fine_tune_until_pause(run, nodes)
 
-    def remembering(*arguments: Any, **_: Any) -> R:
-        if (key := repr(arguments[:-1])) not in answers:
-            answers[key] = function(*arguments)
-        return answers[key]
 
-    return remembering
+def _run_trial(trial: Trial, dollars: float | None, pause_at: float | None = None) -> None:
+    assert trial.run
+    job = trial.run.job.model_copy(update={"pause_at": pause_at})
+    run = replace(trial.run, job=job, parameters=trial.run.parameters.model_copy(update={"max_cost": dollars}))
+    run = replace(run, attempts=[])
+
+    def body(_: FinetuneStore) -> dict[str, Any]:
+        own = replace(run, execution=run.execution.model_copy(update={"run_id": flow_run.id}))
+        if pause_at:
+            _train_until_pause(own)
+            return {"headline": f"Paused after {pause_at:.0%} of its steps"}
+        trial.result = finetune(own)
+        return trial.result.as_json()
+
+    name = trial_name(str(flow_run.name), trial.values, trial.number, len(trial.spends) + 1)
+
+    @flow(name="trial", flow_run_name=name, persist_result=False, result_serializer="json")
+    def trial_flow(values: dict[str, Any]) -> State[Any]:
+        return final_state(body, run.store)
+
+    try:
+        trial_flow(trial.values, return_state=True).result()
+        trial.error = None
+    except Exception as error:
+        trial.error = error
+        log(f"The trial ended: {error}", logging.WARNING)
+    finally:
+        trial.spends.append(run.spend)
 
 
 def _prepare(p: SweepParameters, store: FinetuneStore) -> list[Trial]:
     if p.tag and any(len(p.axes.get(name, ())) > 1 for name in DATA):
         raise InputError("tag: a sweep over several datasets has no one winner. Leave it out, and tag them afterwards.")
     require_tag_for(store.opened, p.tag, "model")
-    pin_once, bases = _once(pin), []
+    bases: dict[ModelChoice, ModelSource] = {}
     for _, parameters in p.trials():
+        choice = parameters.part(ModelChoice)
         with suppress(FinetuneError):  # which its trial reports
-            bases.append(pin_once(parameters.part(ModelChoice), store))
-    download_once = _once(partial(download, models=bases))  # so that all are scored on the same rows
-    trials, own = [], own_metrics(p, store.opened)
+            bases[choice] = bases.get(choice) or pin(choice, store)
+    datasets: dict[str, DatasetRef] = {}
+    own = own_metrics(p, store.opened)
+    trials = []
     for number, (values, parameters) in enumerate(p.trials(), start=1):
-        trials.append(trial := Trial(number, values))
+        trial = Trial(number, values)
+        trials.append(trial)
         try:
-            trial.run = prepare(parameters, store, pin_once, download_once)
+            placed = place(parameters)
+            base = bases.get(parameters.part(ModelChoice)) or pin(parameters, store)
+            rows = (parameters.source, parameters.part(Sampling))
+            if repr(rows) not in datasets:  # with every base in view, so that all are scored on the same rows
+                datasets[repr(rows)] = download(*rows, store, models=list(bases.values()))
+            trial.run = training_run(parameters, datasets[repr(rows)], base, placed, store)
         except FinetuneError as error:
             trial.error = error
             log(f"The trial {trial.label} cannot start: {error}", logging.WARNING)
             continue
-        info = trial.run.work.dataset.info
+        info = trial.run.job.dataset.info
         trial.metric = choose_metric("metric", p.metric, info, own)
         if p.has_several_bases and kind_of(info.task).depends_on_base(trial.metric):
             raise InputError(
@@ -99,12 +143,15 @@ def _prepare(p: SweepParameters, store: FinetuneStore) -> list[Trial]:
 
 def _scores_per_byte(trials: list[Trial], store: Store) -> dict[Trial, float | None]:
     """Return the losses that rank language models, if their tokenizers differ."""
-    scored, tokens = {}, set()
+    scored = {}
+    tokens = set()
     for trial in trials:
         if trial.run and trial.result and trial.result.evaluation:
-            info = trial.run.work.dataset.info
-            kind, split = kind_of(info.task), str(info.decision_split)
-            if kind.depends_on_tokenizer(str(trial.metric)) and "tokens" in (figures := trial.result.metrics[split]):
+            info = trial.run.job.dataset.info
+            kind = kind_of(info.task)
+            split = str(info.decision_split)
+            figures = trial.result.metrics[split]
+            if kind.depends_on_tokenizer(str(trial.metric)) and "tokens" in figures:
                 evaluation = store.load(f"evaluations/{trial.result.evaluation.id}")
                 scored[trial] = kind.outcomes_per_byte(store, evaluation, split).score("loss")
                 tokens.add(figures["tokens"])
@@ -114,9 +161,10 @@ def _scores_per_byte(trials: list[Trial], store: Store) -> dict[Trial, float | N
 def _described(trial: Trial, per_byte: dict[Trial, float | None]) -> TrialResult:
     found: dict[str, Any] = {"error": str(trial.error) if trial.error else None}
     if trial.run:
-        info = trial.run.work.dataset.info
+        info = trial.run.job.dataset.info
         found |= {"metric": "per_byte_loss" if per_byte else trial.metric, "stopped_at": trial.stopped_at}
-        if (result := trial.result) and result.model:
+        result = trial.result
+        if result and result.model:
             score = per_byte.get(trial, result.metrics[str(info.decision_split)].get(str(trial.metric)))
             found |= {"run": result.run, "model": result.model.id, "metrics": result.metrics, "score": score}
             found |= {"warnings": result.warnings, "findings": result.findings}
@@ -135,7 +183,8 @@ def _plan(p: SweepParameters, store: FinetuneStore) -> dict[str, Any]:
         entry = {"values": trial.values, "cached": False, "estimated_seconds": None, "estimated_dollars": None}
         try:
             if trial.run:
-                require_feasible(plan := check(trial.run))
+                plan = check(trial.run)
+                require_feasible(plan)
                 estimates = {"estimated_seconds", "estimated_dollars"}
                 entry |= plan.offers[0].model_dump(include=estimates) if plan.has_work else dict.fromkeys(estimates, 0)
                 entry["cached"] = not plan.has_work
@@ -146,4 +195,5 @@ def _plan(p: SweepParameters, store: FinetuneStore) -> dict[str, Any]:
 
 
 grid = form_flow("sweep/grid", SweepForm, _sweep)
-grid.plan, grid.result_type = _plan, SweepResult
+grid.plan = _plan
+grid.result_type = SweepResult

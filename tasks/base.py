@@ -1,12 +1,11 @@
-"""What all tasks share: a JSON result in the store, failures of one line, and doing a piece of work once."""
+"""What all tasks share: a JSON result in the store, and failures of one line."""
 
 import functools
 import inspect
 import logging
 import tempfile
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
@@ -16,21 +15,16 @@ from prefect.exceptions import TerminationSignal
 from prefect.results import ResultStore
 from prefect.states import Cancelled, Completed
 
+from prefect_finetune import errors
 from prefect_finetune.blocks.store import PLAIN_JSON, FinetuneStore
 from prefect_finetune.errors import FinetuneError, naming_full_disks
-from prefect_finetune.keys import candidates
 from prefect_finetune.report.progress import log
-from prefect_finetune.spec.jobs import Execution, Key
 from prefect_finetune.spec.references import Reference
-from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.index import find_cached
 
 P = ParamSpec("P")
 R = TypeVar("R")
 STOPS = (KeyboardInterrupt, TerminationSignal)
 """How Ctrl-C and a cancel arrive. Prefect would show a task that they end as Crashed."""
-_stops: list[BaseException] = []
-"""One on its way past Prefect to the task's caller. As a state's data, it would end Prefect's own event loop."""
 
 
 def describe_stop(stop: BaseException) -> str:
@@ -49,13 +43,20 @@ def naming_full_tmpdir() -> Any:
     return naming_full_disks(f"the temporary folder, {tempfile.gettempdir()} (TMPDIR moves it)")
 
 
+@dataclass(frozen=True)
+class _Stopped:
+    """A stop on its way past Prefect to the task's caller. Raised in a state's stead, it would end Prefect's loop."""
+
+    stop: BaseException
+
+
 class Step(Task[P, R]):
     """A task that ends in a state of its own making, and still gives its caller the value."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
-        if isinstance(result, State) and result.is_cancelled():
-            raise _stops.pop()
+        if isinstance(result, State) and isinstance(result.data, _Stopped):
+            raise result.data.stop
         return result.result() if isinstance(result, State) and not kwargs.get("return_state") else result
 
 
@@ -69,15 +70,15 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     def decorate(function: Callable[P, R]) -> Task[P, R]:
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+            hide_tracebacks()
             arguments = inspect.signature(function).bind(*args, **kwargs).arguments
             store = arguments["store"] if "store" in arguments else arguments["run"].store
             try:
                 with naming_full_tmpdir():
                     value = function(*args, **kwargs)
-            except STOPS as stop:
-                log(message := describe_stop(stop))
-                _stops.append(stop)
-                return Cancelled(message=message)
+            except (*STOPS, errors.Cancelled) as stop:
+                log(describe_stop(stop))
+                return Cancelled(message=describe_stop(stop), data=_Stopped(stop))
             return completed(value, store, "Cached" if isinstance(value, Reference) and value.cached else "Completed")
 
         return Step(
@@ -93,36 +94,7 @@ def _without_traceback(record: logging.LogRecord) -> bool:
     return True
 
 
-for _logger in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_logger).addFilter(_without_traceback)
-
-
-def key_lock(store: Store, key: Key) -> AbstractContextManager[threading.Event]:
-    waiting = f"{key.stage}: another run is doing the same work, so this one waits for it."
-    return store.backend.lock(key.digest, lambda: log(waiting))
-
-
-def find_or_make(
-    store: Store,
-    key: Key,
-    make: Callable[[Key, threading.Event], Artifact],
-    explain_hit: Callable[[Artifact], str],
-    execution: Execution,
-) -> tuple[Artifact, bool]:
-    """The key's artifact, and whether it was cached.
-
-    `make` runs under the key's lock. It gets the key to point and an event that is set if the lock is lost.
-    """
-    found = find_cached(store, key, execution)
-    if found.artifact is None:
-        own = candidates(key, execution.rehearsal)[0]
-        with key_lock(store, own) as lost:
-            found = find_cached(store, key, execution)
-            if found.artifact is None:
-                log(f"{key.stage}: cache miss: {found.reason}.")
-                return make(own, lost), False
-    if found.made_by(execution):
-        log(f"{key.stage}: this run has finished it already.")
-        return found.artifact, False
-    log(f"{key.stage}: cache hit: {explain_hit(found.artifact)}")
-    return found.artifact, True
+def hide_tracebacks() -> None:
+    """Have Prefect log our errors as their one line."""
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_without_traceback)

@@ -1,16 +1,16 @@
 """The check task: find a run's mistakes, its size and its machines, on a CPU and before anything is rented."""
 
-from functools import partial
 from typing import Any
 
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.models import on_this_machine
-from prefect_finetune.keys import check_path, size_path
+from prefect_finetune.keys import check_path, finetune_key, size_path
 from prefect_finetune.kinds.sizing import BaseModel
 from prefect_finetune.launch.hardware import cpu_has_bf16
+from prefect_finetune.nodes.local import Nodes
 from prefect_finetune.planning.plan import make_plan
-from prefect_finetune.remote.run import Run
+from prefect_finetune.run import ModelRun
 from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Execution, PredictJob, TrainJob
 from prefect_finetune.spec.parameters import Prompting, Recipe
 from prefect_finetune.spec.plans import Plan
@@ -18,9 +18,7 @@ from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store.index import find_cached
 from prefect_finetune.tasks.base import step
-from prefect_finetune.tasks.engine import run_job
 from prefect_finetune.tasks.stage import from_store, staged_key
-from prefect_finetune.work import ModelWork, Train
 
 
 def _checked(
@@ -32,29 +30,27 @@ def _checked(
     staged = find_cached(store.opened, staged_key(job.model, store.opened), Execution()).artifact
     model = from_store(job.model, staged) if staged else on_this_machine(job.model, hub_token(), weights=False)
     check = CheckJob(store=store.uri, job=job.model_copy(update={"model": model}), size_only=size_only)
-    found = run_job("check", check, store)
+    found = Nodes(store).launch("check", check)
     store.opened.write_record(path, found)
     return found
 
 
 def size_of(model: ModelSource, dataset: DatasetRef, prompting: Prompting, store: FinetuneStore) -> BaseModel:
     recipe = Recipe(**prompting.model_dump(), max_length=None)
-    job = Train(dataset=dataset, model=model, recipe=recipe, execution=Execution()).engine_job(store.opened)
+    key = finetune_key(dataset.id, model, recipe)
+    job = TrainJob(store=store.uri, key=key, dataset=dataset, model=model, recipe=recipe)
     found = _checked(size_path(dataset.info.task, model), job, store, size_only=True)
     return BaseModel(model.name, found["parameters"], found["active"], found["longest"])
 
 
-def measure(work: ModelWork, store: FinetuneStore) -> Workload:
-    job = work.engine_job(store.opened)
-    if (
-        isinstance(job, TrainJob)
-        and job.recipe.precision == "auto"
-        and not (work.execution.compute.gpus or cpu_has_bf16())
-    ):
+def measure(run: ModelRun) -> Workload:
+    job = run.job
+    has_16_bits = run.execution.compute.gpus or cpu_has_bf16()
+    if isinstance(job, TrainJob) and job.recipe.precision == "auto" and not has_16_bits:
         job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"precision": "fp32"})})
-    return Workload.model_validate(_checked(check_path(work.dataset.id, work.model, job.options), job, store))
+    return Workload.model_validate(_checked(check_path(job.dataset.id, job.model, job.options), job, run.store))
 
 
 @step("check")
-def check(run: Run[ModelWork]) -> Plan:
-    return make_plan(run.work, run.budget, run.target, run.store, partial(measure, store=run.store))
+def check(run: ModelRun) -> Plan:
+    return make_plan(run, measure)

@@ -12,7 +12,6 @@ from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.summary import remarks
-from prefect_finetune.data.tables import info_of
 from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import download_key
@@ -30,14 +29,15 @@ from prefect_finetune.report.progress import log
 from prefect_finetune.settings import current_settings
 from prefect_finetune.sources import PinnedData, demo_data, pin_data, pin_unlabelled
 from prefect_finetune.spec.jobs import Execution, Key
+from prefect_finetune.spec.manifests import DatasetDetails
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.reading import DataSource
-from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
-from prefect_finetune.tasks.base import find_or_make, step
+from prefect_finetune.tasks.base import step
+from prefect_finetune.tasks.cache import cache_entry
 
 
 @step("download")
@@ -62,43 +62,46 @@ def download(
         data = pin_data(source, access, opened, for_training) if source else demo_data()
     log(f"Data: {data.description}.")
     learned = [] if unlabelled else [each for each in training_sets(opened, models) if opened.peek(f"datasets/{each}")]
-    if data.stored and _audit(data.stored).left_out is not None:  # its own train split has been seen to
+    if data.stored and data.stored.as_dataset.scores_no_trained_rows:
         learned = [each for each in learned if each != data.stored.id]
         if not learned and sampling == Sampling():
             return _reference(opened, data, data.stored, None, cached=True)
     key = download_key(data.task, data.content, sampling, **data.options, learned=learned or None)
-
-    def make(key: Key, _: object) -> Artifact:
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as name:
-            (rows, hold_out), output = data.read(Path(scratch)), Path(name)
-            (notes := Path(scratch, "notes")).mkdir()
-            trained = None if unlabelled else training_rows(opened, learned)
-            info, audit = write_dataset(rows, hold_out, kind_of(rows.schema.task), sampling, output, notes, trained)
-            details = {"info": info.model_dump(), "source": data.description, "audit": audit.model_dump()}
-            artifact = opened.publish("dataset", files_in(output), details)
-            store_notes(opened, artifact, key.digest, notes)
-        counts = {"held_out": info.splits["validation"].rows if hold_out else 0, "left_out": audit.left_out}
-        write_reading(opened, key.digest, rows.summary | counts)
-        point(opened, key, artifact)
-        return artifact
-
-    artifact, cached = find_or_make(
-        opened, key, make, lambda hit: f"the data is unchanged since dataset {hit.id}.", Execution(refresh=refresh)
-    )
+    with cache_entry(opened, key, _explain_hit, Execution(refresh=refresh)) as entry:
+        artifact = entry.artifact or _publish(opened, key, data, sampling, None if unlabelled else learned)
     is_as_stored = data.stored is not None and artifact.id == data.stored.id
-    return _reference(opened, data, artifact, None if is_as_stored else key.digest, cached or is_as_stored)
+    return _reference(opened, data, artifact, None if is_as_stored else key.digest, entry.cached or is_as_stored)
 
 
-def _audit(dataset: Artifact) -> Audit:
-    return Audit.model_validate(dataset.details["audit"])
+def _explain_hit(dataset: Artifact) -> str:
+    return f"the data is unchanged since dataset {dataset.id}."
+
+
+def _publish(store: Store, key: Key, data: PinnedData, sampling: Sampling, learned: list[str] | None) -> Artifact:
+    """`learned` are the datasets whose training rows must not be scored, or None if no row is to be."""
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as output:
+        rows, hold_out = data.read(Path(scratch))
+        notes = Path(scratch, "notes")
+        notes.mkdir()
+        trained = None if learned is None else training_rows(store, learned)
+        info, audit = write_dataset(rows, hold_out, kind_of(rows.schema.task), sampling, Path(output), notes, trained)
+        details = DatasetDetails(info=info, source=data.description, audit=audit)
+        artifact = store.publish("dataset", files_in(Path(output)), details)
+        store_notes(store, artifact, key.digest, notes)
+    counts = {"held_out": info.splits["validation"].rows if hold_out else 0, "left_out": audit.left_out}
+    write_reading(store, key.digest, rows.summary | counts)
+    point(store, key, artifact)
+    return artifact
 
 
 def _reference(store: Store, data: PinnedData, artifact: Artifact, reading: str | None, cached: bool) -> DatasetRef:
     """`reading` is the key under which the files were read, unless the dataset was taken as it is stored."""
-    info, summary = info_of(artifact), read_reading(store, reading) if reading else {}
+    info = artifact.as_dataset.info
+    summary = read_reading(store, reading) if reading else {}
     left_out = Counter[str](summary.get("left_out"))
     if data.stored:
-        left_out.update(_audit(data.stored).left_out)
+        audit = data.stored.as_dataset.audit
+        left_out.update(audit.left_out if audit else None)
     elif summary:
         _log_reading(summary, info.task)
     return DatasetRef(

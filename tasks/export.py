@@ -9,17 +9,18 @@ from prefect_finetune.exports.scores import held_out_rows, paired_scores, requir
 from prefect_finetune.exports.tools import gguf_converter, require_installed, settled
 from prefect_finetune.keys import export_key
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.launch.hardware import ram_mib
 from prefect_finetune.lineage.notes import add_notes
+from prefect_finetune.nodes.local import Nodes
 from prefect_finetune.report.progress import log
 from prefect_finetune.spec.exports import Exporting, ExportRef, ExportScores
-from prefect_finetune.spec.jobs import Execution, ExportJob, Hardware, Key
+from prefect_finetune.spec.jobs import Execution, ExportJob, Key
+from prefect_finetune.spec.manifests import ExportDetails
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store import Artifact, open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
-from prefect_finetune.tasks.base import find_or_make, step
-from prefect_finetune.tasks.engine import run_job
+from prefect_finetune.tasks.base import step
+from prefect_finetune.tasks.cache import cache_entry
 
 
 def _scores_path(export: Artifact, key: Key) -> str:
@@ -27,34 +28,41 @@ def _scores_path(export: Artifact, key: Key) -> str:
     return f"notes/{export.path}/{key.digest}.json"
 
 
+def _convert(source: ModelSource, model: Artifact, options: Exporting, key: Key, store: FinetuneStore) -> Artifact:
+    require_installed(str(options.format))
+    converter = str(gguf_converter(log)) if options.format == "gguf" else None
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = open_store(f"{folder}/store")
+        rows = held_out_rows(store.opened, model, options.rows, scratch)
+        job = ExportJob(
+            store=store.uri, model=source, dataset=rows, folder=folder, exporting=options, converter=converter
+        )
+        scores = paired_scores(scratch, rows, Path(folder), Nodes(store).launch("export", job))
+        require_faithful(scores, options)
+        details = ExportDetails(
+            model=model.id,
+            dataset=model.as_model.dataset,
+            scores=scores,
+            format=options.format,
+            quantize=options.quantize,
+        )
+        artifact = store.opened.publish("export", files_in(Path(folder, "files")), details)
+    store.opened.write_record(_scores_path(artifact, key), scores.model_dump())
+    add_notes(store.opened, model.path, export=artifact.id)
+    point(store.opened, key, artifact)
+    return artifact
+
+
 @step("export")
 def export(source: ModelSource, exporting: Exporting, store: FinetuneStore, refresh: bool = False) -> ExportRef:
     model = store.opened.load(str(source.artifact))
-    options = settled(exporting, kind_of(model.details["task"]))
-
-    def make(key: Key, _: object) -> Artifact:
-        require_installed(str(options.format))
-        converter = str(gguf_converter(log)) if options.format == "gguf" else None
-        with tempfile.TemporaryDirectory() as folder:
-            rows = held_out_rows(store.opened, model, options.rows, scratch := open_store(f"{folder}/store"))
-            fields = {"exporting": options, "converter": converter, "hardware": Hardware(ram_mib=ram_mib())}
-            found = run_job(
-                "export", ExportJob(store=store.uri, model=source, dataset=rows, folder=folder, **fields), store
-            )
-            scores = paired_scores(scratch, rows, Path(folder), found)
-            require_faithful(scores, options)
-            details = {"model": model.id, "dataset": model.details["dataset"], "scores": scores.model_dump()}
-            details |= options.model_dump(include={"format", "quantize"})
-            artifact = store.opened.publish("export", files_in(Path(folder, "files")), details)
-        store.opened.write_record(_scores_path(artifact, key), scores.model_dump())
-        add_notes(store.opened, model.path, export=artifact.id)
-        point(store.opened, key, artifact)
-        return artifact
-
-    key, hit = export_key(source, options), "this model was already exported in this way."
-    artifact, cached = find_or_make(store.opened, key, make, lambda _: hit, Execution(refresh=refresh))
+    options = settled(exporting, kind_of(model.as_model.task))
+    key = export_key(source, options)
+    hit = "this model was already exported in this way."
+    with cache_entry(store.opened, key, lambda _: hit, Execution(refresh=refresh)) as entry:
+        artifact = entry.artifact or _convert(source, model, options, key, store)
     scores = ExportScores.model_validate(
-        store.opened.read_record(_scores_path(artifact, key)) or artifact.details["scores"]
+        store.opened.read_record(_scores_path(artifact, key)) or artifact.as_export.scores
     )
     require_faithful(scores, options)
     if scores.rows_changed and options.format == "gguf":
@@ -64,4 +72,4 @@ def export(source: ModelSource, exporting: Exporting, store: FinetuneStore, refr
             logging.WARNING,
         )
     found = options.model_dump(include={"format", "quantize"})
-    return ExportRef(id=artifact.id, uri=artifact.uri, cached=cached, scores=scores, **found)
+    return ExportRef(id=artifact.id, uri=artifact.uri, cached=entry.cached, scores=scores, **found)

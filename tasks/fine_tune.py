@@ -1,44 +1,69 @@
 """The fine-tune task: the engine, checkpoints, and a model in the store."""
 
+import logging
+import threading
 from typing import Any
 
-from prefect_finetune.blocks.store import FinetuneStore
+from prefect.runtime import flow_run
+
+from prefect_finetune.errors import Cancelled
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Recipe
-from prefect_finetune.spec.references import DatasetRef, ModelRef, ModelSource, Training
+from prefect_finetune.nodes.local import Nodes
+from prefect_finetune.report.progress import log
+from prefect_finetune.run import Run
+from prefect_finetune.spec.jobs import TrainJob
+from prefect_finetune.spec.references import ModelRef, ModelSource, Training
 from prefect_finetune.store import Artifact
-from prefect_finetune.tasks.base import key_lock, step
-from prefect_finetune.tasks.engine import run_unless_cached, run_work
-from prefect_finetune.tasks.stage import merge, stage
-from prefect_finetune.work import Train
+from prefect_finetune.store.checkpoints import Checkpoints
+from prefect_finetune.tasks.base import STOPS, step
+from prefect_finetune.tasks.cache import cache_entry, key_lock
+from prefect_finetune.tasks.stage import merge, stage, within_reach
 
 
 @step("fine-tune")
-def fine_tune(
-    dataset: DatasetRef, base: ModelSource, recipe: Recipe, execution: Execution, store: FinetuneStore
-) -> ModelRef:
-    """Train a model on this machine, resuming from a checkpoint of the same work if there is one."""
-    work = Train(dataset=dataset, model=base, recipe=recipe, execution=execution)
-    artifact, cached, result = run_unless_cached("fine-tune", work, store, _explain_hit, lambda _: _base(work, store))
-    training = Training.model_validate((result or artifact.details)["training"])
-    return ModelRef(id=artifact.id, uri=artifact.uri, cached=cached, training=training)
+def fine_tune(run: Run[TrainJob], nodes: Nodes) -> ModelRef:
+    """Train a model, resuming from a checkpoint of the same work if there is one."""
+    store = run.store.opened
+    with cache_entry(store, run.job.key, _explain_hit, run.execution) as entry:
+        if entry.artifact:
+            model = entry.artifact
+            training = model.as_model.training
+        else:
+            result = _train(run, nodes, entry.lock_lost)
+            model = store.load(result["path"])
+            training = Training.model_validate(result["training"])  # an earlier run may have made the same weights
+    if entry.cached and run.job.tracking.track:
+        log("track: the model is cached, so there is no training to log. refresh=true trains again.", logging.WARNING)
+    return ModelRef(id=model.id, uri=model.uri, cached=entry.cached, training=training)
 
 
 @step("fine-tune")
-def fine_tune_until_pause(work: Train, store: FinetuneStore) -> dict[str, Any]:
-    """Train up to `pause_at`, and leave a checkpoint and its scores in the store."""
-    with key_lock(store.opened, work.own_key) as lost:
-        return run_work("fine-tune", work, _base(work, store), store, lost)
+def fine_tune_until_pause(run: Run[TrainJob], nodes: Nodes) -> dict[str, Any]:
+    """Train up to the job's `pause_at`, and leave a checkpoint and its scores in the store."""
+    with key_lock(run.store.opened, run.own_key) as lost:
+        return _train(run, nodes, lost)
 
 
-def _base(work: Train, store: FinetuneStore) -> ModelSource:
-    model = merge(work.model, store) if work.model.adapter else work.model
-    if not model.artifact and (work.recipe.lora_rank or kind_of(work.dataset.info.task).scored_beside_base):
-        return model.model_copy(update={"artifact": stage(model, store).artifact})  # the result needs its base
+def _train(run: Run[TrainJob], nodes: Nodes, lock_lost: threading.Event | None) -> dict[str, Any]:
+    job = run.job_for_the_engine(model=_base(run, nodes), flow_run=flow_run.name)
+    try:
+        return nodes.launch("fine-tune", job, lock_lost)
+    except (*STOPS, Cancelled) as stop:
+        if saved := Checkpoints(run.store.opened, run.own_key).newest_step():
+            stop.add_note(f"Step {saved:,} is saved, and the same parameters resume from it.")
+        raise
+
+
+def _base(run: Run[TrainJob], nodes: Nodes) -> ModelSource:
+    """This is done before a machine is rented."""
+    job = run.job
+    model = within_reach(merge(job.model, run.store) if job.model.adapter else job.model, nodes)
+    result_needs_base = job.recipe.lora_rank or kind_of(job.dataset.info.task).scored_beside_base
+    if result_needs_base and not model.artifact:
+        return model.model_copy(update={"artifact": stage(job.model, run.store).artifact})
     return model
 
 
 def _explain_hit(model: Artifact) -> str:
-    hardware = Training.model_validate(model.details["training"]).hardware
+    hardware = model.as_model.training.hardware
     return f"model {model.id} has this data, base and recipe, and was made on {hardware}. refresh=true trains again."

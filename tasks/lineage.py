@@ -1,4 +1,4 @@
-"""Keeping what a run has learned of a model beside it: its cost, its scores, what the checks found, and its card."""
+"""Keeping what a run has learned of a model beside it: its cost, speed, scores and findings, and its card."""
 
 from prefect.runtime import flow_run
 
@@ -6,11 +6,12 @@ from prefect_finetune.data.audit import LEFT_OUT
 from prefect_finetune.lineage.baselines import tfidf_scores
 from prefect_finetune.lineage.details import intervals_of
 from prefect_finetune.lineage.notes import Origin, add_notes, read_notes, replace_notes
+from prefect_finetune.planning.estimates import record_timing
 from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.report.warnings import warnings_of
-from prefect_finetune.spec.plans import Plan, Spend
+from prefect_finetune.run import Results, ScoredRun
+from prefect_finetune.spec.plans import Plan
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.work import ModelWork, Results
 
 
 def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: Store) -> dict[str, str]:
@@ -21,31 +22,36 @@ def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: S
     for each in plan.checks:
         if each.status == "warning":
             own.setdefault(each.check, []).append(each.message)
-    for artifact in filter(None, [model, evaluation]):
-        found |= artifact.details.get("caveats", {})
+    if model:
+        found |= model.as_model.caveats
+    found |= evaluation.as_evaluation.caveats
     return found | {check: " ".join(messages) for check, messages in own.items()}
 
 
-def record_lineage(work: ModelWork, plan: Plan, results: Results, spend: Spend, store: Store) -> Results:
+def record(run: ScoredRun, plan: Plan, results: Results) -> Results:
     """Return the results with what stands beside their scores."""
-    trained, scores = results.model, results.evaluation
-    if not scores:
-        return results
+    store = run.store.opened
+    trained = results.model
+    scores = results.evaluation
+    assert scores
+    if trained and plan.workload and run.attempts:
+        offer = run.attempts[-1].offer
+        record_timing(store, run.job, run.target.owner(offer).name, offer, trained, plan.workload)
     evaluation = store.load(f"evaluations/{scores.id}")
-    model = store.peek(f"models/{evaluation.details['model']}")
+    model = store.peek(f"models/{evaluation.as_evaluation.model}")
     remarks = {"findings": _findings(plan, evaluation, model, store), "warnings": warnings_of(store, evaluation)}
     is_new = replace_notes(store, evaluation.path, **remarks)
     origin = Origin(
         run=flow_run.name,
         run_id=flow_run.id,
-        spend=spend if trained and not trained.cached else None,
-        trust_remote_code=work.model.trust_remote_code,
+        spend=run.spend if trained and not trained.cached else None,
+        trust_remote_code=run.job.model.trust_remote_code,
     )
-    if model and trained and work.dataset.text_columns:
-        replace_notes(store, model.path, text_columns=work.dataset.text_columns)
+    if model and trained and run.job.dataset.text_columns:
+        replace_notes(store, model.path, text_columns=run.job.dataset.text_columns)
     if model and (add_notes(store, model.path, origin if trained else None, evaluation.id) or is_new):
         intervals_of(store, evaluation)
         tfidf_scores(store, evaluation)
         store.backend.write(f"{model.path}/{CARD}", model_card(store, model).encode())
-    scores = scores.model_copy(update=remarks | {"rows_left_out": work.dataset.left_out})
+    scores = scores.model_copy(update=remarks | {"rows_left_out": run.job.dataset.left_out})
     return results.model_copy(update={"evaluation": scores})

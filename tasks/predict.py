@@ -5,26 +5,32 @@ import logging
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.outputs import Destination
 from prefect_finetune.formatting import counted
+from prefect_finetune.nodes.local import Nodes
 from prefect_finetune.report.progress import log
-from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Predicting
-from prefect_finetune.spec.references import PREDICTIONS_FILE, DatasetRef, ModelSource, PredictionsRef
+from prefect_finetune.run import Run
+from prefect_finetune.spec.jobs import PredictJob
+from prefect_finetune.spec.references import PREDICTIONS_FILE, PredictionsRef
 from prefect_finetune.store.artifacts import fetched
 from prefect_finetune.tasks.base import step
-from prefect_finetune.tasks.engine import run_unless_cached
-from prefect_finetune.work import Predict
+from prefect_finetune.tasks.cache import cache_entry
+from prefect_finetune.tasks.stage import within_reach
 
 
 @step("predict")
-def predict(
-    dataset: DatasetRef, model: ModelSource, predicting: Predicting, execution: Execution, store: FinetuneStore
-) -> PredictionsRef:
-    """Run a model over every row on this machine, after the shards that an earlier attempt finished."""
-    work = Predict(dataset=dataset, model=model, predicting=predicting, execution=execution)
+def predict(run: Run[PredictJob], nodes: Nodes) -> PredictionsRef:
+    """Run a model over every row, after the shards that an earlier attempt finished."""
+    store = run.store.opened
     hit = "this model has already been run over these rows in this way."
-    artifact, cached, result = run_unless_cached("predict", work, store, lambda _: hit)
-    resumed = result.get("resumed_from_row")
-    return PredictionsRef(id=artifact.id, uri=artifact.uri, cached=cached, resumed_from_row=resumed, **artifact.details)
+    resumed = None
+    with cache_entry(store, run.job.key, lambda _: hit, run.execution) as entry:
+        made = entry.artifact
+        if made is None:
+            job = run.job_for_the_engine(model=within_reach(run.job.model, nodes))
+            result = nodes.launch("predict", job, entry.lock_lost)
+            made = store.load(result["path"])
+            resumed = result.get("resumed_from_row")
+    details = dict(made.as_predictions)
+    return PredictionsRef(id=made.id, uri=made.uri, cached=entry.cached, resumed_from_row=resumed, **details)
 
 
 def deliver(predictions: PredictionsRef, destination: Destination, store: FinetuneStore) -> int:

@@ -8,33 +8,36 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.data.models import stored_model
 from prefect_finetune.lineage.gate import Gate
-from prefect_finetune.remote.run import Run
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.sections import describe_verdict
+from prefect_finetune.run import Results, Run, ScoredRun
+from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import Promotion
 from prefect_finetune.spec.records import Verdict
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.own_metrics import own_metrics
-from prefect_finetune.work import Evaluate, Results, ScoredWork
 
 EVENTS = "prefect-finetune"
 
 
 @step("promote")
-def promote(run: Run[ScoredWork], results: Results, score_on_target: Callable[[Run[Evaluate]], object]) -> Verdict:
+def promote(run: ScoredRun, results: Results, score: Callable[[Run[EvaluateJob]], None]) -> Verdict:
     """Move a tag to the scored model if it beats the tag's holder, which is scored first if the tag has moved."""
-    work, store, trained = run.work, run.store.opened, results.model
+    store = run.store.opened
+    trained = results.model
 
     def evaluation_of(holder: Artifact) -> Artifact:
-        source = stored_model(holder, work.model.trust_remote_code)
-        scoring = work.scoring_of(source, trained.training.max_length if trained else None)
-        while not (found := scoring.cached(store)):
-            score_on_target(Run(scoring, run.parameters, run.target, run.store, run.attempts, is_recorded=False))
-        return found
+        source = stored_model(holder, run.job.model.trust_remote_code)
+        scoring = run.scoring_of_holder(source, trained.training.max_length if trained else None)
+        if not scoring.cached():
+            score(scoring)
+        evaluation = scoring.cached()
+        assert evaluation
+        return evaluation
 
     assert results.evaluation
-    model = store.load(f"models/{trained.id if trained else work.model.version}")
+    model = store.load(f"models/{trained.id if trained else run.job.model.version}")
     evaluation = store.load(f"evaluations/{results.evaluation.id}")
     gate = Gate(store, model, evaluation, run.parameters.part(Promotion), own_metrics(run.parameters, store))
     verdict = gate.decide(evaluation_of, flow_run.name)

@@ -14,7 +14,6 @@ from prefect_finetune.lineage.baselines import own_scores, tfidf_scores
 from prefect_finetune.lineage.columns import places_of, scored_rows
 from prefect_finetune.lineage.details import hub_commit, intervals_of
 from prefect_finetune.lineage.rows import RunHistory
-from prefect_finetune.remote.run import Run
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import (
@@ -26,8 +25,10 @@ from prefect_finetune.report.result import (
 )
 from prefect_finetune.report.sections import loss_section, suspects_section, verdict_section
 from prefect_finetune.report.warnings import loss_to
+from prefect_finetune.run import ModelRun, Results
 from prefect_finetune.scores.judge import Judge
-from prefect_finetune.spec.parameters import Classifying, Outcome, Promotion, Tuning
+from prefect_finetune.spec.jobs import EvaluateJob, PredictJob, TrainJob
+from prefect_finetune.spec.parameters import Outcome, Promotion, Tuning
 from prefect_finetune.spec.records import Section, SuspectRow, Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, Reference
 from prefect_finetune.store import Artifact, Store
@@ -35,7 +36,9 @@ from prefect_finetune.store.artifacts import cached_note
 from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.own_metrics import own_metrics
 from prefect_finetune.tasks.predict import deliver
-from prefect_finetune.work import ModelWork, Results, Train
+
+_ROLES = {TrainJob: "base_model", EvaluateJob: "scored_model", PredictJob: "used_model"}
+"""What a run's result calls its job's model."""
 
 
 def _drawn(store: Store, artifact: Artifact, draw: Callable[[], Iterable[Section]]) -> list[Section]:
@@ -44,8 +47,8 @@ def _drawn(store: Store, artifact: Artifact, draw: Callable[[], Iterable[Section
     return list(map(Section.model_validate, kept))
 
 
-def _log_changes(run: Run[ModelWork]) -> dict[str, str]:
-    history = RunHistory(run.store.opened, run.parameters, run.work.dataset, run.work.model)
+def _log_changes(run: ModelRun) -> dict[str, str]:
+    history = RunHistory(run.store.opened, run.parameters, run.job.dataset, run.job.model)
     changes = history.changes()
     for part, change in changes.items():
         log(f"The {part} has changed since the run {history.since}: {change}.")
@@ -67,9 +70,9 @@ def _suspects(store: Store, dataset: DatasetRef, evaluation: Artifact) -> list[S
     return list(map(SuspectRow.model_validate, cached_note(store, evaluation.path, f"suspects-{dataset.lines}", make)))
 
 
-def _add_own_metrics(result: RunResult, run: Run[ModelWork], evaluation: Artifact) -> None:
+def _add_own_metrics(result: RunResult, run: ModelRun, evaluation: Artifact) -> None:
     for name, metric in own_metrics(run.parameters, run.store.opened).items():
-        splits = own_scores(run.store.opened, evaluation, metric, run.work.execution.refresh)
+        splits = own_scores(run.store.opened, evaluation, metric, run.execution.refresh)
         rows, judged = {split: each["rows"] for split, each in splits.items()}, isinstance(metric.function, Judge)
         result.own_metrics |= {name: OwnMetricResult(source=metric.source, rows=rows, model_labelled=judged)}
         for split, found in splits.items():
@@ -80,16 +83,17 @@ def _add_own_metrics(result: RunResult, run: Run[ModelWork], evaluation: Artifac
                     result.tfidf[split][name] = rival
 
 
-def _asked_metrics(run: Run[ModelWork]) -> list[str]:
-    """Whoever weighs classes cares about the rare ones, which accuracy overlooks."""
+def _asked_metrics(run: ModelRun) -> list[str]:
     asked = run.parameters.part(Promotion).promote_metric or run.parameters.part(Tuning).keep_metric
-    weighed = ["macro_f1"] if run.parameters.part(Classifying).class_weights else []
-    return [*weighed, *([asked.rpartition(":")[2]] if asked else [])]
+    favoured = kind_of(run.job.dataset.info.task).favoured_metrics(run.parameters)
+    return [*favoured, *([asked.rpartition(":")[2]] if asked else [])]
 
 
-def _add_evaluation(result: RunResult, run: Run[ModelWork], evaluation: EvaluationRef) -> list[Section]:
-    dataset, store = run.work.dataset, run.store.opened
-    kind, artifact = kind_of(result.dataset.task), store.load(f"evaluations/{evaluation.id}")
+def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef) -> list[Section]:
+    dataset = run.job.dataset
+    store = run.store.opened
+    kind = kind_of(dataset.info.task)
+    artifact = store.load(f"evaluations/{evaluation.id}")
     result.evaluation = EvaluationResult(
         **evaluation.brief(),
         rows=evaluation.predictions,
@@ -116,40 +120,43 @@ def _add_evaluation(result: RunResult, run: Run[ModelWork], evaluation: Evaluati
     return [*sections, suspects_section(result.suspect_rows)] if result.suspect_rows else sections
 
 
-def _origin(work: ModelWork) -> dict[str, str]:
-    commit = hub_commit(work.model.version)
-    model = work.model.name + (f" at commit {commit[:12]}" if commit else "")
-    lines = {"Data": work.dataset.source}
-    if not isinstance(work, Train):
+def _origin(job: TrainJob | EvaluateJob | PredictJob) -> dict[str, str]:
+    commit = hub_commit(job.model.version)
+    model = job.model.name + (f" at commit {commit[:12]}" if commit else "")
+    lines = {"Data": job.dataset.source}
+    if not isinstance(job, TrainJob):
         return lines | {"Model used": model}
-    recipe = work.recipe.model_dump(exclude={"epochs"} if work.recipe.max_steps else None, exclude_none=True)
+    recipe = job.recipe.model_dump(exclude={"epochs"} if job.recipe.max_steps else None, exclude_none=True)
     return lines | {"Base model": model, "Recipe": show_values(recipe)}
 
 
 @step("report")
 def report(
-    run: Run[ModelWork], results: Results, verdict: Verdict | None = None, output: Destination | None = None
+    run: ModelRun, results: Results, verdict: Verdict | None = None, output: Destination | None = None
 ) -> RunResult:
-    work, store, sections = run.work, run.store.opened, []
-    result = RunResult(
-        run=flow_run.name, dataset=DatasetResult.of(work.dataset), attempts=run.attempts, spend=run.spend
-    )
-    setattr(result, work.role, {"name": work.model.name, "version": work.model.version})
+    job = run.job
+    store = run.store.opened
+    sections = []
+    result = RunResult(run=flow_run.name, dataset=DatasetResult.of(job.dataset), attempts=run.attempts, spend=run.spend)
+    setattr(result, _ROLES[type(job)], {"name": job.model.name, "version": job.model.version})
     name_output(result, results.main_output, run.parameters.part(Outcome).tag, store)
     if model := results.model:
-        result.model, result.training, result.changes = Reference(**model.brief()), model.training, _log_changes(run)
+        result.model = Reference(**model.brief())
+        result.training = model.training
+        result.changes = _log_changes(run)
         artifact = store.load(f"models/{model.id}")
         sections += _drawn(store, artifact, lambda: [loss_section(store, artifact)])
     if results.evaluation:
         sections += _add_evaluation(result, run, results.evaluation)
     if rows := result.table():
         beside = kind_of(result.dataset.task).baseline_description
-        sections.insert(0, Section(key="metrics", description=f"Scores, beside {beside}", kind="table", data=rows))
+        sections.insert(0, Section(key="metrics", description=f"Scores, beside {beside}", format="table", data=rows))
     if verdict:
         result.promotion = verdict
         sections.insert(0, verdict_section(verdict))
     if predictions := results.predictions:
-        guarded, place = (deliver(predictions, output, run.store), output.place) if output else (0, None)
+        guarded = deliver(predictions, output, run.store) if output else 0
+        place = output.place if output else None
         result.predictions = PredictionsResult(**predictions.model_dump(), output=place, guarded_cells=guarded)
     if run.advice:
         result.choices, result.command = run.advice.choices, run.advice.command
@@ -157,9 +164,9 @@ def report(
             {"parameter": each.name, "value": show_value(each.value), "reason": each.reason} for each in result.choices
         ]
         sections.append(
-            Section(key="choices", description="What was chosen, and why", kind="markdown", data=table(rows))
+            Section(key="choices", description="What was chosen, and why", format="markdown", data=table(rows))
         )
     for warning in result.warnings.values():
         log(warning, logging.WARNING)
-    publish(result, sections, store, _origin(run.work))
+    publish(result, sections, store, _origin(run.job))
     return result

@@ -166,7 +166,7 @@ def glue(api, store, data, tiny_model, monkeypatch):
     """Calls the `finetune/glue` flow on small inputs, with the engine in this process."""
     from prefect_finetune.flows.finetune import glue
 
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     defaults = {"data": str(data), "model": str(tiny_model), "max_steps": 3, "gpus": 0}
     return lambda **values: glue(**defaults | values)
 
@@ -175,7 +175,7 @@ def glue(api, store, data, tiny_model, monkeypatch):
 def here(api, bench, monkeypatch):
     """A bench whose store is that of flows and commands, with the engine in this process."""
     monkeypatch.setenv(STORE, bench.store.uri)
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     monkeypatch.setattr("prefect_finetune.client.transfer.run_engine", run_here)
     return bench
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from ast import literal_eval
 from datetime import UTC, datetime, timedelta
 from unittest.mock import Mock
@@ -13,23 +12,20 @@ from prefect.settings import PREFECT_CLIENT_CUSTOM_HEADERS, temporary_settings
 
 from prefect_finetune import __version__
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
+from prefect_finetune.cli.aws.options import api_secrets
 from prefect_finetune.errors import NoCapacity, TargetError
-from prefect_finetune.remote.child_run import ChildRun
 from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute, Tracking
 from prefect_finetune.store import AwsAccess, open_store
 from prefect_finetune.targets.base import finding
-from prefect_finetune.targets.container import API_SECRETS
 from prefect_finetune.targets.ecs import checks, network
 from prefect_finetune.targets.ecs.api import Aws
-from prefect_finetune.targets.ecs.block import api_secrets
 from prefect_finetune.targets.ecs.capacity import Capacity, quota_of, require_room, scaling_offers
 from prefect_finetune.targets.ecs.catalog import Catalog, quota_code
-from prefect_finetune.targets.ecs.job import OUR_REASON, EcsJob
 from prefect_finetune.targets.ecs.scaling import Scaling
 from prefect_finetune.targets.ecs.stack import Stack
 from prefect_finetune.targets.ecs.stack_template import Choices
-from prefect_finetune.targets.job import JobStatus
+from prefect_finetune.targets.ecs.task import OUR_REASON, EcsTask
 from tests.support.aws import price_list_entry
 from tests.support.environment import ROOT
 from tests.support.http import Handler, serving
@@ -173,16 +169,16 @@ def test_a_task_is_stopped_even_if_its_worker_never_recorded_it(aws):
     )
     for arn in ("one", "two"):
         aws.answers("ecs", "stop_task", {}, {"cluster": "gpus", "task": arn, "reason": OUR_REASON})
-    EcsJob(aws, "gpus", "token").stop(None)
+    EcsTask(aws, "gpus", "token").stop(Mock(infrastructure_pid=None))
 
 
 def test_a_task_that_ecs_does_not_know_yet_is_not_lost(aws):
-    machines, unknown = EcsJob(aws, "gpus", "token"), {"tasks": [], "failures": [{"reason": "MISSING"}]}
+    machines, unknown = EcsTask(aws, "gpus", "token"), {"tasks": [], "failures": [{"reason": "MISSING"}]}
     aws.answers("ecs", "list_tasks", {"taskArns": []})
     for answer in (unknown, {"tasks": [{"lastStatus": "PENDING"}]}, unknown):
         aws.answers("ecs", "describe_tasks", answer)
-    assert machines.status("gpus::arn") is None
-    assert [machines.status("gpus::arn").state for _ in range(2)] == ["placed", "stopped"]
+    assert machines.status(Mock(infrastructure_pid="gpus::arn")) is None
+    assert [machines.status(Mock(infrastructure_pid="gpus::arn")).state for _ in range(2)] == ["placed", "stopped"]
 
 
 def outcome(check, *arguments):
@@ -228,26 +224,22 @@ def test_missing_permissions_are_named(aws):
     assert outcome(checks.job_role, aws, ROLE, "s3://bucket").startswith("unknown:")
 
 
-KEY = ["PREFECT_API_KEY"]
-
-
 @pytest.mark.parametrize(
-    ("url", "secrets", "references", "expected"),
+    ("url", "has_password", "expected"),
     [
-        ("http://127.0.0.1:4200/api", [], [], "failed: A container on ECS cannot reach the Prefect API"),
-        ("http://localhost:4200/api", [], [], "failed: A container on ECS cannot reach the Prefect API"),
-        (None, [], [], "failed: A container on ECS cannot reach the Prefect API"),
-        ("http://192.168.1.5:4200/api", [], [], "warning: .* is a private address"),
-        ("https://laptop.tail1.ts.net/api", KEY, KEY, "warning: .* is a private address"),
-        ("https://prefect.example.com/api", KEY, [], "failed: The Prefect API needs PREFECT_API_KEY"),
-        ("http://prefect.example.com/api", [], [], "failed: .* has neither a password nor https"),
-        ("http://prefect.example.com/api", KEY, KEY, "warning: .* has no https"),
-        ("https://prefect.example.com/api", [], [], "warning: .* has no password"),
-        ("https://prefect.example.com/api", KEY, KEY, "ok:"),
+        ("http://127.0.0.1:4200/api", False, "failed: The service cannot reach the Prefect API"),
+        ("http://localhost:4200/api", False, "failed: The service cannot reach the Prefect API"),
+        (None, False, "failed: The service cannot reach the Prefect API"),
+        ("http://192.168.1.5:4200/api", False, "failed: .* is a private address"),
+        ("https://laptop.tail1.ts.net/api", True, "failed: .* is a private address"),
+        ("http://prefect.example.com/api", False, "failed: .* has neither a password nor https"),
+        ("http://prefect.example.com/api", True, "warning: .* has no https"),
+        ("https://prefect.example.com/api", False, "warning: .* has no password"),
+        ("https://prefect.example.com/api", True, "ok:"),
     ],
 )
-def test_the_api_from_a_container(aws, url, secrets, references, expected):
-    assert re.match(expected, outcome(checks.api_from_a_task, aws, url, secrets, references))
+def test_the_api_from_the_service(aws, url, has_password, expected):
+    assert re.match(expected, outcome(checks.api_from_the_service, aws, url, has_password))
 
 
 @pytest.mark.parametrize(
@@ -261,26 +253,25 @@ def test_the_api_from_a_container(aws, url, secrets, references, expected):
 )
 def test_the_store_from_a_container(aws, uri, access, expected):
     with pytest.raises(TargetError, match=expected):
-        checks.store_from_a_task(aws, uri, AwsAccess(**access), store_only=True)
+        checks.store_from_a_task(aws, uri, AwsAccess(**access))
 
 
 def test_secrets_travel_as_references():
     with pytest.raises(ValueError, match="HF_TOKEN looks secret"):
         EcsTarget(cluster="gpus", image="i", env={"HF_TOKEN": "hf_x"})
-    target = EcsTarget(cluster="gpus", image="i", work_pool="p", secrets={"PREFECT_API_KEY": "arn:key"})
-    variables = json.loads(json.dumps(target.job_variables(Compute(gpus=1), SPOT, FinetuneStore(), "token")))
-    assert variables["secrets"] == [{"name": "PREFECT_API_KEY", "valueFrom": "arn:key"}]
-    assert [variables["env"][name] for name in API_SECRETS] == [None] * 3
+    secrets = {"WANDB_API_KEY": "arn:wandb", "PREFECT_API_KEY": "arn:key"}
+    target = EcsTarget(cluster="gpus", image="i", work_pool="p", secrets=secrets)
+    request = target.request("token", FinetuneStore(), compute=Compute(gpus=1), offer=SPOT)
+    variables = json.loads(json.dumps(target.job_variables(request, 0, FinetuneStore())))
+    assert variables["secrets"] == [{"name": "WANDB_API_KEY", "valueFrom": "arn:wandb"}]
+    for name in (*secrets, "PREFECT_API_URL", "PREFECT_API_AUTH_STRING", "PREFECT_CLIENT_CUSTOM_HEADERS"):
+        assert variables["env"][name] is None
     with temporary_settings({PREFECT_CLIENT_CUSTOM_HEADERS: {"X-Key": "k"}}):
         assert api_secrets() == {"PREFECT_CLIENT_CUSTOM_HEADERS": '{"X-Key": "k"}'}
 
-    target = target.model_copy(update={"store_only": True, "api_url": "https://prefect.example.com/api"})
-    variables = target.job_variables(Compute(gpus=1), SPOT, FinetuneStore(), "token")
-    assert (variables["secrets"], variables["env"]["PREFECT_API_URL"]) == ([], None)
-
 
 def test_a_tracker_that_could_not_start_is_refused_before_renting():
-    target = EcsTarget(cluster="gpus", image=f"{REPOSITORY}:1.0-0123456789ab", store_only=True, vpc_id="vpc-1")
+    target = EcsTarget(cluster="gpus", image=f"{REPOSITORY}:1.0-0123456789ab", vpc_id="vpc-1")
 
     def fit(tracker, nodes=1, **fields):
         execution = Execution(compute=Compute(gpus=1, nodes=nodes), tracking=Tracking(track=[tracker]))
@@ -369,13 +360,6 @@ def test_a_task_waits_for_as_long_as_a_machine_is_on_its_way(aws, monkeypatch, s
 def test_a_machine_that_never_joins_is_named(aws):
     error = scaling_status(aws, waited=14, machines=[13]).error
     assert str(error).startswith("The machine i-0 has started, and has not joined the cluster gpus in 12 minutes.")
-
-
-def test_the_wait_for_capacity_starts_again_while_a_machine_boots():
-    child = ChildRun(None, None, Mock(**{"status.return_value": JobStatus("waiting", machine_is_coming=True)}))
-    child.run, child._claimed = Mock(), time.time() - 900
-    child.poll_job()
-    assert child.provisioning < 60
 
 
 @pytest.mark.parametrize("code", [None, "RulesPerSecurityGroupLimitExceeded"])

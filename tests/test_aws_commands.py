@@ -70,7 +70,7 @@ def engine(tmp_path, account):
             2,
             "--limit: p3dn.24xlarge cannot be used: the image's build of torch does not",
         ),
-        (["--service"], 2, "A container on ECS cannot reach the Prefect API on this machine"),
+        (["--service"], 2, "The service cannot reach the Prefect API on this machine"),
         (["--api-url", "http://192.168.1.5/api"], 2, "http://192.168.1.5/api is a private address"),
         ([], 1, "Building the image needs a Docker engine"),
     ],
@@ -154,7 +154,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         assert engine.pushed == [made["image"]]
         assert made["image"].rpartition(":")[2].startswith(f"{__version__}-")
         assert engine.built[0]["platform"] == "linux/amd64"
-        assert {"Dockerfile", "flows/job.py", "constraints.txt"} <= set(engine.built[0]["files"])
+        assert {"Dockerfile", "flows/finetune.py", "constraints.txt"} <= set(engine.built[0]["files"])
         assert not any(name.startswith((".venv", ".git/")) for name in engine.built[0]["files"])
         assert engine.logins[0]["username"] == "AWS"
 
@@ -178,7 +178,7 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         runs = site.api.read_flow_runs()
         shown = [task.request, definition, template(), done, runs, [site.logs(run.id) for run in runs]]
         assert "correct-horse" not in str(shown)
-        assert "PREFECT_API" not in str([task.environment.keys() - {"PREFECT_API_SSL_CERT_FILE"}, definition])
+        assert "PREFECT_API" not in str([task.environment.keys(), definition])
 
         again = site.cli("aws", "up", "--limit", "g5.xlarge=1", "--service", "--json").json
         assert (again["limits"], len(engine.built)) == ({"g5.12xlarge": 2, "g5.xlarge": 1}, 1)
@@ -224,8 +224,9 @@ def test_an_existing_cluster_offers_its_own_instances(account, api, store, monke
     monkeypatch.setenv("AWS_ENDPOINT_URL", account.url)
     target = EcsTarget(cluster="theirs", image="trainer:1", work_pool="pool")
 
-    (offer,) = target.offers(FinetuneStore.current())
-    variables = target.job_variables(Compute(gpus=2), offer, FinetuneStore.current(), "token")
+    (offer,) = target.offers(Compute(gpus=2), FinetuneStore.current())
+    request = target.request("token", FinetuneStore.current(), compute=Compute(gpus=2), offer=offer)
+    variables = target.job_variables(request, 0, FinetuneStore.current())
 
     assert (offer.gpus, offer.gpu, offer.price, offer.idle_seconds) == (8, "A100", 36, 0)
     assert variables["placement_constraints"][0]["expression"] == "ec2InstanceId in ['{}', '{}']".format(

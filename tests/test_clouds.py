@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from botocore.client import BaseClient
@@ -13,16 +14,16 @@ from botocore.exceptions import ClientError
 
 from prefect_finetune.blocks import FinetuneStore, KubernetesTarget, LocalTarget, SkyTarget
 from prefect_finetune.errors import NoCapacity, TargetError
-from prefect_finetune.launch.node_group import UNUSABLE_GPUS, node_name
+from prefect_finetune.launch.heartbeat import orders_path, report_path
+from prefect_finetune.launch.node import UNUSABLE_GPUS
+from prefect_finetune.nodes.retries import RetryPolicy
 from prefect_finetune.planning.offers import cheapest_first, quote, rejection_reason
-from prefect_finetune.remote.retries import RetryPolicy
-from prefect_finetune.spec.jobs import Channel, Execution, nodes_folder
+from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, Offer
-from prefect_finetune.store.heartbeat import COORDINATOR, Heartbeat
+from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.cheapest import Cheapest
-from prefect_finetune.targets.cluster.allocation import AllocationRequest
-from prefect_finetune.targets.kubernetes.job import pod_status
+from prefect_finetune.targets.kubernetes.pod import pod_status
 from prefect_finetune.targets.sky.command import Sky
 from prefect_finetune.targets.sky.keys import issue_keys
 from prefect_finetune.targets.sky.task import MachineSettings, launch_arguments
@@ -113,17 +114,13 @@ def test_an_old_skypilot_and_one_that_would_copy_the_hub_token_are_refused(made_
     ],
 )
 def test_what_becomes_of_a_launch_and_its_machine(made_up, tmp_path, output, status, started, error, removed):
-    target, store = (
-        made_up(f'[ "$1" != launch ] && echo [] && exit\necho "{output}"; exit {status}'),
-        FinetuneStore(folder=str(tmp_path / "store")),
-    )
-    channel = Channel(folder="jobs/a", token="a", silence_seconds=60)
-    placement = target.reserve(SPOT, Compute(gpus=2), channel, store).placement
+    target = made_up(f'[ "$1" != launch ] && echo [] && exit\necho "{output}"; exit {status}')
+    store = FinetuneStore(folder=str(tmp_path / "store"))
     if started:
-        store.opened.write_record(f"{nodes_folder('a')}/{node_name(0)}.json", {"host": "rented"})
-    allocation = target.allocation(target.request("a", store, placement=placement), store)
+        store.opened.write_record(report_path("a", 0), {"host": "rented"})
+    request = target.request("a", store, compute=Compute(gpus=2), offer=SPOT)
 
-    allocation.start()
+    allocation = target.start(request, store)
     wait_for(lambda: allocation._launch.poll() is not None, "the script's end")
 
     found = allocation.status()
@@ -133,7 +130,7 @@ def test_what_becomes_of_a_launch_and_its_machine(made_up, tmp_path, output, sta
     assert (tmp_path / "calls").read_text().split() == (["launch", "down", "status"] if removed else ["launch"])
     if status == 255:
         with pytest.raises(NoCapacity, match="has just been taken away"):
-            target.reserve(SPOT, Compute(gpus=2), channel, store)
+            target.start(request, store)
 
 
 @pytest.mark.parametrize("tries_needed", [2, 9])
@@ -146,13 +143,18 @@ def test_a_machine_is_ended_only_once_it_is_gone(made_up, tmp_path, monkeypatch,
     assert (tmp_path / "calls").read_text().split() == ["down", "status"] * min(3, tries_needed)
 
 
+def reserved_cluster(target, store, token, offer=SPOT):
+    store.opened.write_record(orders_path(token), {})
+    return target.reserve(target.request(token, store, compute=Compute(gpus=2), offer=offer), store).placement[
+        "cluster"
+    ]
+
+
 def test_a_machine_with_no_timer_and_no_job_is_a_stray(tmp_path, monkeypatch):
     target, store, ended = named(SkyTarget(clouds="gcp")), FinetuneStore(folder=str(tmp_path)), []
     claimed = {}
     for token in ("alive", "dead"):
-        channel = Channel(folder=f"jobs/{token}", token=token, silence_seconds=60)
-        Heartbeat(store.opened, channel, COORDINATOR).beat()
-        claimed[token] = target.reserve(SPOT, Compute(gpus=2), channel, store).placement["cluster"]
+        claimed[token] = reserved_cluster(target, store, token)
     long_ago = time.time() - 3600
     os.utime(tmp_path / "jobs/dead/coordinator.json", (long_ago, long_ago))
     untimed = {"autostop": -1, "launched_at": long_ago}
@@ -165,7 +167,7 @@ def test_a_machine_with_no_timer_and_no_job_is_a_stray(tmp_path, monkeypatch):
 
 
 def settings_for(folder, **placement):
-    request = AllocationRequest("a", "s3://team", placement={"cluster": "a"} | placement)
+    request = Request("a", "s3://team").placed(cluster="a", **placement)
     words = launch_arguments(request, MachineSettings(5, 256), 0, folder)
     return {word.removeprefix("--config=") for word in words if word.startswith("--config=")}
 
@@ -182,7 +184,7 @@ def test_a_cap_passes_over_the_machines_whose_price_skypilot_does_not_hold(tmp_p
         for cloud in ("aws", "gcp", "vast")
     }
     monkeypatch.setattr("prefect_finetune.targets.sky.block.read_catalog", lambda *_: listed)
-    offers = SkyTarget(clouds=list(listed)).offers(FinetuneStore(folder=str(tmp_path)))
+    offers = SkyTarget(clouds=list(listed)).offers(Compute(), FinetuneStore(folder=str(tmp_path)))
 
     def passed_over(**cap):
         return [each.name for each in offers if rejection_reason(each, Compute(gpus=2), Budget(**cap))]
@@ -196,18 +198,14 @@ def test_a_cap_passes_over_the_machines_whose_price_skypilot_does_not_hold(tmp_p
 def test_a_pod_does_not_span_nodes(monkeypatch, gpus, pods):
     nodes = [{"metadata": {}, "status": {"allocatable": {"nvidia.com/gpu": count}}} for count in "331"]
     monkeypatch.setattr(KubernetesTarget, "_gpu_nodes", lambda _: nodes)
-    (offer,) = named(KubernetesTarget(image="i")).offers_for(Compute(gpus=gpus), FinetuneStore())
+    (offer,) = named(KubernetesTarget(image="i")).offers(Compute(gpus=gpus), FinetuneStore())
     assert (offer.gpus, offer.most_nodes) == (3, pods)
 
 
 def test_two_jobs_never_share_a_machine_and_a_later_one_takes_the_first(tmp_path):
     target, store = named(SkyTarget(clouds="gcp")), FinetuneStore(folder=str(tmp_path))
 
-    def cluster(token, offer=SPOT):
-        Heartbeat(
-            store.opened, channel := Channel(folder=f"jobs/{token}", token=token, silence_seconds=60), COORDINATOR
-        ).beat()
-        return target.reserve(offer, Compute(gpus=2), channel, store).placement["cluster"]
+    cluster = partial(reserved_cluster, target, store)
 
     first = cluster("a")
     assert cluster("b") != first
@@ -251,13 +249,12 @@ def test_a_machines_keys_are_short_lived_and_only_for_the_stores_folder(sts, rol
 
 def test_a_cloud_whose_machines_need_its_key_is_used_only_if_the_target_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("prefect_finetune.targets.sky.block.read_catalog", lambda sky, *_, **__: sky.clouds)
-    monkeypatch.setattr("prefect_finetune.targets.base.RemoteTarget.findings", lambda *_: [])
     for fields, status in [
         ({"clouds": "gcp"}, "ok"),
         ({"clouds": "gcp,vast"}, "failed"),
         ({"clouds": "vast", "long_lived_keys": True}, "ok"),
     ]:
-        assert named(SkyTarget(**fields)).findings(FinetuneStore(folder=str(tmp_path)), False)[0].status == status
+        assert named(SkyTarget(**fields)).check(FinetuneStore(folder=str(tmp_path)), False)[0].status == status
 
 
 def test_another_server_lends_its_own_keys_only_if_the_target_says_so():

@@ -5,17 +5,18 @@ import os
 import pytest
 import torch
 
+from prefect_finetune import __version__
 from prefect_finetune.engine.strategy.ranks import claim_machine
 from prefect_finetune.errors import InputError
 from prefect_finetune.launch import cuda, local_hardware, node
-from prefect_finetune.launch.node import probe
-from prefect_finetune.launch.node_group import UNUSABLE_GPUS, all_started
+from prefect_finetune.launch.heartbeat import all_started
+from prefect_finetune.launch.node import UNUSABLE_GPUS, probe
 from prefect_finetune.planning.offers import offer_notes
 from prefect_finetune.spec.jobs import Hardware
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Quote
-from prefect_finetune.targets.cluster.allocation import probing
 from prefect_finetune.targets.cluster.install import Installation
+from prefect_finetune.targets.cluster.output import probing
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_a_run_and_a_targets_check_refuse(machine, bench, found, problem):
     with pytest.raises(InputError, match=f"{problem}.*CUDA 12.6"):
         local_hardware(Compute(gpus=1), emulated=False)
     with probing(bench.store) as token:
-        assert problem in probe(bench.store, token)["problem"]
+        assert problem in probe(bench.store, token, __version__).problem
     assert local_hardware(Compute(gpus=0), emulated=False).device == "cpu"
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from prefect_finetune.cli import main
 from prefect_finetune.cli.output import parse_parameters
+from prefect_finetune.coordinator.presets import bundled_presets, read_preset
 from prefect_finetune.deployments.catalog import find_deployment
-from prefect_finetune.flows.presets import bundled_presets, read_preset
 from prefect_finetune.targets.saved import KINDS
 from tests.support.environment import ROOT
 from tests.support.processes import command as run
@@ -61,7 +61,11 @@ def test_every_command_in_the_manual_is_valid(release):
                 name, values = read_preset(name).deployment, values | {"preset": name}
             find_deployment(name).flow.validate_parameters(values)
         elif command.name == "add":
-            KINDS[given["kind"]](**values)
+            block = KINDS[given["kind"]]
+            block(**values)
+            for gone in values.keys() - block.model_fields.keys():
+                assert release, gone
+                assert f"`{gone}`" in (ROOT / "CHANGELOG.md").read_text(), "a break needs its upgrade step"
 
 
 def test_every_field_of_a_target_is_in_the_manual():

@@ -11,12 +11,10 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary
 from prefect.states import Cancelling
 
 from prefect_finetune.blocks import EcsTarget
-from prefect_finetune.store.heartbeat import last_beat
 from tests.support.aws import NO_CAPACITY
-from tests.support.drills import TARGET, attempts_of, child_of, provider_of
+from tests.support.drills import TARGET, attempts_of, child_of, provider_of, run_of
 from tests.support.processes import command, params, running, wait_for
 from tests.support.samples import make_data
-from tests.support.stack import arn
 
 pytestmark = [pytest.mark.ecs, pytest.mark.xdist_group("ecs runs")]
 
@@ -38,12 +36,14 @@ def test_the_cards_command(site, cloud, mrpc, tiny_model, tmp_path):
     words = ["prefect", "deployment", "run", "finetune/glue", *params({"gpus": 2} | inputs, "--param")]
     run_id = re.search(r"UUID: (\S+)", command(*words, **site.settings).out)[1]
 
-    result, (task,) = site.result(run_id), cloud.tasks
+    result = site.result(run_id)
+    (task,) = cloud.tasks
     assert task.override["resourceRequirements"] == [{"type": "GPU", "value": "2"}]
     assert (task.override["cpu"], task.override["memory"]) == (24 * 1024, int(192 * 1024 * 0.85 / 2))
     assert not any(str(site.folder) in value for value in task.environment.values())
     assert str(site.port) not in str(task.request), "a task cannot reach the Prefect API"
-    assert site.artifacts(site.children(run_id)[0].id)["progress-fine-tune"] == 100
+    assert site.password not in str(task.request)
+    assert site.artifacts(run_id)["progress-fine-tune"] == 100
     training = site.store.load(f"models/{result['model']['id']}").details["training"]
     assert (training["world_size"], training["emulated"], training["steps"]) == (2, True, 230)
     assert (result["dataset"]["rows"]["train"], result["metrics"]["validation"]["rows"]) == (3668, 408)
@@ -53,12 +53,8 @@ def test_the_cards_command(site, cloud, mrpc, tiny_model, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_task_that_reaches_the_api_trains_without_a_gpu_and_another_scores_with_one(site, cloud, job):
-    cloud.client("ssm").put_parameter(Name="/password", Value=site.password, Type="SecureString", Overwrite=True)
-    secrets = {"PREFECT_API_AUTH_STRING": arn("ssm", "parameter/password")}
-    site.add_target("ecs", "direct", **TARGET | {"store_only": False, "work_pool": "finetune-aws", "secrets": secrets})
-    on_cpu = site.cli("run", "glue", *params(job | {"gpus": 0, "target": "direct"}), "--json").json
-    assert cloud.tasks[0].environment["PREFECT_API_URL"] == site.url
+def test_one_task_trains_without_a_gpu_and_another_scores_with_one(site, cloud, job):
+    on_cpu = site.cli("run", "glue", *params(job | {"gpus": 0, "target": "aws"}), "--json").json
     scored = {"model": f"@{on_cpu['model']['id']}", "data": job["data"], "gpus": 1, "refresh": "true"}
     assert site.cli("run", "evaluate/model", *params(scored), "--json").json["metrics"] == on_cpu["metrics"]
 
@@ -69,7 +65,9 @@ def test_a_task_that_reaches_the_api_trains_without_a_gpu_and_another_scores_wit
     assert described["containerDefinitions"][0]["linuxParameters"]["sharedMemorySize"] == 8192
 
     again = site.cli("run", "glue", *params(job | {"gpus": 0, "target": "aws"}), "--json")
-    assert (again.json["model"]["cached"], again.json["attempts"], len(cloud.tasks)) == (True, [], 3)
+    assert again.json["model"]["cached"]
+    assert again.json["attempts"] == []
+    assert len(cloud.tasks) == 2
     assert "no machine starts" in again.err
 
 
@@ -104,7 +102,8 @@ def test_a_task_stuck_in_provisioning_is_stopped_and_the_next_offer_runs(site, c
     stuck, second = cloud.tasks
     assert [provider_of(task.request) for task in cloud.tasks] == ["big-spot", "big"]
     assert stuck.stop_asked_at < second.created
-    assert child_of(site, stuck).state.message == "No machine came within 0:00:20."
+    assert child_of(site, stuck).state.is_cancelled()
+    assert result["attempts"][0]["reason"] == "No machine came within 0:00:20."
     assert [(a["ended"], a["seconds"] > 0) for a in result["attempts"]] == [("NoCapacity", False), ("Completed", True)]
     hours = (result["spend"]["machine_seconds"] + 18 * 60) / 3600
     assert result["spend"]["estimated_dollars"] == pytest.approx(6 * hours, abs=1e-3)
@@ -192,8 +191,7 @@ def test_a_retry_first_stops_the_task_that_a_dead_coordinator_left(site, cloud, 
     start = ["prefect-finetune", "run", "glue", *params(job)]
     with running(start, tmp_path / "log", **site.settings) as coordinator:
         (orphan,) = wait_for(lambda: list(cloud.tasks), "a task")
-        folder = child_of(site, orphan).parameters["tether"]["folder"]
-        record = wait_for(lambda: "child" in (beat := last_beat(site.store, folder, "coordinator")) and beat, "a beat")
+        dead_run = run_of(site, orphan)
         coordinator.kill()
 
     done = site.cli(*start[1:])
@@ -201,7 +199,7 @@ def test_a_retry_first_stops_the_task_that_a_dead_coordinator_left(site, cloud, 
     assert "which an earlier run left behind" in done.err
     assert orphan.stop_asked_at < cloud.tasks[1].created
     assert child_of(site, orphan).state.is_cancelled()
-    assert "has taken its work over" in site.api.read_flow_run(record["run"]).state.message
+    assert site.finished(dead_run).state.is_crashed()
 
 
 @pytest.mark.slow

@@ -64,7 +64,6 @@ def newest_pod(cluster):
     return list(cluster.started.values())[-1][0]
 
 
-@pytest.mark.slow
 class TestKubernetes(TargetContract):
     kinds = ("kubernetes",)
 
@@ -130,10 +129,8 @@ def test_a_missing_image_a_quota_and_a_deleted_job_are_explained(site, cluster, 
     assert newest_pod(cluster)["spec"]["nodeName"] == "plain"
     cluster.client.delete(JOBS, params={"propagationPolicy": "Background"})
     state = site.finished(run_id).state
-    assert (state.is_cancelled(), state.message) == (
-        True,
-        "Someone deleted the Kubernetes Job. Run it again to resume.",
-    )
+    assert state.is_cancelled()
+    assert state.message == "Someone deleted the Kubernetes Job. Run it again to resume."
     assert_idle()
 
 
@@ -165,7 +162,8 @@ def test_the_job_that_is_sent_fits_kubernetess_schema(api):
     fields = {"cpu": "8", "memory": "64Gi", "service_account": "jobs", "node_selector": {"pool": "gpus"}}
     target = KubernetesTarget(**TARGET | fields)
     offer = Offer(instance="large", placement={target.gpu_label: "NVIDIA-L4"})
-    variables = target.job_variables(Compute(gpus=2), offer, FinetuneStore.at("s3://tests"), "token")
+    store = FinetuneStore.at("s3://tests")
+    variables = target.job_variables(target.request("token", store, compute=Compute(gpus=2), offer=offer), 0, store)
     made = KubernetesWorker.job_configuration.from_template_and_values(target.job_template(), variables)
     configuration = asyncio.run(made)
     configuration.prepare_for_flow_run(FlowRun(flow_id=uuid.uuid4(), name="run-job-1"))

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from prefect_finetune.blocks import FinetuneStore, SlurmTarget, SshTarget
 from prefect_finetune.spec.parameters import Compute
-from prefect_finetune.targets.cluster.allocation import AllocationRequest
+from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.cluster.install import Installation
 from prefect_finetune.targets.cluster.shell import Finished, Shell
 from prefect_finetune.targets.ecs.stack_template import Choices
@@ -41,8 +41,7 @@ def test_the_installation_on_a_host():
 
 
 def test_the_job_of_a_rented_machine(tmp_path):
-    placement = {"infra": "gcp", "cluster": "a"}
-    request = AllocationRequest("a", "s3://team", Compute(gpus=1), placement=placement, environment={"A": "b c"})
+    request = Request("a", "s3://team", Compute(gpus=1), environment={"A": "b c"}).placed(infra="gcp", cluster="a")
     launch_arguments(request, MachineSettings(5, 256), 0, tmp_path)
     assert_sound_script((tmp_path / "job.sh").read_text())
 
@@ -61,9 +60,8 @@ def test_all_that_a_job_sends_to_a_cluster(target, tmp_path, monkeypatch):
     monkeypatch.setattr(Shell, "address", "one")
     store = FinetuneStore.at("s3://team")
     request = target.request("token", store, compute=Compute(gpus=0))
-    allocation = target.allocation(request, store)
 
-    allocation.start()
+    allocation = target.start(request, store)
     allocation.status()
     allocation.new_output()
     allocation.release()
@@ -76,7 +74,7 @@ def test_all_that_a_job_sends_to_a_cluster(target, tmp_path, monkeypatch):
 @pytest.mark.parametrize("mpirun", [None, ["--tag-output"]])
 def test_a_batch_script(mpirun):
     cluster = Cluster(Shell(None), "~/the venv/bin/python", "logs", ["module load cuda"], mpirun=mpirun)
-    assert_sound_script(batch_script(cluster, AllocationRequest("a", "s3://team"), []))
+    assert_sound_script(batch_script(cluster, Request("a", "s3://team"), []))
 
 
 def test_the_dockerfile():

@@ -1,6 +1,7 @@
 """The decisions behind jobs on several machines, without any cluster."""
 
 import json
+import math
 import os
 import socket
 import sys
@@ -13,17 +14,19 @@ import pytest
 from prefect_finetune import __version__
 from prefect_finetune.blocks import DockerTarget, LocalTarget, SlurmTarget, SshTarget
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.errors import InputError, StoreError, TargetError
+from prefect_finetune.errors import InputError, NoCapacity, StoreError, TargetError
 from prefect_finetune.launch import hardware, node, rendezvous
 from prefect_finetune.launch.hardware import share_cores
+from prefect_finetune.launch.heartbeat import Heartbeat, Orders, Report, orders_path, read_beat, report_path
+from prefect_finetune.nodes import remote
+from prefect_finetune.nodes.local import Terms
+from prefect_finetune.nodes.retries import RetryPolicy
 from prefect_finetune.planning.offers import rejection_reason
-from prefect_finetune.remote.retries import RetryPolicy
-from prefect_finetune.spec.jobs import Channel, Execution
+from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, is_gpu
 from prefect_finetune.store import open_store
-from prefect_finetune.store.heartbeat import Heartbeat
-from prefect_finetune.targets.cluster.allocation import AllocationRequest
+from prefect_finetune.targets.allocation import Request, Status
 from prefect_finetune.targets.cluster.shell import Shell, exports, path_word
 from prefect_finetune.targets.ecs import job_template
 from prefect_finetune.targets.slurm.allocation import why_ended
@@ -31,6 +34,7 @@ from prefect_finetune.targets.slurm.resources import Node, parse_gpus, resource_
 from prefect_finetune.targets.ssh.allocation import Hosts
 from tests.support.offers import ON_DEMAND
 
+ORDERS = Orders(target="lab", key="k", nodes=1, silence_seconds=10)
 # Two sockets of four cores with two threads each, numbered as Linux does.
 SERVER = {cpu: (cpu % 8 // 4, cpu % 4) for cpu in range(16)}
 
@@ -81,7 +85,7 @@ def test_what_slurm_is_asked_for(compute, expected):
 def test_a_gpu_type_that_the_partition_lacks_is_refused_with_the_sites_names():
     with pytest.raises(TargetError, match=r'no "H100". Slurm calls its GPUs: a100_1g.10gb, a100_80gb, a100l, rtx3090'):
         resource_flags(Compute(gpus=1, gpu_type="H100"), PARTITION)
-    (offer,) = SlurmTarget(gpu="A100").offers(None)
+    (offer,) = SlurmTarget(gpu="A100").offers(Compute(), None)
     assert rejection_reason(offer, Compute(gpus=1, gpu_type="a100l"), Budget()) is None
     assert is_gpu("rtx3090", "NVIDIA GeForce RTX 3090")
 
@@ -111,7 +115,7 @@ def test_the_ram_is_the_jobs_own(tmp_path, monkeypatch):
     assert hardware._cgroup_limits(tmp_path / "own", tmp_path) == [5, 9]
 
 
-def test_a_worker_inside_a_slurm_job_keeps_that_jobs_variables_to_itself(monkeypatch):
+def test_a_coordinator_inside_a_slurm_job_keeps_that_jobs_variables_to_itself(monkeypatch):
     for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "CUDA_VISIBLE_DEVICES", "SLURM_CONF"):
         monkeypatch.setenv(name, "1")
     assert Shell().run("env | grep -E '^(SLURM|CUDA_VIS)'").out == "SLURM_CONF=1\n"
@@ -121,7 +125,7 @@ def test_setup_runs_in_a_login_shell_and_a_failure_is_its_cause_alone(tmp_path, 
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".bash_profile").write_text(f'module() {{ {sys.executable} -Ic "import $2"; }}')
     hosts = Hosts([], "folder", "python", ["module load no_cuda"])
-    done = hosts.run_node(Shell(), AllocationRequest("token", "store"), "")
+    done = hosts.run_node(Shell(), Request("token", "store"), "")
     assert done.error_text == "ModuleNotFoundError: No module named 'no_cuda'"
 
 
@@ -166,17 +170,13 @@ def test_one_machine_refuses_nodes(target):
 
 
 def test_limits_and_costs_count_every_node():
-    compute, offer = (
-        Compute(gpus=2, nodes=3),
-        ON_DEMAND.model_copy(update={"nodes": 3, "idle_seconds": 0, "most_nodes": 2}),
-    )
+    compute = Compute(gpus=2, nodes=3)
+    offer = ON_DEMAND.model_copy(update={"nodes": 3, "idle_seconds": 0, "most_nodes": 2})
     policy = RetryPolicy(compute, Budget(max_cost=27), [offer])
     policy.attempts.append(Attempt(offer=offer, micro_batch_tokens=1, seconds=3600))
-    assert (policy.spend.estimated_dollars, policy.spend.gpu_seconds, policy.seconds_allowed(offer)) == (
-        18,
-        21600,
-        1800,
-    )
+    assert policy.spend.estimated_dollars == 18
+    assert policy.spend.gpu_seconds == 21600
+    assert policy.seconds_allowed(offer) == 1800
     assert rejection_reason(offer, compute, Budget()) == "the target has 2 of the 3 nodes asked for"
     with pytest.raises(InputError, match="allows 4 and the run asks for 6"):
         SshTarget(hosts="a", max_gpus=4).require_fit(Execution(compute=compute))
@@ -194,38 +194,102 @@ def test_an_earlier_versions_ecs_pool_gains_the_network_mode_and_time_to_stop():
 
 
 @pytest.mark.parametrize(
-    ("driver", "reason"),
+    ("version", "store_is_away", "reason"),
     [
-        ({"version": __version__}, "The job's flow run gave no sign of life."),
-        ({"version": "0.0.1"}, "and the job 0.0.1. Install that there."),
-        (None, "could not reach the store."),
+        (__version__, False, "The coordinator gave no sign of life."),
+        (
+            "0.0.1",
+            False,
+            f"has prefect-finetune {__version__}, not 0.0.1. Install that there, or build its image again.",
+        ),
+        (__version__, True, "could not reach the store."),
     ],
 )
-def test_a_node_leaves_by_itself(tmp_path, monkeypatch, driver, reason):
+def test_a_node_leaves_by_itself(tmp_path, monkeypatch, version, store_is_away, reason):
     store = open_store(str(tmp_path))
-    store.write_record("crews/t/driver.json", {"token": "t", "nodes": 1, "number": 0} | (driver or {}))
-    if driver is None:
+    store.write_record(orders_path("t"), ORDERS.model_dump())
+    if store_is_away:
         monkeypatch.setattr(node, "_STORE_SECONDS", 0.5)
         monkeypatch.setattr(store, "read_record", Mock(side_effect=StoreError("away")))
 
-    node.Node(store, Namespace(token="t", silence=0.2, node=0, patient=False)).run()
+    node.Node(store, Namespace(token="t", silence=0.2, node=0, version=version)).run()
 
-    assert json.loads((tmp_path / "crews/t/node-0.json").read_text())["left"]["message"].endswith(reason)
+    assert json.loads((tmp_path / "jobs/t/node-0.json").read_text())["left"]["message"].endswith(reason)
+
+
+def test_a_node_that_gets_no_work_leaves(tmp_path, monkeypatch):
+    store = open_store(str(tmp_path))
+    monkeypatch.setattr(node, "_IDLE_SECONDS", 0.3)
+    with Heartbeat(store, orders_path("t"), ORDERS, [], 10):
+        node.Node(store, Namespace(token="t", silence=10, node=0, version=__version__)).run()
+    assert read_beat(store, report_path("t", 0), Report).left.message.endswith("was given no work.")
 
 
 def test_two_docker_jobs_never_share_a_gpu(tmp_path):
-    store, target = FinetuneStore(folder=str(tmp_path)), DockerTarget(image="i", gpus=3, work_pool="box")
+    store = FinetuneStore(folder=str(tmp_path))
+    target = DockerTarget(image="i", gpus=3, work_pool="box")
 
-    def devices(name, gpus):
-        channel = Channel(folder=f"jobs/{name}", token=name, silence_seconds=60)
-        Heartbeat(store.opened, channel, "coordinator").beat()
-        offer = target.reserve(ON_DEMAND, Compute(gpus=gpus), channel, store)
-        variables = offer and target.job_variables(Compute(gpus=gpus), offer, store, name)
-        return offer and variables["container_create_kwargs"]["device_requests"][0]["DeviceIDs"]
+    def devices(token, gpus):
+        store.opened.write_record(orders_path(token), {})
+        reserved = target.reserve(target.request(token, store, compute=Compute(gpus=gpus)), store)
+        variables = reserved and target.job_variables(reserved, 0, store)
+        return reserved and variables["container_create_kwargs"]["device_requests"][0]["DeviceIDs"]
 
     assert [devices("a", 2), devices("b", 2), devices("c", 1)] == [["0", "1"], None, ["2"]]
-    (tmp_path / "jobs/a/job.json").touch()
+    (tmp_path / "jobs/a/node-0.json").touch()
     os.utime(tmp_path / "jobs/a/coordinator.json", (0, 0))
-    assert devices("b", 2) is None, "a job that has outlived its coordinator keeps them"
-    os.utime(tmp_path / "jobs/a/job.json", (0, 0))
+    assert devices("b", 2) is None, "a node that has outlived its coordinator keeps them"
+    os.utime(tmp_path / "jobs/a/node-0.json", (0, 0))
     assert devices("b", 2) == ["0", "1"]
+
+
+class Rental:
+    """Remote nodes whose allocation says what a test wants, on a clock that the test moves."""
+
+    def __init__(self, folder, monkeypatch, patience=math.inf):
+        self.now = 0
+        clock = Mock(monotonic=lambda: self.now, time=lambda: 1 + self.now)
+        monkeypatch.setattr(remote, "time", clock)
+        monkeypatch.setattr(remote, "log", Mock())
+        monkeypatch.setattr(remote, "require_not_cancelled", Mock())
+        store = FinetuneStore(folder=str(folder))
+        target = DockerTarget(image="i")
+        self.nodes = remote.RemoteNodes(store, Terms(patience=patience), target, target.request("t", store), "key")
+        self.nodes._allocation = Mock(longest_poll_seconds=2, **{"new_output.return_value": ""})
+        self.nodes._group = self.group = Mock(started=0, active_at=0)
+
+    def problem_at(self, seconds, status):
+        self.now = seconds
+        self.nodes._allocation.status.return_value = status
+        self.nodes._have_stopped()
+        return self.nodes._problem()
+
+
+def test_the_wait_for_capacity_starts_again_while_a_machine_boots(tmp_path, monkeypatch):
+    rental = Rental(tmp_path, monkeypatch)
+    assert rental.problem_at(9000, Status("queued")) is None, "a queue is worth waiting in"
+    assert rental.problem_at(9010, Status("waiting")) is None
+    assert rental.problem_at(9900, Status("waiting", machine_is_coming=True)) is None
+    assert rental.problem_at(10_400, Status("waiting")) is None
+    assert str(rental.problem_at(10_600, Status("waiting", detail="None"))) == "No machine came within 0:10:00. None."
+
+
+def test_a_queue_is_left_if_another_target_is_still_to_be_tried(tmp_path, monkeypatch):
+    rental = Rental(tmp_path, monkeypatch, patience=1800)
+    assert rental.problem_at(1700, Status("queued")) is None
+    assert isinstance(rental.problem_at(1900, Status("queued")), NoCapacity)
+
+
+def test_a_machine_whose_node_never_starts_is_given_up(tmp_path, monkeypatch):
+    rental = Rental(tmp_path, monkeypatch)
+    assert rental.problem_at(10, Status("placed")) is None
+    assert "had a machine for 0:30:00 and did not start" in str(rental.problem_at(1900, Status("placed")))
+
+
+def test_a_job_that_is_alive_and_makes_no_progress_is_stopped(tmp_path, monkeypatch):
+    rental = Rental(tmp_path, monkeypatch)
+    rental.group.started = 1
+    assert rental.problem_at(7100, Status("placed")) is None
+    rental.group.active_at = 7100
+    assert rental.problem_at(14_000, Status("placed")) is None
+    assert "made no progress for 2:00:00" in str(rental.problem_at(14_400, Status("placed")))

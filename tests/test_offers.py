@@ -13,7 +13,7 @@ from prefect_finetune.spec.plans import Quote
 from prefect_finetune.spec.references import ModelRef, Training
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import open_store
-from tests.support.offers import ON_DEMAND, SPOT, make_work
+from tests.support.offers import ON_DEMAND, SPOT, make_run
 
 UNPRICED = ON_DEMAND.model_copy(update={"price": None, "unpriced_because": "AWS lists none"})
 BERT = Workload(parameters=110_000_000, active_parameters=85_000_000, tokens_per_row=50, max_length=128, cut={})
@@ -59,32 +59,32 @@ def trained(seconds, **changes):
 
 
 def test_estimates_learn_from_earlier_runs(tmp_path):
-    store, work = open_store(str(tmp_path)), make_work()
+    store, run = open_store(str(tmp_path)), make_run()
 
-    def seconds(work, steps=3000, offer=SPOT):
-        return estimate(work, BERT, steps, "aws", offer, read_timings(store))
+    def seconds(run, steps=3000, offer=SPOT):
+        return estimate(run, BERT, steps, "aws", offer, read_timings(store))
 
-    assert seconds(work)[1] == "rule of thumb"
-    assert seconds(work, offer=SPOT.model_copy(update={"gpu": "Z9"})) == (None, "no earlier run")
-    record_timing(store, work, "aws", SPOT, trained(1, emulated=True), BERT)
+    assert seconds(run)[1] == "rule of thumb"
+    assert seconds(run, offer=SPOT.model_copy(update={"gpu": "Z9"})) == (None, "no earlier run")
+    record_timing(store, run.job, "aws", SPOT, trained(1, emulated=True), BERT)
     assert read_timings(store) == []
 
     for measured in (59, 60, 900):
-        record_timing(store, work, "elsewhere", SPOT, trained(measured), BERT)
+        record_timing(store, run.job, "elsewhere", SPOT, trained(measured), BERT)
     # Ten times the steps; 31 passes over 100 rows at a third of a training row's cost; two loads of 20 s.
     expected = 600 + 60 * (3100 / 3) / (300 * 16) + 40
-    assert seconds(work) == (pytest.approx(expected), "3 like runs")
-    assert seconds(make_work(gpus=1)) == (pytest.approx(2 * (expected - 40) + 40), "3 other runs")
-    assert seconds(work, offer=SPOT.model_copy(update={"gpu": "L4"}))[1] == "rule of thumb"
+    assert seconds(run) == (pytest.approx(expected), "3 like runs")
+    assert seconds(make_run(gpus=1)) == (pytest.approx(2 * (expected - 40) + 40), "3 other runs")
+    assert seconds(run, offer=SPOT.model_copy(update={"gpu": "L4"}))[1] == "rule of thumb"
 
 
 @pytest.mark.parametrize(("times", "basis"), [(0.005, "rule of thumb"), (0.25, "1 other run"), (80, "rule of thumb")])
 def test_only_a_model_of_like_size_tells_another_ones_speed(tmp_path, times, basis):
-    store, work = open_store(str(tmp_path)), make_work()
-    other = work.model_copy(update={"model": work.model.model_copy(update={"version": "other"})})
+    store, run = open_store(str(tmp_path)), make_run()
+    other = make_run(version="other").job
     size = BERT.model_copy(update={"active_parameters": round(times * BERT.active_parameters)})
     record_timing(store, other, "aws", SPOT, trained(3), size)
-    assert estimate(work, BERT, 3000, "aws", SPOT, read_timings(store))[1] == basis
+    assert estimate(run, BERT, 3000, "aws", SPOT, read_timings(store))[1] == basis
 
 
 @pytest.fixture

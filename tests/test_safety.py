@@ -6,7 +6,6 @@ import signal
 import sqlite3
 import stat
 import threading
-import time
 from contextlib import closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
@@ -22,15 +21,13 @@ from prefect_finetune.blocks import FinetuneStore, LocalTarget
 from prefect_finetune.client import password
 from prefect_finetune.client.transfer import save_report
 from prefect_finetune.data import sql
-from prefect_finetune.errors import InputError, TargetError, printable
+from prefect_finetune.errors import InputError, printable
 from prefect_finetune.flows import auto, download, finetune
-from prefect_finetune.remote.dispatch import Dispatch
-from prefect_finetune.remote.run import Run
+from prefect_finetune.run import Run
 from prefect_finetune.spec.parameters import Budget
 from prefect_finetune.store import open_store
 from prefect_finetune.store.tags import read_tag, set_tag
 from prefect_finetune.targets.container import container_environment
-from prefect_finetune.targets.docker.block import DockerTarget
 from prefect_finetune.targets.ecs.block import EcsTarget
 from prefect_finetune.targets.sky.block import SkyTarget
 from prefect_finetune.targets.ssh.block import SshTarget
@@ -165,17 +162,20 @@ def test_another_users_server_is_not_used(prefect_url, monkeypatch):
         password.require_no_stranger(port)
 
 
-def test_a_container_gets_none_of_the_servers_settings(monkeypatch):
+def test_a_container_gets_none_of_the_workers_prefect_settings(monkeypatch):
     for name in (
         "SERVER_DOCKET_URL",
         "API_DATABASE_PASSWORD",
         "SERVER_EVENTS_MESSAGING_BROKER",
         "SERVER_API_AUTH_STRING",
+        "API_KEY",
+        "API_AUTH_STRING",
     ):
         monkeypatch.setenv(f"PREFECT_{name}", "redis://:hush@cache")
     of_the_worker = Settings().to_environment_variables(exclude_unset=True)
-    sent = {name: value for name, value in (of_the_worker | container_environment(None, {})).items() if value}
-    assert ("hush" in str(of_the_worker), "hush" in str(sent), "PREFECT_SERVER_" in str(sent)) == (True, False, False)
+    sent = {name: value for name, value in (of_the_worker | container_environment({})).items() if value}
+    assert "hush" in str(of_the_worker)
+    assert sent == {}
 
 
 def test_a_node_gets_the_keys_that_a_profile_stands_for_and_not_its_name(tmp_path, monkeypatch):
@@ -185,7 +185,9 @@ def test_a_node_gets_the_keys_that_a_profile_stands_for_and_not_its_name(tmp_pat
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     sent = str(SshTarget(hosts=["gpu1"]).request("token", FinetuneStore.at("s3://team")).environment)
-    assert ("its-secret" in sent, "PROFILE" in sent, "CREDENTIALS_FILE" in sent) == (True, False, False)
+    assert "its-secret" in sent
+    assert "PROFILE" not in sent
+    assert "CREDENTIALS_FILE" not in sent
 
 
 @pytest.mark.parametrize(
@@ -199,20 +201,5 @@ def test_a_node_gets_the_keys_that_a_profile_stands_for_and_not_its_name(tmp_pat
     ],
 )
 def test_a_rented_machine_stops_after_72_hours_unless_the_run_says_otherwise(target, longest):
-    budgets = [Run(Mock(), Budget(max_duration=asked), target, Mock()).budget for asked in (None, "100h")]
+    budgets = [Run(Mock(), Mock(), Budget(max_duration=asked), target, Mock()).budget for asked in (None, "100h")]
     assert [each.max_duration for each in budgets] == [longest, "100h"]
-
-
-def test_a_job_that_is_alive_and_makes_no_progress_is_stopped(tmp_path, monkeypatch):
-    dispatch = Dispatch(Mock(), DockerTarget(image="i"), FinetuneStore(folder=str(tmp_path)), "jobs/a", None)
-    dispatch.children, began = [child := Mock(status=None, seconds=1)], time.monotonic()
-
-    def after(hours, activity):
-        monkeypatch.setattr("prefect_finetune.remote.dispatch.time", Mock(monotonic=lambda: began + 3600 * hours))
-        dispatch.heartbeat.peers[0].received = {"beat": hours, "activity": activity}
-        dispatch._require_progress(child)
-
-    for hours, activity in ((0, 1), (1.9, 1), (3, 2), (4.9, 2)):
-        after(hours, activity)
-    with pytest.raises(TargetError, match="made no progress for 2:00:00"):
-        after(5.1, 2)

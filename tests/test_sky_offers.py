@@ -5,7 +5,6 @@ import json
 import pytest
 
 from prefect_finetune.blocks import FinetuneStore, SkyTarget
-from prefect_finetune.spec.jobs import Channel
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.targets.sky.task import launch_arguments
 from tests.support.clusters import private_network
@@ -85,13 +84,10 @@ def test_skypilots_dry_run_accepts_the_task(sky, tmp_path, cloud, spot, nodes, s
     target = SkyTarget(clouds=list(CATALOGS), sky_command=str(sky.program))
     target._block_document_name, store = "clouds", FinetuneStore(folder=str(sky.home / "store"))
     offer = min(
-        (each for each in target.offers(store) if each.gpus and (each.cloud, each.spot) == (cloud, spot)),
+        (each for each in target.offers(Compute(), store) if each.gpus and (each.cloud, each.spot) == (cloud, spot)),
         key=lambda each: each.price,
     )
-    compute, channel = Compute(gpus=1, nodes=nodes), Channel(folder="jobs/a", token="a", silence_seconds=10)
-    request = target.request(
-        "a", store, compute=compute, placement=target.reserve(offer, compute, channel, store).placement
-    )
+    request = target.reserve(target.request("a", store, compute=Compute(gpus=1, nodes=nodes), offer=offer), store)
 
     output = sky.run(*launch_arguments(request, target.settings, 0, tmp_path), "--dryrun")
 

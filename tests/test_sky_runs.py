@@ -9,7 +9,7 @@ import pytest
 from tests.support import missing
 from tests.support.clusters import Slurm, Sshd, nodes_of, private_network, with_home
 from tests.support.contract import TargetContract, flashcards, own_work, wait_for_steps
-from tests.support.drills import attempts_of, checkpoint_step
+from tests.support.drills import attempts_of
 from tests.support.environment import EMULATE_GPUS, ROOT, STORE
 from tests.support.processes import wait_for
 from tests.support.servers import s3_server
@@ -57,7 +57,6 @@ def site(tmp_path_factory, sky):
         with site.up():
             fields = {"sky_command": str(sky.program), "python": sys.executable, "silence_seconds": 60}
             site.add_target("sky", "clouds", clouds="slurm", long_lived_keys=True, **fields)
-            site.wait_for_worker("finetune-clouds")
             yield site
 
 
@@ -82,7 +81,7 @@ def test_a_second_job_takes_the_idle_machine_of_the_first(site, sky, slurm, asse
     assert [each["machine"] for each in attempts_of(site, second)] == ["the idle slurm A100L:2"]
     assert slurm.jobs == [allocation]
     assert_idle()
-    logs = [site.logs(each.id) for run in (first, second) for each in site.children(run)]
+    logs = [site.logs(first), site.logs(second)]
     assert all("Job submitted" in log for log in logs)
     logs += [
         file.read_text(errors="replace") for home in (sky.home, slurm.login.folder) for file in home.rglob("*.log")
@@ -101,8 +100,8 @@ class TestSky(TargetContract):
 def test_a_lost_machine_is_replaced_and_an_idle_one_removes_itself(site, slurm, assert_idle, tmp_path, tiny_lm):
     site.add_target("sky", "clouds", idle_minutes=1)
     work = own_work(flashcards(tmp_path), tiny_lm, target="clouds", gpus=1, max_steps=600, checkpoint_steps=20)
-    wait_for_steps(site, run_id := site.start("finetune/instruct", **work))
-    wait_for(lambda: checkpoint_step(site, site.children(run_id)[0].parameters["order"]), "a checkpoint")
+    run_id = site.start("finetune/instruct", **work)
+    wait_for_steps(site, run_id, text="Saved a checkpoint")
 
     slurm.run("scancel", "--signal=KILL", "--full", *slurm.jobs)
 

@@ -7,7 +7,7 @@ import pytest
 from prefect.states import Cancelling
 
 from tests.support.clusters import Slurm, Sshd, nodes_of, private_network, program, ranks_of
-from tests.support.contract import TargetContract, flashcards, own_work, wait_for_steps
+from tests.support.contract import TargetContract, flashcards, log_of_attempt, own_work, wait_for_steps
 from tests.support.drills import attempts_of
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.processes import params, wait_for
@@ -35,7 +35,6 @@ def site(tmp_path_factory, _slurm):
     site = Site(folder, **{STORE: folder / AWKWARD / "store", EMULATE_GPUS: "true"}, **_slurm.settings)
     with site.up():
         site.add_target("slurm", "hpc", log_folder=str(folder / AWKWARD / "logs"), silence_seconds=40)
-        site.wait_for_worker("finetune-hpc")
         yield site
 
 
@@ -54,8 +53,7 @@ def work(tmp_path, tiny_lm):
 
 
 def sibling(site, name, **fields):
-    """Another target on the same pool, which needs no worker of its own."""
-    site.add_target("slurm", name, **{"log_folder": str(site.folder / "logs"), "work_pool": "finetune-hpc"} | fields)
+    site.add_target("slurm", name, **{"log_folder": str(site.folder / "logs")} | fields)
     return name
 
 
@@ -89,7 +87,7 @@ def test_a_job_waits_with_its_reason_then_gets_two_gpus(site, slurm, assert_idle
 
     result = site.result(run_id)
     assert result["training"]["world_size"] == 2
-    assert "Training for 3 steps on 2 x emulated GPU" in site.logs(site.children(run_id)[0].id)
+    assert "Training for 3 steps on 2 x emulated GPU" in site.logs(run_id)
     assert_idle()
 
 
@@ -107,15 +105,13 @@ def test_each_kind_of_loss_resumes_and_an_outside_scancel_ends_the_run(site, slu
     }
     run_id = site.start("finetune/instruct", **work | {"nodes": 2, "max_steps": 10**6, "checkpoint_seconds": 0.5})
     for attempt, fault in enumerate(faults.values()):
-        wait_for_steps(site, run_id, attempt)
+        wait_for_steps(site, run_id, attempt, "Saved a checkpoint")
         fault()
-        wait_for(lambda: site.children(run_id)[attempt].state.is_final(), "the attempt's end")  # noqa: B023
 
     assert site.finished(run_id).state.is_cancelled()
     reasons = [row["reason"] for row in attempts_of(site, run_id)]
     assert [expected for expected, reason in zip(faults, reasons, strict=True) if expected not in reason] == [], reasons
-    logs = [site.logs(child.id) for child in site.children(run_id)]
-    assert all("Resuming from the checkpoint" in text for text in logs[1:])
+    assert all("Resuming from the checkpoint" in log_of_attempt(site, run_id, attempt) for attempt in range(1, 5))
     assert_idle()
 
 

@@ -11,7 +11,7 @@ from prefect.states import Cancelling
 
 from prefect_finetune import __version__
 from tests.support.clusters import Sshd, nodes_of, ranks_of
-from tests.support.contract import TargetContract, flashcards, own_work, wait_for_steps
+from tests.support.contract import TargetContract, flashcards, log_of_attempt, own_work, wait_for_steps
 from tests.support.drills import attempts_of
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.processes import free_ports, params, wait_for
@@ -44,7 +44,6 @@ def site(tmp_path_factory, sshd, s3_url):
         site.add_target(
             "ssh", "lab", hosts=sshd.hosts, folder=f"~/{AWKWARD}", setup=setup, silence_seconds=40, **sshd.login
         )
-        site.wait_for_worker("finetune-lab")
         yield site
 
 
@@ -63,8 +62,7 @@ def work(tmp_path, tiny_lm):
 
 
 def sibling(site, sshd, name, **fields):
-    """Another target on the same pool, which needs no worker of its own."""
-    usual = {"hosts": sshd.hosts[:1], "python": sys.executable, "work_pool": "finetune-lab", **sshd.login}
+    usual = {"hosts": sshd.hosts[:1], "python": sys.executable, **sshd.login}
     site.add_target("ssh", name, **usual | fields)
     return name
 
@@ -86,11 +84,11 @@ def test_jobs_never_share_a_gpu_and_the_environment_is_installed_once(site, sshd
 
     both = site.start("finetune/glue", data=data, model=tiny_model, gpus=2, target="lab", max_steps=3)
     wait_for(lambda: "has too few free GPUs" in site.logs(both), "the wait for GPUs")
-    assert "Started with the GPUs 0." in site.logs(site.children(holder)[0].id)
+    assert "Started with the GPUs 0." in site.logs(holder)
     site.api.set_flow_run_state(holder, Cancelling())
 
     assert site.result(both)["training"]["world_size"] == 2
-    assert "Started with the GPUs 0,1." in site.logs(site.children(both)[0].id)
+    assert "Started with the GPUs 0,1." in site.logs(both)
     assert ready.stat().st_mtime == installed
     assert_idle()
 
@@ -99,10 +97,10 @@ def test_jobs_never_share_a_gpu_and_the_environment_is_installed_once(site, sshd
 def test_a_dropped_connection_costs_nothing_and_a_dead_node_resumes(site, sshd, assert_idle, work):
     run_id = site.start("finetune/instruct", **work | {"nodes": 2, "max_steps": 10**6, "checkpoint_seconds": 0.5})
     wait_for_steps(site, run_id)
-    ranks, (child,) = ranks_of(site.store.uri), site.children(run_id)
+    ranks = ranks_of(site.store.uri)
 
     sshd.stop()
-    wait_for(lambda: "The job goes on." in site.logs(child.id), "the worker's warning")
+    wait_for(lambda: "The job goes on." in site.logs(run_id), "the warning")
     sshd.start()
     time.sleep(3)
     assert ranks_of(site.store.uri) == ranks
@@ -111,10 +109,12 @@ def test_a_dropped_connection_costs_nothing_and_a_dead_node_resumes(site, sshd, 
     wait_for_steps(site, run_id, attempt=1)
 
     assert not any(rank.is_running() for rank in ranks)
-    assert "Resuming from the checkpoint" in site.logs(site.children(run_id)[1].id)
-    site.api.set_flow_run_state(site.children(run_id)[1].id, Cancelling())
+    assert "Resuming from the checkpoint" in log_of_attempt(site, run_id, 1)
+    site.api.set_flow_run_state(run_id, Cancelling())
     assert site.finished(run_id).state.is_cancelled()
-    assert [row["ended"] for row in attempts_of(site, run_id)] == ["MachineLost", "Cancelled"]
+    lost, cancelled = attempts_of(site, run_id)
+    assert lost["ended"] == "MachineLost"
+    assert cancelled["ended"] in ("Cancelled", "Stopped"), "it sees the state, or gets the worker's signal first"
     assert_idle()
 
 

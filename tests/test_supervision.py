@@ -1,21 +1,18 @@
 """What follows each kind of failure, and what the attempts cost."""
 
-import itertools
-import threading
-
 import pytest
 
 from prefect_finetune import errors
 from prefect_finetune.blocks import LocalTarget
 from prefect_finetune.engine.__main__ import describe
 from prefect_finetune.errors import InputError, LimitReached, MachineLost, NoCapacity, OutOfMemory
-from prefect_finetune.remote.retries import RetryPolicy
-from prefect_finetune.spec.jobs import Channel
+from prefect_finetune.launch.heartbeat import Heartbeat, Orders, Peer, Report
+from prefect_finetune.nodes.retries import Retry, RetryPolicy
+from prefect_finetune.spec.jobs import Fallbacks
 from prefect_finetune.spec.parameters import Budget, Compute
-from prefect_finetune.spec.plans import Attempt
+from prefect_finetune.spec.plans import Attempt, Layout
 from prefect_finetune.store import open_store
-from prefect_finetune.store.heartbeat import Heartbeat
-from prefect_finetune.targets.ecs.job import OUR_REASON, EcsJob, why_stopped
+from prefect_finetune.targets.ecs.task import OUR_REASON, EcsTask, why_stopped
 from tests.support.bench import run_here
 from tests.support.offers import ON_DEMAND, SPOT
 from tests.support.processes import cli, params, wait_for
@@ -23,15 +20,16 @@ from tests.support.processes import cli, params, wait_for
 
 class Run:
     def __init__(self, **budget):
-        self.policy = RetryPolicy(
-            Compute(gpus=2), Budget(**budget), [SPOT, ON_DEMAND], 600, longest_row=128, batch_size=16
-        )
-        self.upcoming = self.policy.first()
+        self.policy = RetryPolicy(Compute(gpus=2), Budget(**budget), [SPOT, ON_DEMAND], 600)
+        self.upcoming = Retry(SPOT, "")
 
-    def fails(self, kind, **facts):
-        offer, tokens = self.upcoming.offer, self.upcoming.micro_batch_tokens
-        self.policy.attempts.append(Attempt(offer=offer, micro_batch_tokens=tokens, ended=kind.__name__, **facts))
-        self.upcoming = self.policy.after(kind("It failed."))
+    def ends(self, error_type, **facts):
+        attempt = Attempt(offer=self.upcoming.offer, micro_batch_tokens=1, ended=error_type.__name__, **facts)
+        self.policy.attempts.append(attempt)
+
+    def fails(self, error_type, **facts):
+        self.ends(error_type, **facts)
+        self.upcoming = self.policy.after(error_type("It failed."), self.upcoming.offer)
         return self.upcoming
 
 
@@ -69,24 +67,18 @@ def test_a_run_that_loses_its_machine_before_and_after_training_finishes(glue, m
             raise MachineLost(f"It was taken away in {losses.pop(0)}.")
         return run_here(job, *arguments)
 
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", spot_machine)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", spot_machine)
     assert ["model" in attempt["stored"] for attempt in glue()["attempts"][:4]] == [False, False, True, True]
 
 
 def test_no_capacity_moves_on_and_waits_out_the_deadline_on_the_last_offer():
     run = Run()
-    assert (run.fails(NoCapacity, waited=5).offer, run.upcoming.delay) == (ON_DEMAND, 0)
+    assert run.fails(NoCapacity, waited=5).offer == ON_DEMAND
+    assert run.upcoming.delay == 0
     assert [run.fails(NoCapacity, waited=5).delay for _ in range(4)] == [120] * 4
     with pytest.raises(NoCapacity, match=r"tried g5.12xlarge \(spot\), g5.12xlarge"):
         run.fails(NoCapacity, waited=5)
     assert run.policy.spend.estimated_dollars == 0
-
-
-def test_out_of_memory_halves_what_a_rank_really_holds_down_to_one_row():
-    run = Run()  # 8 rows of 128 tokens on each GPU, far below the default budget
-    assert [run.fails(OutOfMemory).micro_batch_tokens for _ in range(3)] == [512, 256, 128]
-    with pytest.raises(OutOfMemory, match="Lower max_length"):
-        run.fails(OutOfMemory)
 
 
 def test_the_cost_cap_counts_every_attempt_and_its_idle_time():
@@ -95,7 +87,7 @@ def test_the_cost_cap_counts_every_attempt_and_its_idle_time():
     run.fails(MachineLost, seconds=3600, checkpoint_step=5)  # $2, and $1 idle
     run.fails(NoCapacity, waited=600)
     assert run.policy.seconds_allowed(ON_DEMAND) == pytest.approx((10 - 3 - 3) / 6 * 3600)
-    run.fails(OutOfMemory, seconds=600)  # $1, and $3 idle; the next attempt finds the machine up
+    run.ends(OutOfMemory, seconds=600)  # $1, and $3 idle; the next attempt finds the machine up
     assert run.policy.seconds_allowed(ON_DEMAND) == pytest.approx(1800)
     with pytest.raises(LimitReached, match=r"max_cost=10 after 1:40:00 and about \$10.00. .* from step 9\."):
         run.fails(LimitReached, seconds=1800, checkpoint_step=9)
@@ -136,7 +128,7 @@ def test_why_an_ecs_task_stopped(code, reason, container, kind):
 
 
 def test_a_workers_refusal_is_read_for_its_cause():
-    machines = EcsJob(None, "cluster", "token")
+    machines = EcsTask(None, "cluster", "token")
     assert isinstance(machines.start_error("RuntimeError('Failed to run ECS task: RESOURCE:MEMORY')"), NoCapacity)
     assert isinstance(machines.start_error("AccessDeniedException: iam:PassRole"), errors.TargetError)
 
@@ -152,48 +144,57 @@ def test_the_engine_recognises_running_out_of_memory():
 
 
 def test_each_side_notices_the_others_silence(tmp_path):
-    store, channel = open_store(str(tmp_path)), Channel(folder="jobs/a", token="t", silence_seconds=1)
-    looks, enough = itertools.count(), threading.Event()
-    with Heartbeat(store, channel, "coordinator", lambda _: next(looks) > 30 and enough.set()) as coordinator:
-        enough.wait()
-        assert not coordinator.silent, "a job that has not started is not dead"
-        with Heartbeat(store, channel, "job") as job:
-            coordinator.record["stop"] = "Enough."
-            wait_for(lambda: job.received.get("stop") and coordinator.received, "the news")
-        wait_for(lambda: coordinator.silent, "the job's silence")
-        with Heartbeat(store, channel.model_copy(update={"token": "older"}), "job") as replaced:
-            wait_for(lambda: replaced.silent, "a replaced job to give up")
+    store = open_store(str(tmp_path))
+    orders = Orders(target="lab", key="k", nodes=1, silence_seconds=1)
+    of_the_node, of_the_coordinator = Peer("node", Report), Peer("orders", Orders)
+    with Heartbeat(store, "orders", orders, [of_the_node], 1) as coordinator:
+        with Heartbeat(store, "node", Report(host="a"), [of_the_coordinator], 1):
+            coordinator.change(leave=True)
+            wait_for(lambda: of_the_coordinator.latest and of_the_coordinator.latest.leave, "the news")
+            wait_for(lambda: of_the_node.latest, "the node's report")
+            assert not coordinator.is_silent(of_the_node)
+        wait_for(lambda: coordinator.is_silent(of_the_node), "the node's silence")
+    with Heartbeat(store, "node", Report(host="a"), [of_the_coordinator], 1) as node:
+        wait_for(lambda: node.is_silent(of_the_coordinator), "the coordinator's silence")
 
 
-def test_out_of_memory_keeps_the_global_batch(glue, monkeypatch):
+@pytest.mark.parametrize("nodes_survive", [True, False])
+def test_out_of_memory_keeps_the_global_batch_even_if_it_ends_the_nodes(glue, monkeypatch, nodes_survive):
     recipe = {"dropout": 0, "precision": "fp32", "lr": 1e-3, "max_length": 16}
     roomy = glue(**recipe)
+    tokens = []
 
-    def small_device(job, *arguments):
-        if job.kind != "check" and job.hardware.micro_batch_tokens > 100:
+    def small_device(job, listen, *arguments):
+        if job.kind != "train":
+            return run_here(job, listen, *arguments)
+        tokens.append(job.hardware.micro_batch_tokens)
+        if len(tokens) == 1:
+            listen(Fallbacks(layouts=[Layout(strategy="single", precision="fp32", micro_batch_tokens=64)]))
             raise OutOfMemory("The engine ran out of memory.")
-        return run_here(job, *arguments)
+        if len(tokens) == 2 and not nodes_survive:
+            raise MachineLost("The container was killed.")
+        return run_here(job, listen, *arguments)
 
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", small_device)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", small_device)
     tight = glue(refresh=True, **recipe)
 
-    assert [attempt["micro_batch_tokens"] for attempt in tight["attempts"]] == [8192, 128, 64]
+    assert tokens == ([8192, 64] if nodes_survive else [8192, 64, 64])
     assert tight["metrics"]["validation"] == pytest.approx(roomy["metrics"]["validation"], abs=1e-5)
 
 
 def test_a_later_attempt_does_not_refresh_what_an_earlier_one_finished(glue, monkeypatch):
     glue()
-    kinds = []
+    jobs = []
 
     def scoring_fails_once(job, *arguments):
-        kinds.append(job.kind)
-        if kinds == ["train", "evaluate"]:
-            raise OutOfMemory("The engine ran out of memory.")
+        jobs.append(job.kind)
+        if jobs == ["train", "evaluate"]:
+            raise MachineLost("It was taken away.")
         return run_here(job, *arguments)
 
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", scoring_fails_once)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", scoring_fails_once)
     assert glue(refresh=True)["model"]["cached"] is False
-    assert kinds == ["train", "evaluate", "evaluate"]
+    assert jobs == ["train", "evaluate", "evaluate"]
 
 
 def test_max_duration_checkpoints_a_local_run_and_the_next_would_continue(api, store, data, tiny_model):

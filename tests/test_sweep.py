@@ -10,14 +10,15 @@ from unittest.mock import PropertyMock
 import psutil
 import pytest
 
+from prefect_finetune.coordinator.form_flow import plan
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError, Interrupted, LimitReached
-from prefect_finetune.flows import finetune, trials
+from prefect_finetune.coordinator import trials
+from prefect_finetune.flows import finetune
 from prefect_finetune.flows import sweep as flows
-from prefect_finetune.flows.form import plan
+from prefect_finetune.kinds.sweeps import SweepForm
 from prefect_finetune.report.result import DatasetResult, RunResult
 from prefect_finetune.spec.plans import Attempt, Offer
-from prefect_finetune.spec.sweeps import SweepForm
 from prefect_finetune.store import open_store
 from prefect_finetune.store.index import resolve
 from tests.support.processes import params, process_tree, running, wait_for
@@ -68,7 +69,7 @@ def test_halving_stops_the_losers_and_resumes_the_others(shared, tmp_path, monke
     assert (winner["model"]["id"], winner["training"]["resumed_from_step"]) == (result["best"], 40)
     assert finetune.text(**values, lr=3e-3, refresh=True)["model"]["id"] == result["best"]
 
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", None)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", None)
     assert statuses(flows.grid(**halving)) == ["stopped early", "cached", *["stopped early"] * 2]
 
 
@@ -95,7 +96,7 @@ def test_trials_keep_to_the_concurrency_and_together_to_the_cap(sweep, monkeypat
     paid, at_once, most, lock = {}, set(), [], threading.Lock()
 
     def rented(run):
-        seed = run.work.recipe.seed
+        seed = run.job.recipe.seed
         with lock:
             at_once.add(seed)
             most.append(len(at_once))
@@ -108,9 +109,9 @@ def test_trials_keep_to_the_concurrency_and_together_to_the_cap(sweep, monkeypat
         if seed != 1 and paid[seed] < 4 - 1e-9:
             raise LimitReached("Stopped.", limit="max_cost")
         model, metrics = {"id": f"{seed:020x}", "uri": ""}, {"validation": {"accuracy": 1.0}}
-        return RunResult(run="trial", dataset=DatasetResult.of(run.work.dataset), model=model, metrics=metrics)
+        return RunResult(run="trial", dataset=DatasetResult.of(run.job.dataset), model=model, metrics=metrics)
 
-    monkeypatch.setattr(trials, "finetune", rented)
+    monkeypatch.setattr(flows, "finetune", rented)
     result = sweep(seeds="2,1,3,4", concurrency=2, max_cost=6)
     assert max(most) == 2
     assert sum(paid.values()) == pytest.approx(6) == result["spend"]["estimated_dollars"]

@@ -68,21 +68,10 @@ def test_each_type_scales_from_zero_to_its_limit_on_demand_and_as_spot():
     assert RESOURCES["Providers"]["Properties"]["CapacityProviders"] == [{"Ref": name} for name in providers]
 
 
-def test_only_its_own_machines_reach_a_machine():
-    rules = [
-        name for name, resource in RESOURCES.items() if re.search('(::|")SecurityGroupIngress', json.dumps(resource))
-    ]
-    assert (rules, RESOURCES["BetweenPeers"]["Condition"]) == (["BetweenPeers"], "SharesHostNetwork")
-    rule, peers = RESOURCES["BetweenPeers"]["Properties"], {"Fn::GetAtt": ["Peers", "GroupId"]}
-    assert rule == {
-        "GroupId": peers,
-        "SourceSecurityGroupId": peers,
-        "IpProtocol": "tcp",
-        "FromPort": 1024,
-        "ToPort": 65535,
-    }
-    members = [resource["Type"] for resource in RESOURCES.values() if json.dumps(peers) in json.dumps(resource)]
-    assert members == ["AWS::EC2::SecurityGroupIngress", "AWS::EC2::LaunchTemplate"]
+def test_nothing_reaches_a_machine():
+    assert not re.search('(::|")SecurityGroupIngress', json.dumps(RESOURCES))
+    machine = RESOURCES["Machine"]["Properties"]["LaunchTemplateData"]
+    assert machine["SecurityGroupIds"] == [{"Fn::GetAtt": ["Peers", "GroupId"]}]
 
 
 def test_the_bucket_is_private_and_kept():
@@ -127,7 +116,8 @@ def test_the_coordinator_may_run_the_family_of_any_job(nodes):
     (resources,) = (each["Resource"] for each in statements if each["Action"] == ["ecs:RunTask"])
     families = [each["Fn::Sub"].partition("/")[2].replace("${AWS::StackName}", CHOICES.stack) for each in resources]
     target = EcsTarget(cluster=CHOICES.stack, image="i", work_pool=CHOICES.stack)
-    assert target.job_variables(Compute(gpus=1, nodes=nodes), SPOT, FinetuneStore(), "t")["family"] + ":*" in families
+    request = target.request("t", FinetuneStore(), compute=Compute(gpus=1, nodes=nodes), offer=SPOT)
+    assert target.job_variables(request, 0, FinetuneStore())["family"] + ":*" in families
 
 
 def test_target_check_asks_about_no_action_that_a_job_lacks():

@@ -16,13 +16,15 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelling
+from prefect_aws import AwsCredentials, S3Bucket
 
-from prefect_finetune import __version__
+from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.deployments.install import install_pool
-from prefect_finetune.targets.container import COMMAND
+from prefect_finetune.keys import digest
 from prefect_finetune.targets.docker.block import DockerTarget
-from tests.support.contract import TargetContract
+from tests.support.contract import TargetContract, wait_for_steps
 from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
 from tests.support.environment import EMULATE_GPUS, ROOT, STORE
@@ -115,7 +117,8 @@ def test_the_server_refuses_all_but_its_owner(site):
 
 def test_up_does_not_adopt_a_server_that_it_finds_on_its_port(prefect_url):
     refused = cli("up", "--port", httpx.URL(prefect_url).port, PREFECT_API_URL=None)
-    assert (refused.status, "may not be yours" in refused.err) == (2, True), refused.err
+    assert refused.status == 2
+    assert "may not be yours" in refused.err
 
 
 @pytest.mark.docker
@@ -240,26 +243,34 @@ def test_the_docker_worker_asks_for_gpus_and_shared_memory(site, engine, box, da
 @pytest.mark.slow
 def test_cancelling_a_docker_job_checkpoints_and_ends_its_container(site, engine, box, data, tiny_model):
     count = len(engine.containers)
-    run_id = site.start(data=data, model=tiny_model, gpus=1, target=box, max_steps=1_000_000)
-    container = wait_for(lambda: engine.containers.get(str(count)), "a container")
-    wait_for(lambda: "fine-tune: step" in container.output, "a step")
+    values = {"data": data, "model": tiny_model, "gpus": 1, "target": box, "max_steps": 1_000_000}
+    run_id = site.start(**values)
+    wait_for_steps(site, run_id)
+    container = engine.containers[str(count)]
     (child,) = site.children(run_id)
 
     site.api.set_flow_run_state(child.id, Cancelling())
 
     assert site.finished(run_id).state.is_cancelled()
     wait_for(lambda: container.ended, "the container's end")
-    assert checkpoint_step(site, child.parameters["order"]) > 0
+    assert checkpoint_step(site, "glue", values) > 0
 
 
 @pytest.mark.docker
-def test_an_image_of_another_version_refuses_the_job(site, box):
-    deployment = site.api.read_deployment_by_name(f"finetune-job/{box}")
-    parameters = {"order": {"version": "0.0.1"}, "store": "default", "tether": {}}
-    variables = {"image": "trainer:1", "command": COMMAND}
-    run = site.api.create_flow_run_from_deployment(deployment.id, parameters=parameters, job_variables=variables)
-    run = site.finished(run.id)
-    assert run.state.message.startswith(f"The image has prefect-finetune {__version__} and the coordinator 0.0.1.")
+def test_a_container_gets_an_s3_stores_keys_from_the_worker_and_nothing_of_prefects(site, engine, box, s3_url):
+    client = {"endpoint_url": s3_url}
+    keys = AwsCredentials(aws_access_key_id="testkey", aws_secret_access_key="testsecret", aws_client_parameters=client)
+    store = FinetuneStore(bucket=S3Bucket(bucket_name="tests", bucket_folder=uuid.uuid4().hex, credentials=keys))
+    with temporary_settings({PREFECT_API_URL: site.url, PREFECT_API_AUTH_STRING: site.password}):
+        store.save(f"at-{digest(store.uri)[:12]}")
+
+    done = site.cli("target", "test", box, "-p", "gpus=0", "-p", "checks=collectives", **{STORE: store.uri})
+
+    assert done.status == 0, done.err
+    given = engine.created[-1]["Env"]
+    assert "AWS_SECRET_ACCESS_KEY=testsecret" in given
+    assert [each for each in given if each.startswith("PREFECT_") and not each.startswith("PREFECT__")] == []
+    assert "testsecret" not in str([run.job_variables for run in site.api.read_flow_runs()])
 
 
 @pytest.mark.docker

@@ -8,9 +8,11 @@ import pytest
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from prefect_finetune.flows.job import job
+from prefect_finetune.blocks import EcsTarget
+from prefect_finetune.blocks.documents import find
+from prefect_finetune.deployments.install import install_target, migrate_targets
 from prefect_finetune.store import open_store
-from prefect_finetune.targets.saved import saved_targets
+from prefect_finetune.targets.saved import saved_targets, target_documents
 from tests.support.environment import ROOT, STORE
 from tests.support.installs import must
 from tests.support.processes import cli, command, params
@@ -37,6 +39,11 @@ print(prefect_finetune.__version__)
 """
 
 
+def saved_fields():
+    targets = {target.name: target for target in saved_targets()}
+    return {name: targets[name].model_dump(include=set(fields)) for name, fields in TARGETS.items()}
+
+
 @pytest.mark.parametrize("commit", [pytest.param("b2e9a8b", marks=pytest.mark.slow), "74b442a"])
 def test_all_that_a_release_saved_works_as_it_is(commit, tmp_path, data, tiny_model):
     if command("git", "cat-file", "-e", commit, cwd=ROOT).status:
@@ -55,20 +62,22 @@ def test_all_that_a_release_saved_works_as_it_is(commit, tmp_path, data, tiny_mo
         assert "Stopped by max_duration" in cli("run", "glue", *endless, "-p", "max_duration=15s", **old).err
 
         with temporary_settings({PREFECT_API_URL: url}):
-            targets = {target.kind: target for target in saved_targets()}
-        assert {
-            kind: targets[kind].model_dump(include=set(fields)).items() >= fields.items()
-            for kind, fields in TARGETS.items()
-        } == dict.fromkeys(TARGETS, True)
-        saved_job = api.read_deployment_by_name("finetune-job/ecs")
-        assert saved_job.entrypoint == f"{job.fn.__module__}.{job.fn.__name__}"
-        assert saved_job.parameter_openapi_schema["properties"].keys() == job.parameters.properties.keys()
+            assert saved_fields() == TARGETS
+            migrate_targets()
+            install_target(find(EcsTarget, "ecs"))
+            assert saved_fields() == TARGETS
+            assert not any({"store_only", "api_url"} & each.data.keys() for each in target_documents())
+        assert {pool.name for pool in api.read_work_pools()} == {"finetune-local", "finetune-ecs", "finetune-docker"}
+        containers = api.read_deployment_by_name("finetune-job/ecs")
+        assert containers.entrypoint is None
+        assert api.create_flow_run_from_deployment(containers.id).state.is_scheduled(), "it asks for no parameters"
 
         run = api.create_flow_run_from_deployment(api.read_deployment_by_name("finetune/glue").id, parameters=finished)
         must("prefect", "worker", "start", "--pool", "finetune-local", "--run-once", **new)
         store, state = open_store(str(tmp_path / "store")), api.read_flow_run(run.id).state
         again = json.loads(json.loads(store.backend.read(f"results/{state.data.storage_key}"))["result"])
-        assert (again["model"]["cached"], again["metrics"]) == (commit != "b2e9a8b", made["metrics"])
+        assert again["model"]["cached"] == (commit != "b2e9a8b")
+        assert again["metrics"] == made["metrics"]
         assert cli("show", "live", "--json", **new).json["packages"]["prefect-finetune"] == RELEASES[commit]
         resumed = cli("run", "glue", *endless, "-p", "max_duration=15s", **new)
         assert "Resuming from the checkpoint of step" in resumed.err

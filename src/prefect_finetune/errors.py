@@ -85,10 +85,6 @@ class OutOfMemory(FinetuneError):
     """The device could not hold a micro-batch."""
 
 
-class TooLarge(FinetuneError):
-    """Memory ran out in every layout, so another attempt would gain nothing."""
-
-
 class Interrupted(FinetuneError):
     """The job was stopped by a signal. Running it again resumes it."""
 
@@ -99,6 +95,10 @@ class Interrupted(FinetuneError):
 
 class Cancelled(FinetuneError):
     """A person cancelled the run, or declined its plan."""
+
+    @classmethod
+    def by_a_person(cls) -> "Cancelled":
+        return cls("The run was cancelled. Run it again to resume from its last checkpoint.")
 
 
 class LimitReached(FinetuneError):
@@ -124,6 +124,10 @@ class EngineCrash(FinetuneError):
 
 class TargetError(FinetuneError):
     """The Prefect API, a work pool or its infrastructure could not run the job."""
+
+
+class Unreachable(TargetError):
+    """A machine did not answer, so a command may or may not have run there."""
 
 
 def from_kind(kind: str, message: str) -> FinetuneError:

@@ -270,3 +270,11 @@ class Outage:
                 return self.reply(b"<Error><Code>SlowDown</Code><Message>Reduce your rate.</Message></Error>", 503)
 
         self.serving = lambda: serving(Front)
+
+    @contextmanager
+    def under_way(self):
+        self.on = True
+        try:
+            yield
+        finally:
+            self.on = False

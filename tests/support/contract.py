@@ -2,12 +2,15 @@
 
 import itertools
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import Cancelling
 
 from tests.support.bench import Bench, assert_same_steps, history
+from tests.support.drills import checkpoint_step
 from tests.support.language import make_pairs
 from tests.support.processes import params, wait_for
 from tests.support.samples import write_rows
@@ -41,14 +44,19 @@ def assert_trained_as_one_process(site, result, work, folder):
     assert_same_steps(replace(stored, uri=site.store.fetch(stored, bench.scratch())), history(alone)["steps"])
 
 
-def wait_for_steps(site, run_id, attempt=0):
-    def logs():
+def log_of_attempt(site, run_id, attempt):
+    """A local run has one, and does not announce it."""
+    before, *remote = re.split(r"\nAttempt \d+: ", site.logs(run_id))
+    return "".join((remote or [before])[attempt : attempt + 1])
+
+
+def wait_for_steps(site, run_id, attempt=0, text="\nfine-tune: step"):
+    def log():
         run = site.api.read_flow_run(run_id)
         assert not run.state.is_final(), f"{run.state}\n{site.logs(run_id)}"
-        jobs = [child for child in site.children(run_id) if "-node-" not in child.name]
-        return site.logs(jobs[attempt].id if jobs[attempt:] else run_id)
+        return log_of_attempt(site, run_id, attempt)
 
-    wait_for(lambda: "\nfine-tune: step" in logs(), "a step")
+    wait_for(lambda: text in log(), "a step")
 
 
 class TargetContract:
@@ -79,17 +87,22 @@ class TargetContract:
         site.api.set_flow_run_state(endless, Cancelling())
         assert site.finished(endless).state.is_cancelled()
         assert_idle()
-        plan = site.cli("plan", "instruct", *params(work | target | {"max_steps": 10**6}), "--json").json
-        assert plan["resumes_from_step"] > 0
-        logs = "".join(map(site.logs, [endless, *(child.id for child in site.children(endless))]))
-        assert "Crash detected" not in logs
-        if target["target"] == "local":
-            assert f"Step {plan['resumes_from_step']:,} is saved" in logs
+        saved = checkpoint_step(site, "instruct", work | target | {"max_steps": 10**6})
+        assert saved > 0
+        assert "Crash detected" not in site.logs(endless)
+        assert f"Step {saved:,} is saved" in site.logs(endless)
+        assert all(child.state.is_final() for child in site.children(endless))
 
-        result = site.result(site.start("finetune/instruct", **work | target))
+        run_id = site.start("finetune/instruct", **work | target)
+        result = site.result(run_id)
 
         assert_idle()
+        assert site.artifacts(run_id)["progress-fine-tune"] == 100
+        tasks = site.api.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run_id]}))
+        assert {"download", "fine-tune", "evaluate"} <= {task.name for task in tasks}, "all are on the run's own page"
         assert result["training"]["world_size"] == (target.get("gpus") or 1) * target.get("nodes", 1)
         assert_trained_as_one_process(site, result, work, tmp_path)
         again = site.cli("run", "instruct", *params(work | target), "--json").json
-        assert (again["model"]["cached"], again["attempts"], again["metrics"]) == (True, [], result["metrics"])
+        assert again["model"]["cached"]
+        assert again["attempts"] == []
+        assert again["metrics"] == result["metrics"]

@@ -6,13 +6,11 @@ import uuid
 
 import pytest
 
-from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.targets.ecs.stack_template import Choices
-from prefect_finetune.work import WORK
 from tests.support.aws import Outage, aws
 from tests.support.environment import EMULATE_GPUS, STORE
 from tests.support.iam import denied
-from tests.support.processes import wait_for
+from tests.support.processes import params
 from tests.support.samples import make_data
 from tests.support.stack import Deployed, role_arn
 
@@ -23,7 +21,7 @@ CAPACITY = [
 STACK = Choices(name="aws", bucket="tests")
 TARGET = {"cluster": STACK.stack, "event_queue": STACK.stack, "log_group": STACK.stack, "capacity": CAPACITY}
 TARGET |= {"image": "trainer:1", "task_role_arn": role_arn("JobRole"), "execution_role_arn": role_arn("ExecutionRole")}
-TARGET |= {"capacity_seconds": 20, "silence_seconds": 30, "store_only": True}
+TARGET |= {"capacity_seconds": 20, "silence_seconds": 30}
 _OPTIONAL = ("iam:GetRole", "iam:SimulatePrincipalPolicy")
 """Without them, `target check` says that it cannot tell."""
 _seeds = itertools.count()
@@ -91,25 +89,20 @@ def provider_of(request):
     return request["capacityProviderStrategy"][0]["capacityProvider"]
 
 
-def checkpoint_step(site, order):
-    """The newest checkpoint of a job's work."""
-    return Checkpoints(site.store, WORK.validate_python(order).own_key).newest_step()
+def checkpoint_step(site, deployment, values):
+    """The newest checkpoint of the work that these parameters give."""
+    return site.cli("plan", deployment, *params(values), "--json").json["resumes_from_step"]
 
 
 def child_of(site, task):
+    """The flow run that stands for a task."""
     return site.api.read_flow_run(task.environment["PREFECT__FLOW_RUN_ID"])
 
 
-def log_of(site, task):
-    return site.logs(task.environment["PREFECT__FLOW_RUN_ID"])
-
-
-def training_task(site, cloud, index=0, text="fine-tune: step"):
-    """Wait until a task has taken its first step."""
-    task = wait_for(lambda: cloud.tasks[index:], "a task")[0]
-    wait_for(lambda: task.container and (task.container.ended or text in log_of(site, task)), "a step")
-    assert task.alive, task.container.output + log_of(site, task)
-    return task
+def run_of(site, task):
+    """The id of its coordinator's flow run."""
+    call = child_of(site, task).parent_task_run_id
+    return site.api.read_task_run(call).flow_run_id
 
 
 def attempts_of(site, run_id):

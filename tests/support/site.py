@@ -14,6 +14,8 @@ from tests.support.environment import STORE
 from tests.support.processes import cli, free_ports, params, running, wait_for
 from tests.support.servers import prepare_home
 
+_PAGE = 200
+
 
 def password_in(home):
     """As the owner's commands find it."""
@@ -79,7 +81,13 @@ class Site:
         return sorted(self.api.read_flow_runs(flow_run_filter=below), key=lambda run: run.created)
 
     def logs(self, run_id):
-        return "\n".join(log.message for log in self.api.read_logs(LogFilter(flow_run_id={"any_": [run_id]})))
+        messages = []
+        while len(messages) % _PAGE == 0:
+            page = self.api.read_logs(LogFilter(flow_run_id={"any_": [run_id]}), _PAGE, len(messages))
+            messages += [log.message for log in page]
+            if not page:
+                break
+        return "\n".join(messages)
 
     def artifacts(self, run_id):
         found = self.api.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [run_id]}))

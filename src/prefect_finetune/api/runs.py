@@ -6,8 +6,8 @@ from typing import Any
 from prefect.context import FlowRunContext
 
 from prefect_finetune.client.server import prefect_api
+from prefect_finetune.coordinator import form_flow
 from prefect_finetune.deployments.catalog import with_parameters
-from prefect_finetune.flows import form
 from prefect_finetune.report.sweep import SweepResult
 
 
@@ -26,7 +26,7 @@ def plan(name: str, /, **parameters: Any) -> dict[str, Any]:
     """Return a run's checks, cache hits, machines and estimated cost. Nothing is trained or rented."""
     flow, values = with_parameters(name, parameters)
     with _server():
-        return form.plan(flow, values)
+        return form_flow.plan(flow, values)
 
 
 def sweep(deployment: str, grid: dict[str, list[Any]] | None = None, **parameters: Any) -> SweepResult:

@@ -1,6 +1,6 @@
 """The steps, for your own flows. Each has its deployment's defaults, cache and targets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,18 +9,19 @@ from prefect.context import FlowRunContext
 
 from prefect_finetune import tasks
 from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.coordinator.preparing import pin, place, scoring_run, training_run
 from prefect_finetune.errors import InputError
-from prefect_finetune.flows import evaluate as scoring
-from prefect_finetune.flows import finetune
 from prefect_finetune.flows import predict as predicting
-from prefect_finetune.flows.coordinator import on_target
+from prefect_finetune.flows.evaluate import promote_if_asked, score
 from prefect_finetune.flows.export import export_and_copy
+from prefect_finetune.flows.finetune import train_and_score
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.rows import training_sets
-from prefect_finetune.remote.run import Run
+from prefect_finetune.run import Run
 from prefect_finetune.spec.exports import Exporting, ExportRef
 from prefect_finetune.spec.fields import Group
-from prefect_finetune.spec.forms import FORMS, EvaluateParameters, ExportParameters, PredictParameters
+from prefect_finetune.spec.forms import EvaluateParameters, ExportParameters, PredictParameters
+from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import (
     Budget,
     Compute,
@@ -38,7 +39,6 @@ from prefect_finetune.spec.records import Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef
 from prefect_finetune.store.live_runs import mark_live
 from prefect_finetune.tasks.predict import deliver
-from prefect_finetune.work import Evaluate
 
 AnyModel = str | ModelChoice | ModelRef
 """A text is a Hub id, a folder, or @ and a stored model's id or tag."""
@@ -63,17 +63,11 @@ def _values(model: AnyModel, dataset: DatasetRef | None, *groups: Group | None) 
     }
 
 
-def _unless_learned(dataset: DatasetRef) -> Callable[..., DatasetRef]:
-    """Return what gives a step its dataset: the same, less any scored rows that its model has learned elsewhere."""
-
-    def download(
-        source: DataSource, sampling: Sampling, store: FinetuneStore, models: list[ModelSource], **_: Any
-    ) -> DatasetRef:
-        if set(training_sets(store.opened, models)) <= {dataset.id}:
-            return dataset
-        return tasks.download(source, sampling, store, models=models)
-
-    return download
+def _without_learned_rows(dataset: DatasetRef, model: ModelSource, store: FinetuneStore) -> DatasetRef:
+    """Return the dataset, less any scored rows that the model has learned elsewhere."""
+    if set(training_sets(store.opened, [model])) <= {dataset.id}:
+        return dataset
+    return tasks.download(DataSource(data=f"@{dataset.id}"), Sampling(), store, models=[model])
 
 
 def download(data: str | DataSource, sampling: Sampling | None = None, *, for_training: bool = True) -> DatasetRef:
@@ -90,17 +84,21 @@ def fine_tune(
     refresh: bool = False,
 ) -> ModelRef:
     """Train a model. It is scored on the same machine, so `evaluate` on this dataset is then a cache hit."""
-    form = FORMS[kind_of(dataset.info.task).task]
-    parameters = form.parse(_values(model, dataset, *settings) | {"refresh": refresh})
+    p = kind_of(dataset.info.task).form.parse(_values(model, dataset, *settings) | {"refresh": refresh})
     with _store() as store:
-        run = finetune.prepare(parameters, store, download=_unless_learned(dataset))
-        trained = on_target(run, tasks.check(run), finetune.train_and_score).model
+        placed = place(p)
+        base = pin(p, store)
+        run = training_run(p, _without_learned_rows(dataset, base, store), base, placed, store)
+        trained = train_and_score(run).model
     assert trained
     return trained
 
 
-def _scoring_run(values: dict[str, Any], dataset: DatasetRef, store: FinetuneStore) -> Run[Evaluate]:
-    return scoring.prepare(EvaluateParameters.parse(values), store, download=_unless_learned(dataset))
+def _scoring_run(values: dict[str, Any], dataset: DatasetRef, store: FinetuneStore) -> Run[EvaluateJob]:
+    p = EvaluateParameters.parse(values)
+    placed = place(p)
+    model = pin(p, store)
+    return scoring_run(p, _without_learned_rows(dataset, model, store), model, placed, store)
 
 
 def evaluate(
@@ -109,7 +107,8 @@ def evaluate(
     """Score a model on a dataset's held-out splits."""
     with _store() as store:
         values = _values(model, dataset, *settings) | {"refresh": refresh}
-        evaluation = scoring.score_on_target(run := _scoring_run(values, dataset, store)).evaluation
+        run = _scoring_run(values, dataset, store)
+        evaluation = score(run).evaluation
     assert evaluation
     return evaluation.model_copy(update={"cached": not run.attempts})  # also if this very flow run made it
 
@@ -123,7 +122,9 @@ def promote(
         raise InputError("promote: name the tag to move.")
     with _store() as store:
         run = _scoring_run(_values(model, dataset, rules, *settings), dataset, store)
-        return tasks.promote(run, scoring.score_on_target(run), scoring.score_on_target)
+        verdict = promote_if_asked(run, score(run))
+    assert verdict
+    return verdict
 
 
 def predict(
@@ -141,8 +142,7 @@ def predict(
     values |= {"refresh": refresh, "output": output and str(output), "overwrite": overwrite}
     with _store() as store:
         run = predicting.prepare(PredictParameters.parse(values), store)
-        made = on_target(run, tasks.check(run), predicting.predict_rows).predictions
-        assert made
+        made = predicting.predict_rows(run)
         if destination := predicting.destination(run.parameters, store):
             deliver(made, destination, store)
     return made

@@ -9,10 +9,10 @@ from prefect.settings import get_current_settings
 
 from prefect_finetune.cli.output import Output
 from prefect_finetune.client.server import prefect_api
+from prefect_finetune.coordinator.approval import confirmation_prompt
+from prefect_finetune.coordinator.form_flow import plan as plan_flow
 from prefect_finetune.deployments.catalog import with_parameters
 from prefect_finetune.errors import InputError
-from prefect_finetune.flows.confirm import confirmation_prompt
-from prefect_finetune.flows.form import plan as plan_flow
 from prefect_finetune.flows.selftest import run_on_target
 from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.plan import offer_rows, plan_facts, plan_notes
@@ -34,8 +34,10 @@ class _Terminal(logging.Handler):
         if getattr(record, "bar_shows_it", False) and console.is_terminal:
             return
         if self.verbose or getattr(record, "finetune", False):
-            prefix, style = ("Warning: ", "yellow") if record.levelno == logging.WARNING else ("", None)
-            prefix = f"[{trial}] {prefix}" if (trial := getattr(record, "trial", "")) else prefix
+            is_warning = record.levelno == logging.WARNING
+            trial = getattr(record, "trial", "")
+            prefix = (f"[{trial}] " if trial else "") + ("Warning: " if is_warning else "")
+            style = "yellow" if is_warning else None
             console.print(prefix + self.format(record), style=style, markup=False, emoji=False, soft_wrap=True)
 
 
@@ -111,6 +113,7 @@ def show_plan(name: str, values: dict[str, Any], output: Output) -> None:
         if errors := [trial["error"] for trial in output.partial["trials"] if trial["error"]]:
             raise InputError(f"{len(errors):,} of the trials would fail. {errors[0]}")
     else:
-        _print_plan(plan := Plan.model_validate(output.partial), output)
+        plan = Plan.model_validate(output.partial)
+        _print_plan(plan, output)
         require_feasible(plan)
     output.result(output.partial)

@@ -16,12 +16,12 @@ from prefect_finetune.client.server import prefect_api
 from prefect_finetune.deployments.install import install_target
 from prefect_finetune.errors import InputError, TargetError, suggest
 from prefect_finetune.formatting import describe_dollars, describe_seconds
-from prefect_finetune.remote.dispatch import JOB_FLOW
 from prefect_finetune.spec.fields import explain
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import RentedMachine
 from prefect_finetune.targets.base import LOCAL, Target, finding
-from prefect_finetune.targets.saved import KINDS, choose_target, saved_targets, with_pools
+from prefect_finetune.targets.pool import JOB_FLOW, PoolTarget
+from prefect_finetune.targets.saved import KINDS, choose_target, saved_targets
 
 TargetT = TypeVar("TargetT", bound=Target)
 
@@ -62,8 +62,8 @@ def save_target(block: type[TargetT], name: str, values: dict[str, Any]) -> Targ
         raise InputError(explain(error, block)) from None
     target.require_usable()
     target = save(target, name)
-    for remote in with_pools([target]):
-        install_target(remote)
+    if isinstance(target, PoolTarget):
+        install_target(target)
     for other in others:
         if target.is_default and other.is_default:
             save(other.model_copy(update={"default_for_gpus": False}), other.name)
@@ -73,10 +73,10 @@ def save_target(block: type[TargetT], name: str, values: dict[str, Any]) -> Targ
 def list_all(output: Output) -> None:
     with prefect_api():
         saved = saved_targets(with_local=True)
-    targets, machines, unknown = list(map(_describe, saved)), list[RentedMachine](), dict[str, str]()
-    output.table(
-        [{k: "" if v is None or v is False else "yes" if v is True else str(v) for k, v in t.items()} for t in targets]
-    )
+    targets = list(map(_describe, saved))
+    output.table([{name: _cell(value) for name, value in target.items()} for target in targets])
+    machines: list[RentedMachine] = []
+    unknown = {}
     for target in saved:
         try:
             machines += target.machines()
@@ -87,6 +87,12 @@ def list_all(output: Output) -> None:
         output.line("\nMachines that are being paid for:")
         output.table(list(map(_machine_row, machines)))
     output.result({"targets": targets, "machines": [each.model_dump() for each in machines], "unlisted": unknown})
+
+
+def _cell(value: object) -> str:
+    if value is None or value is False:
+        return ""
+    return "yes" if value is True else str(value)
 
 
 def _machine_row(machine: RentedMachine) -> dict[str, str]:
@@ -105,7 +111,7 @@ def check(name: str | None, output: Output) -> None:
             store.opened.backend.delete(path)
             return store.uri
 
-        findings = [finding("store", write_and_read), *target.findings(store, thorough=True)]
+        findings = [finding("store", write_and_read), *target.check(store, thorough=True)]
     output.table([found.model_dump() for found in findings])
     output.partial = {"target": target.name, "findings": [found.model_dump() for found in findings]}
     if failed := [found.check for found in findings if found.status == "failed"]:

@@ -1,10 +1,11 @@
-"""`up`: a server, the deployments, and a worker for each target."""
+"""`up`: a server, the deployments, and a worker for each work pool."""
 
+import contextvars
 import logging
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -17,14 +18,22 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.cli.output import Output
 from prefect_finetune.client.password import chosen_password, require_no_stranger
 from prefect_finetune.client.server import answers, loopback_api, own_server, require_configured_api, wants_password
+from prefect_finetune.coordinator.liveness import LOOK_SECONDS, Reaper
 from prefect_finetune.deployments.catalog import deployments
-from prefect_finetune.deployments.install import install_blocks, install_deployments, install_store, install_target
+from prefect_finetune.deployments.install import (
+    install_blocks,
+    install_deployments,
+    install_store,
+    install_target,
+    migrate_targets,
+)
 from prefect_finetune.errors import FinetuneError, InputError, TargetError, suggest
 from prefect_finetune.launch.processes import start_child, stop_trees
 from prefect_finetune.settings import PREFIX, current_settings, prefect_environment
 from prefect_finetune.targets.base import LOCAL_POOL, RemoteTarget
 from prefect_finetune.targets.container import is_loopback
-from prefect_finetune.targets.saved import saved_targets, target_documents, targets_in, with_pools
+from prefect_finetune.targets.pool import PoolTarget
+from prefect_finetune.targets.saved import saved_targets, target_documents, targets_in
 
 _DEFAULT_PORT = 4200
 _WATCH_SECONDS = 5
@@ -61,7 +70,7 @@ class Workers:
         arguments = ["worker", "start", "--pool", pool, "--install-policy", "never"]
         self.running[pool] = start_child("prefect", arguments, environment)
 
-    def _reconcile_target(self, target: RemoteTarget) -> None:
+    def _reconcile_target(self, target: PoolTarget) -> None:
         if (target.name, target.pool) not in self._installed:
             install_target(target)
             self._installed.add((target.name, target.pool))
@@ -80,22 +89,39 @@ class Workers:
     def reconcile(self) -> None:
         self._keep_running(LOCAL_POOL, {})
         with self._warning_once():
-            if (documents := target_documents()) != self._documents:  # each loading of a block is an event in the UI
-                saved = with_pools(targets_in(documents))
+            documents = target_documents()
+            if documents != self._documents:  # each loading of a block is an event in the UI
+                saved = [target for target in targets_in(documents) if isinstance(target, RemoteTarget)]
                 self._targets = [target for target in saved if not self.only or target.name in self.only]
                 self._documents = documents
             for target in self._targets:
-                with self._warning_once():
-                    self._reconcile_target(target)
+                if isinstance(target, PoolTarget):
+                    with self._warning_once():
+                        self._reconcile_target(target)
 
-    def end_strays(self, store: FinetuneStore) -> None:
-        """Asking the clouds can take minutes, so this runs in a thread of its own."""
-        while True:
-            for target in self._targets:
+    def _end_strays(self, store: FinetuneStore) -> None:
+        for target in self._targets:
+            with self._warning_once():
+                for name in target.end_strays(store):
+                    self.output.line(f"Ended the machine {name}, which had no job and would not have ended itself.")
+
+    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        """In a thread of its own, since asking a cloud or waiting for a checkpoint can take minutes."""
+
+        def keep_doing() -> None:
+            while True:
                 with self._warning_once():
-                    for name in target.end_strays(store):
-                        self.output.line(f"Ended the machine {name}, which had no job and would not have ended itself.")
-            time.sleep(_STRAY_SECONDS)
+                    chore()
+                time.sleep(seconds)
+
+        threading.Thread(target=contextvars.copy_context().run, args=[keep_doing], daemon=True).start()
+
+    def start_reaping(self, store: FinetuneStore) -> None:
+        """Keep ending what dead coordinators leave: their runs, their nodes and their machines."""
+        reaper = Reaper(self.output.line)
+        self._repeat(reaper.end_dead_runs, LOOK_SECONDS)
+        self._repeat(lambda: reaper.end_orphans(store), LOOK_SECONDS)
+        self._repeat(lambda: self._end_strays(store), _STRAY_SECONDS)
 
     def stop(self) -> None:
         stop_trees(list(self.running.values()), _STOP_SECONDS)
@@ -112,7 +138,8 @@ def _connect(port: int | None, stack: ExitStack) -> "subprocess.Popen[bytes] | N
             return None
         port = address.port
     port = port or _DEFAULT_PORT
-    if not answers(url := loopback_api(port)):
+    url = loopback_api(port)
+    if not answers(url):
         return stack.enter_context(own_server(port, temporary=False))
     require_no_stranger(port)
     if not (get_current_settings().api.auth_string and wants_password(url)):
@@ -139,6 +166,7 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
         stack.enter_context(SyncClientContext.get_or_create())
         install_blocks()
         store = install_store()
+        migrate_targets()
         names = [target.name for target in saved_targets(with_local=True)]
         if unknown := min(set(targets) - set(names), default=None):
             raise InputError(f'--target: there is none named "{unknown}". {suggest(unknown, names)}')
@@ -146,7 +174,7 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
         workers = Workers(targets, output)
         stack.callback(workers.stop)
         workers.reconcile()
-        threading.Thread(target=workers.end_strays, args=[store], daemon=True).start()
+        workers.start_reaping(store)
 
         api_url = str(get_current_settings().api.url)
         output.line(f"Store:        {store.uri}")

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from pydantic import ValidationError
 
-from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, MachineLost, OutOfMemory, from_kind
+from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, MachineLost, OutOfMemory
 from prefect_finetune.launch.hardware import memory_kills, share_cores, topology
 from prefect_finetune.launch.processes import stop_trees
 from prefect_finetune.launch.rendezvous import Rendezvous
@@ -41,8 +41,6 @@ from prefect_finetune.spec.jobs import (
 Listen = Callable[[Event], None]
 ReasonToStop = Callable[[], FinetuneError | None]
 
-LONE_JOBS = ("check", "merge", "export", "ask")
-"""They run as one process, wherever they are asked for."""
 _SECONDS_AFTER_FAILURE = 5
 _TUNABLES = "GLIBC_TUNABLES"
 
@@ -59,7 +57,7 @@ def stop_seconds(save_seconds: float) -> int:
 def command(job: Job, job_file: Path, rendezvous: Rendezvous | None = None) -> list[str]:
     # -P keeps the working folder off the module path, where a user's datasets/ or evaluate.py would be found.
     python, engine = [sys.executable, "-P"], ["-m", "prefect_finetune.engine", str(job_file)]
-    if job.kind in LONE_JOBS or job.hardware.world_size == 1:  # torchrun would only add an import of torch
+    if job.hardware.world_size == 1:  # torchrun would only add an import of torch
         return python + engine
     options = [f"--nproc-per-node={job.hardware.ranks_per_node}", f"--log-dir={job_file.parent / 'torchrun'}"]
     if rendezvous:
@@ -179,7 +177,7 @@ class Engine:
     def error(self) -> FinetuneError:
         # When one rank fails, the others fail on the broken connection; the one with a reason counts.
         if explained := [failure for failure in self.failures if failure.kind != EngineCrash.__name__]:
-            return from_kind(explained[0].kind, explained[0].message)
+            return explained[0].error
         output = "\n".join(self.output)
         if "SIGKILL" in output or self.process.returncode == -9:
             if memory_kills() > self._memory_kills:

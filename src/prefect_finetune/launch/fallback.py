@@ -1,9 +1,9 @@
-"""Starting the engine again on the same machines, for when it runs out of memory and cannot recover by itself."""
+"""Starting the engine again in a leaner layout, for when it runs out of memory and cannot recover by itself."""
 
 from collections.abc import Callable
 from typing import Any
 
-from prefect_finetune.errors import OutOfMemory, TooLarge
+from prefect_finetune.errors import OutOfMemory
 from prefect_finetune.launch.engine import Listen
 from prefect_finetune.spec.jobs import Event, Fallbacks, Job, Note
 from prefect_finetune.spec.plans import Layout
@@ -24,9 +24,10 @@ def run_within_memory(job: Job, listen: Listen, launch: Callable[[Job, Listen], 
             return launch(job, hear)
         except OutOfMemory as error:
             if not offered:
-                raise
-            if not (left := min(offered, key=len)):  # ranks fall back on their own, and the leanest counts
-                raise TooLarge(
+                raise OutOfMemory(f"{error} Choose a smaller model, or a machine with more memory.") from None
+            left = min(offered, key=len)  # ranks fall back on their own, and the leanest counts
+            if not left:
+                raise OutOfMemory(
                     f"{error} Even one row at a time does not fit. Lower max_length, leave gradient_checkpointing "
                     "unset, set strategy=fsdp, or choose a smaller model or a machine with more memory."
                 ) from None

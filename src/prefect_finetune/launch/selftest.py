@@ -79,7 +79,7 @@ class SelfTestRunner:
 
 
 def _scoring_of(job: TrainJob, trained: dict[str, Any]) -> EvaluateJob:
-    model = ModelSource(kind="stored", name=job.model.name, version=trained["id"], artifact=trained["path"])
+    model = ModelSource(origin="stored", name=job.model.name, version=trained["id"], artifact=trained["path"])
     key = evaluate_key(job.dataset.id, model, Scoring())
     return EvaluateJob(
         store=job.store, hardware=job.hardware, key=key, dataset=job.dataset, model=model, scoring=Scoring()

@@ -4,11 +4,12 @@ from statistics import median
 
 from prefect_finetune.formatting import counted
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.run import ModelRun
+from prefect_finetune.spec.jobs import DataJob, PredictJob, TrainJob
 from prefect_finetune.spec.plans import Offer, is_gpu
 from prefect_finetune.spec.references import ModelRef, Record
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Store
-from prefect_finetune.work import ModelWork, Predict, Train
 
 _TIMINGS = "timings.json"
 _TIMINGS_KEPT = 200
@@ -30,26 +31,26 @@ def _flops_per_row(workload: Workload) -> float:
     return 2 * workload.active_parameters * workload.tokens_per_row
 
 
-def _training_flops(work: Train, workload: Workload, steps: int) -> float:
-    return 3 * _flops_per_row(workload) * steps * min(work.recipe.batch_size, work.dataset.info.splits["train"].rows)
+def _training_flops(job: DataJob, workload: Workload, steps: int) -> float:
+    if not isinstance(job, TrainJob):
+        return 0
+    return 3 * _flops_per_row(workload) * steps * min(job.recipe.batch_size, job.dataset.info.splits["train"].rows)
 
 
-def _flops(work: ModelWork, workload: Workload, steps: int) -> tuple[float, float]:
-    """Return the arithmetic of the steps that are left, and that of scoring or predicting."""
-    info, kind = work.dataset.info, kind_of(work.dataset.info.task)
-    training, models, rows = 0.0, 1, float(sum(info.splits[name].rows for name in info.held_out))
-    written = kind.generated_tokens(work.inference, info)
-    if isinstance(work, Predict):
-        rows *= work.predicting.samples
-    elif kind.scored_beside_base:
-        models = 2
-    if isinstance(work, Train):
-        epochs = steps / work.recipe.steps_per_epoch(info.splits["train"].rows)
-        training = _training_flops(work, workload, steps)
+def _inference_flops(run: ModelRun, workload: Workload, steps: int) -> float:
+    """Return the arithmetic of scoring or predicting, with what is scored during the steps that are left."""
+    job = run.job
+    info = job.dataset.info
+    kind = kind_of(info.task)
+    rows = float(sum(info.splits[name].rows for name in info.held_out))
+    if isinstance(job, PredictJob):
+        rows *= job.predicting.samples
+    if isinstance(job, TrainJob):
+        epochs = steps / job.recipe.steps_per_epoch(info.splits["train"].rows)
         rows += epochs * sum(info.splits[name].rows for name in info.validation)
-    return training, models * (
-        rows * _flops_per_row(workload) + written * 2 * workload.active_parameters * _WRITING_COST
-    )
+    models = 2 if kind.scored_beside_base and not isinstance(job, PredictJob) else 1
+    writing = kind.generated_tokens(run.inference, info) * 2 * workload.active_parameters * _WRITING_COST
+    return models * (rows * _flops_per_row(workload) + writing)
 
 
 class Timing(Record):
@@ -66,7 +67,7 @@ def read_timings(store: Store) -> list[Timing]:
     return [Timing.model_validate(entry) for entry in (store.read_record(_TIMINGS) or {}).get("runs", [])]
 
 
-def record_timing(store: Store, work: Train, target: str, offer: Offer, model: ModelRef, workload: Workload) -> None:
+def record_timing(store: Store, job: DataJob, target: str, offer: Offer, model: ModelRef, workload: Workload) -> None:
     training = model.training
     if model.cached or training.emulated or not training.seconds:
         return
@@ -75,8 +76,8 @@ def record_timing(store: Store, work: Train, target: str, offer: Offer, model: M
         instance=offer.instance,
         device_name=training.device_name,
         gpus=training.world_size if training.device == "cuda" else 0,
-        model=work.model.version,
-        flops_per_second=_training_flops(work, workload, training.steps) / training.seconds,
+        model=job.model.version,
+        flops_per_second=_training_flops(job, workload, training.steps) / training.seconds,
         active_parameters=workload.active_parameters,
     )
     timings = [*read_timings(store), timing][-_TIMINGS_KEPT:]
@@ -84,10 +85,10 @@ def record_timing(store: Store, work: Train, target: str, offer: Offer, model: M
 
 
 def estimate(
-    work: ModelWork, workload: Workload, steps: int, target: str, offer: Offer, timings: list[Timing]
+    run: ModelRun, workload: Workload, steps: int, target: str, offer: Offer, timings: list[Timing]
 ) -> tuple[float | None, str]:
     """Seconds on the machine, and what that figure rests on."""
-    gpus = (work.execution.compute.gpus or 0) * offer.nodes
+    gpus = (run.execution.compute.gpus or 0) * offer.nodes
 
     def same_hardware(timing: Timing) -> bool:
         same_gpu = bool(gpus and offer.gpu and is_gpu(offer.gpu, timing.device_name))
@@ -97,20 +98,21 @@ def estimate(
 
     def comparable(timing: Timing) -> bool:
         small, large = sorted((timing.active_parameters, workload.active_parameters))
-        return timing.model == work.model.version or large <= _COMPARABLE_SIZE * small
+        return timing.model == run.job.model.version or large <= _COMPARABLE_SIZE * small
 
     similar = [timing for timing in timings if same_hardware(timing) and comparable(timing)]
-    alike = [timing for timing in similar if (timing.model, timing.gpus) == (work.model.version, gpus)]
+    alike = [timing for timing in similar if (timing.model, timing.gpus) == (run.job.model.version, gpus)]
     floor = 0.0
-    if runs := alike or similar:
-        speed = median(run.flops_per_second / max(run.gpus, 1) for run in runs) * max(gpus, 1)
-        basis = counted(len(runs), "like run" if alike else "other run")
+    if measured := alike or similar:
+        speed = median(each.flops_per_second / max(each.gpus, 1) for each in measured) * max(gpus, 1)
+        basis = counted(len(measured), "like run" if alike else "other run")
     elif speed := assumed_speed(offer, gpus):
-        floor, basis = steps * _SHORTEST_STEP_SECONDS, "rule of thumb"
+        floor = steps * _SHORTEST_STEP_SECONDS
+        basis = "rule of thumb"
     else:
         return None, "no earlier run"
-    training, scoring = _flops(work, workload, steps)
-    computing = max(training / speed, floor) + scoring / speed
+    training = _training_flops(run.job, workload, steps)
+    computing = max(training / speed, floor) + _inference_flops(run, workload, steps) / speed
     return offer.start_seconds + _LOADING_SECONDS * (2 if steps else 1) + computing, basis
 
 

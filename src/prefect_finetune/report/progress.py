@@ -6,7 +6,6 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
-from types import TracebackType
 from typing import Self, cast
 from uuid import UUID
 
@@ -25,19 +24,8 @@ _ARTIFACT_SECONDS = 2
 _LOG_SECONDS = 30
 
 
-@dataclass
-class Activity:
-    """Counts what this process has had to say. A job's coordinator takes a rise for progress."""
-
-    count: int = 0
-
-
-activity = Activity()
-
-
 def log(message: str, level: int = logging.INFO, bar_shows_it: bool = False) -> None:
     """Log for the person who started the run. The command line shows these records and hides Prefect's own."""
-    activity.count += level > logging.DEBUG
     label = trial_context.get().label
     extra = {"finetune": True, "bar_shows_it": bar_shows_it and not label, "trial": label}
     get_run_logger().log(level, "%s", printable(message), extra=extra)
@@ -77,9 +65,7 @@ class Monitor:
         self._bar.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
@@ -92,7 +78,6 @@ class Monitor:
             self.show(event.fraction_done, event.name)
 
     def show(self, fraction: float, text: str) -> None:
-        activity.count += 1
         self._bar.update(self._line, completed=fraction, total=1, description=text)
         now, tenth = time.monotonic(), int(fraction * 10)
         if tenth > self._logged_tenth or now - self._logged_at >= _LOG_SECONDS:

@@ -1,9 +1,10 @@
-"""How work is carried out: what `launch` asks of the engine, and what the engine reports as lines of JSON."""
+"""The work that a task gives the engine, and what the engine reports as lines of JSON."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, TypeAdapter
 
+from prefect_finetune.errors import FinetuneError, from_kind
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import Spec
 from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding, Tracking
@@ -86,6 +87,7 @@ class TrainJob(DataJob):
     tracking: Tracking = Tracking()
     flow_run: str | None = None
     pause_at: float | None = None
+    """The share of the steps after which training is scored and left as a checkpoint."""
 
     @property
     def options(self) -> Recipe:
@@ -161,6 +163,7 @@ class SelfTestJob(_Job):
     """Run the self-test, in a scratch store that all its nodes reach."""
 
     kind: Literal["selftest"] = "selftest"
+    key: Key | None = None
     quick: bool = False
     only: list[str] = Field(default_factory=list)
     """The checks to make. Empty: all."""
@@ -233,6 +236,14 @@ class Failure(Spec):
     message: str
     traceback: str | None = None
 
+    @classmethod
+    def of(cls, error: FinetuneError) -> Self:
+        return cls(kind=error.kind, message=str(error))
+
+    @property
+    def error(self) -> FinetuneError:
+        return from_kind(self.kind, self.message)
+
 
 class Done(Spec):
     event: Literal["done"] = "done"
@@ -247,48 +258,13 @@ class Execution(Spec):
     """How to carry a task out. Only `rehearsal` has any bearing on its key."""
 
     compute: Compute = Compute(gpus=0)
-    checkpointing: Checkpointing = Checkpointing()
     sharding: Sharding = Sharding()
     tracking: Tracking = Tracking()
-    shard_rows: int | None = None
     refresh: bool = False
     emulate_gpus: bool = False
-    flow_run: str | None = None
     run_id: str | None = None
     """The same for all of a run's attempts, so that `refresh` does not repeat what an earlier one finished."""
-    save_seconds: float = 0
-    """The plan's estimate for one checkpoint on this attempt's machines."""
-    stop_at: float | None = None
-    """When to checkpoint and stop, by the clock of the machine that does the work."""
-    pause_at: float | None = None
-    """The share of the steps after which training is scored and left as a checkpoint."""
 
     @property
     def rehearsal(self) -> bool:
         return self.emulate_gpus and bool(self.compute.gpus)
-
-
-class Channel(Spec):
-    """Where in the store a job and its coordinator write heartbeats. Each gives the other up after a silence."""
-
-    folder: str
-    token: str
-    silence_seconds: float
-    seconds_allowed: float | None = None
-    worker_starts_nodes: bool = False
-    """Whether the job's worker has started nodes for it. Otherwise each node has a flow run of its own."""
-    store_only: bool = False
-    """Whether each flow run's container is only a node, and the job's flow runs beside its coordinator."""
-
-    @property
-    def flow_is_on_a_node(self) -> bool:
-        return not (self.worker_starts_nodes or self.store_only)
-
-    @property
-    def nodes(self) -> "Channel":
-        """The channel between the job and the nodes that run its engine."""
-        return self.model_copy(update={"folder": nodes_folder(self.token)})
-
-
-def nodes_folder(token: str) -> str:
-    return f"crews/{token}"

@@ -1,11 +1,14 @@
 """Machines that could do a job, what each would cost, and what a run has tried."""
 
+import math
 import re
 from typing import Literal
 
 from pydantic import Field
 
+from prefect_finetune.errors import MachineLost
 from prefect_finetune.formatting import counted, describe_dollars, describe_mib, describe_seconds
+from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.references import Record
 from prefect_finetune.spec.workload import Workload
 
@@ -72,6 +75,11 @@ class Offer(Record):
     def ram_mib(self, gpus: int) -> int | None:
         """The RAM that a job with so many GPUs can use."""
         return int(self.reservable_mib * self.share(gpus)) if self.reservable_mib else self.memory_mib
+
+    @property
+    def transfer_dollars(self) -> float:
+        """What a job pays to read the store, where that is known."""
+        return 0
 
     def dollars(self, seconds: float) -> float | None:
         return None if self.price is None else self.nodes * self.price * seconds / 3600
@@ -201,6 +209,33 @@ class Spend(Record):
     machine_seconds: float
     gpu_seconds: float
     estimated_dollars: float | None
+
+
+def dollars_of(attempts: list[Attempt], upcoming: Offer | None = None) -> float | None:
+    """Each kind of machine that ran is charged its idle time once, and again after each loss of it.
+
+    Every attempt reads the store afresh.
+    """
+    costs = []
+    warm = None
+    for attempt in attempts:
+        if attempt.seconds:
+            idle = 0 if attempt.offer == warm else attempt.offer.idle_seconds
+            costs += [attempt.offer.dollars(attempt.seconds + idle), attempt.offer.transfer_dollars]
+            warm = None if attempt.ended == MachineLost.__name__ else attempt.offer
+    if upcoming:
+        costs += [0 if upcoming == warm else upcoming.dollars(upcoming.idle_seconds), upcoming.transfer_dollars]
+    return None if None in costs else math.fsum(cost or 0 for cost in costs)
+
+
+def spend_of(attempts: list[Attempt], compute: Compute) -> Spend:
+    seconds = math.fsum(attempt.seconds for attempt in attempts)
+    dollars = dollars_of(attempts)
+    return Spend(
+        machine_seconds=round(seconds, 1),
+        gpu_seconds=round(seconds * (compute.gpus or 0) * compute.nodes, 1),
+        estimated_dollars=None if dollars is None else round(dollars, 4),
+    )
 
 
 def is_done(cached: dict[str, bool]) -> bool:

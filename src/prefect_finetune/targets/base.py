@@ -1,4 +1,4 @@
-"""Targets: a work pool and its limits. A run's `target` parameter is the name of one of these blocks."""
+"""Targets: places that have machines, and their limits. A run's `target` parameter names one of these blocks."""
 
 import inspect
 import re
@@ -15,10 +15,10 @@ from pydantic import Field, field_validator
 from prefect_finetune.blocks.documents import name_of
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import FinetuneError, InputError, TargetError
-from prefect_finetune.spec.jobs import Channel, Execution
+from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer, RentedMachine
-from prefect_finetune.targets.job import RemoteJob
+from prefect_finetune.targets.allocation import Allocation, Request
 
 _SECRET = re.compile(r"SECRET|PASSWORD|(^|_)TOKEN$|API_KEY|ACCESS_KEY|AUTH_STRING", re.IGNORECASE)
 LOCAL = "local"
@@ -29,7 +29,7 @@ class Target(Block, ABC):
     kind: ClassVar[str]
     spans_nodes: ClassVar[bool] = False
     is_remote: ClassVar[bool] = False
-    """Whether its attempts may be flow runs on a work pool. Otherwise they are made in the coordinator's process."""
+    """Whether its jobs may run on other machines than the coordinator's."""
 
     max_gpus: int | None = Field(default=None, ge=0, description="One run may ask for at most this many GPUs.")
     egress_price: float | None = Field(
@@ -54,6 +54,7 @@ class Target(Block, ABC):
 
     @property
     def pool(self) -> str:
+        """The work pool that its runs need a worker on."""
         return LOCAL_POOL
 
     @property
@@ -72,20 +73,17 @@ class Target(Block, ABC):
         return 1
 
     @abstractmethod
-    def offers(self, store: FinetuneStore) -> list[Offer]: ...
-
-    def offers_for(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
-        """For a target whose offers depend on the job."""
-        return self.offers(store)
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]: ...
 
     @abstractmethod
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
-        """What stands in a job's way. Every run asks; `target check` asks for the slow checks too."""
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+        """Return what stands in a job's way. Every run asks; `target check` asks for the slow checks too."""
 
     def survey(self, execution: Execution, store: FinetuneStore) -> tuple[list[Offer], list[Finding]]:
         """Return the offers that a plan should weigh for this job, and the quick findings."""
         self.require_fit(execution)
-        findings, offers = self.findings(store, thorough=False), self.offers_for(execution.compute, store)
+        findings = self.check(store, thorough=False)
+        offers = self.offers(execution.compute, store)
         if self.egress_price is not None:
             offers = [offer.model_copy(update={"egress_price": self.egress_price}) for offer in offers]
         return offers, findings
@@ -125,7 +123,8 @@ class Target(Block, ABC):
             raise InputError(
                 f'nodes: the target "{self.name}" is one machine. Choose one that has several, such as Slurm or ECS.'
             )
-        if self.max_gpus is not None and (asked := (compute.gpus or 0) * compute.nodes) > self.max_gpus:
+        asked = (compute.gpus or 0) * compute.nodes
+        if self.max_gpus is not None and asked > self.max_gpus:
             raise InputError(
                 f'gpus: target "{self.name}" allows {self.max_gpus} and the run asks for {asked}. '
                 "Lower gpus, or raise the target's max_gpus."
@@ -162,18 +161,11 @@ class FixedPriceTarget(Target, ABC):
 
 
 class RemoteTarget(Target, ABC):
-    """A target whose jobs are flow runs of their own."""
+    """A target that lends a coordinator nodes, on which it starts `launch.node`."""
 
     is_remote = True
-    worker_type: ClassVar[str]
-    worker_starts_nodes: ClassVar[bool] = False
-    """Whether a job's flow run stays with the worker, and only its engine goes to the machines."""
 
     default_for_gpus: bool = Field(default=False, description="Send runs here if they ask for GPUs and name no target.")
-    work_pool: str | None = Field(
-        default=None,
-        description="Jobs go through this work pool. The default is finetune- followed by the target's name.",
-    )
     env: dict[str, str] = Field(
         default_factory=dict, description="Give jobs these environment variables. Do not put secrets here."
     )
@@ -200,52 +192,23 @@ class RemoteTarget(Target, ABC):
         return env
 
     @property
-    def pool(self) -> str:
-        return self.work_pool or f"finetune-{self.name}"
-
-    @property
     def is_default(self) -> bool:
         return self.default_for_gpus
 
-    @abstractmethod
-    def job_template(self) -> dict[str, Any]: ...
-
-    def updated_template(self, template: dict[str, Any]) -> dict[str, Any] | None:
-        """Return an existing pool's template with what this version needs, or None if it cannot run these jobs."""
-        return template
+    def request(self, token: str, store: FinetuneStore, **asked: Any) -> Request:
+        return Request(token, store.uri, silence_seconds=self.silence_seconds, environment=self.env, **asked)
 
     @abstractmethod
-    def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
-        """All that a job needs of its infrastructure, so that an edit to this block applies to the next run."""
+    def start(self, request: Request, store: FinetuneStore) -> Allocation:
+        """Ask for the nodes, and do not wait for them. `NoCapacity` means that the run should try another offer."""
 
-    def job(self, token: str, store: FinetuneStore) -> RemoteJob:
-        """Return the handle on the job that has this token."""
-        return RemoteJob()
-
-    @property
-    def is_store_only(self) -> bool:
-        """Whether its containers run only the engine, and so need no Prefect API."""
-        return False
-
-    def reserve(self, offer: Offer, compute: Compute, channel: Channel, store: FinetuneStore) -> Offer | None:
-        """Set aside what an attempt needs, and return the offer with that in its placement.
-
-        None means that the attempt should wait and ask again, and `NoCapacity` that it should try another offer.
-        """
-        return offer
-
-    def release(self, reserved: Offer) -> None:
-        """Give back what `reserve` took, once the attempt's containers have stopped."""
+    def find(self, request: Request, store: FinetuneStore) -> Allocation | None:
+        """Return what a `start` that was cut short, or a dead coordinator's, has asked for. It is only released."""
+        return None
 
     def end_strays(self, store: FinetuneStore) -> list[str]:
         """End the machines that no job has and that would not end themselves. Return their names."""
         return []
-
-    def worker_environment(self) -> dict[str, str]:
-        return {}
-
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
-        return [finding("worker", self.live_workers)]
 
 
 class Unknown(Exception):

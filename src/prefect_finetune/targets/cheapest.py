@@ -5,6 +5,7 @@ from abc import ABC
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.spec.jobs import Execution
+from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.base import Target
 
@@ -28,15 +29,16 @@ class Cheapest(Target, ABC):  # Prefect registers no block type for a class that
     def owner(self, offer: Offer) -> Target:
         return self.members[str(offer.target)]
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
-        return [_of(name, offer) for name, member in self.members.items() for offer in member.offers(store)]
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
+        return self.survey(Execution(compute=compute), store)[0]
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
-        return [_about(name, found) for name, each in self.members.items() for found in each.findings(store, thorough)]
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+        return [_about(name, found) for name, each in self.members.items() for found in each.check(store, thorough)]
 
     def survey(self, execution: Execution, store: FinetuneStore) -> tuple[list[Offer], list[Finding]]:
         """A member that cannot take the job stays in the plan, as a rejected offer with the reason."""
-        offers, findings = list[Offer](), list[Finding]()
+        offers: list[Offer] = []
+        findings: list[Finding] = []
         for name, member in self.members.items():
             try:
                 own, found = member.survey(execution, store)

@@ -1,6 +1,4 @@
-"""The targets that are saved on the server. Importing this registers every target's block and worker with Prefect."""
-
-from collections.abc import Iterable
+"""The targets that are saved on the server. Importing this registers every target's block with Prefect."""
 
 from prefect.client.schemas.objects import BlockDocument
 
@@ -8,7 +6,7 @@ from prefect_finetune.blocks.documents import blocks_in, documents_of
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.targets import BLOCKS, block_of
-from prefect_finetune.targets.base import LOCAL, RemoteTarget, Target
+from prefect_finetune.targets.base import LOCAL, Target
 from prefect_finetune.targets.cheapest import CHEAPEST, Cheapest
 
 KINDS = {kind: block_of(kind) for kind in BLOCKS}
@@ -28,10 +26,6 @@ def saved_targets(with_local: bool = False) -> list[Target]:
     if with_local and not any(target.name == LOCAL for target in targets):
         targets.insert(0, KINDS[LOCAL]())
     return targets
-
-
-def with_pools(targets: Iterable[Target]) -> list[RemoteTarget]:
-    return [target for target in targets if isinstance(target, RemoteTarget)]
 
 
 def choose_target(compute: Compute) -> Target:

@@ -20,7 +20,7 @@ def _server_for(words):
     if words[:2] in (["-m", "prefect_finetune.engine"], ["-m", "torch.distributed.run"]):
         return "engine" if os.environ.get("ACCELERATE_USE_CPU") else None
     if words[1:2] == [_WATCHER]:  # not a worker, whose children must be found behind it
-        return "prefect" if words[2] == "prefect.engine" or words[3:4] == ["server"] else None
+        return "prefect" if words[3:4] == ["server"] else None
     program = words[1].partition(".")[0] if words[:1] == ["-m"] else "".join(words[:1]).rpartition("/")[2]
     return "prefect" if program in ("prefect", "prefect-finetune") else None
 

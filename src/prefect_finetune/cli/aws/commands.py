@@ -34,11 +34,6 @@ def aws() -> None:
 @click.option("--api-url", help="The service reaches the Prefect API here. [default: PREFECT_API_URL]")
 @click.option("--disk-gib", type=click.IntRange(50, 16384), help="Each machine's disk. [default: 200]")
 @click.option("--idle-minutes", type=click.IntRange(1, 15), help="How long an idle machine is kept. [default: 5]")
-@click.option(
-    "--store-only/--no-store-only",
-    default=None,
-    help="Whether GPU machines do without the Prefect API. A new stack's do.",
-)
 @click.option("--force", is_flag=True, help="Restart the service even though that ends its runs.")
 @click.option("--dry-run", is_flag=True, help="Print the CloudFormation template and change nothing.")
 @json_option

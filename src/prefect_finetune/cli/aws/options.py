@@ -1,5 +1,6 @@
 """From the options of `aws up`, and what the stack has now, to what it should have."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ from prefect_finetune.launch.cuda import OTHER_BUILD, is_before_turing
 from prefect_finetune.store.access import error_code
 from prefect_finetune.targets.ecs import checks
 from prefect_finetune.targets.ecs.api import Aws
-from prefect_finetune.targets.ecs.block import api_secrets
 from prefect_finetune.targets.ecs.catalog import Catalog
 from prefect_finetune.targets.ecs.stack_template import MOST_TYPES, Choices
 
@@ -31,7 +31,6 @@ class Options:
     api_url: str | None
     disk_gib: int | None
     idle_minutes: int | None
-    store_only: bool | None
     force: bool
 
     def wants_service(self, choices: Choices) -> bool:
@@ -39,10 +38,22 @@ class Options:
 
     def applied_to(self, before: Choices | None) -> Choices:
         """Return the choices with these options' plain values. What is not given stays as it was."""
-        choices = before or Choices(name=self.name, idle_minutes=DEFAULT_IDLE_MINUTES, store_only=True)
-        given = {name: getattr(self, name) for name in ("disk_gib", "idle_minutes", "store_only", "api_url")}
+        choices = before or Choices(name=self.name, idle_minutes=DEFAULT_IDLE_MINUTES)
+        given = {name: getattr(self, name) for name in ("disk_gib", "idle_minutes", "api_url")}
         given["limits"] = _limits(choices.limits, self.limits)
         return choices.model_copy(update={name: value for name, value in given.items() if value is not None})
+
+
+def api_secrets() -> dict[str, str]:
+    """Return what this process shows the Prefect API, by the name of its variable."""
+    settings = get_current_settings()
+    key, password, headers = settings.api.key, settings.api.auth_string, settings.client.custom_headers
+    held = {
+        "PREFECT_API_KEY": key.get_secret_value() if key else None,
+        "PREFECT_API_AUTH_STRING": password.get_secret_value() if password else None,
+        "PREFECT_CLIENT_CUSTOM_HEADERS": json.dumps(headers) if headers else None,
+    }
+    return {name: value for name, value in held.items() if value}
 
 
 def _limits(before: dict[str, int], pairs: tuple[str, ...]) -> dict[str, int]:
@@ -91,7 +102,7 @@ def choose(aws: Aws, before: Choices | None, options: Options) -> Choices:
     if before is None:
         choices.bucket = f"{choices.stack}-{account}-{aws.region}"
         choices.makes_bucket = not _has_bucket(aws, choices.bucket, account)
-    if choices.store_only and not options.wants_service(choices):  # then nothing on AWS meets Prefect
+    if not options.wants_service(choices):  # then nothing on AWS meets Prefect
         return choices.model_copy(update={"secrets": {}})
     choices.api_url = choices.api_url or get_current_settings().api.url or ""
     parameter = f"arn:{partition}:ssm:{aws.region}:{account}:parameter/{choices.stack}"

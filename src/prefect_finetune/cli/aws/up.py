@@ -9,7 +9,7 @@ from prefect_aws import AwsCredentials, S3Bucket
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
-from prefect_finetune.cli.aws.options import Options, choose
+from prefect_finetune.cli.aws.options import Options, api_secrets, choose
 from prefect_finetune.cli.output import Output
 from prefect_finetune.cli.targets import require_free_name, save_target
 from prefect_finetune.client.server import prefect_api
@@ -17,11 +17,10 @@ from prefect_finetune.deployments.install import install_blocks, install_deploym
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.settings import PREFIX
 from prefect_finetune.targets.base import LOCAL_POOL, finding
-from prefect_finetune.targets.container import API_SECRETS, is_private
 from prefect_finetune.targets.ecs import checks
 from prefect_finetune.targets.ecs import image as images
 from prefect_finetune.targets.ecs.api import Aws
-from prefect_finetune.targets.ecs.block import EcsTarget, api_secrets
+from prefect_finetune.targets.ecs.block import EcsTarget
 from prefect_finetune.targets.ecs.regions import connect
 from prefect_finetune.targets.ecs.stack import Stack
 from prefect_finetune.targets.ecs.stack_template import Choices, render
@@ -47,12 +46,13 @@ def dry_run(options: Options, output: Output) -> None:
         output.line(yaml.safe_dump(render(choices), sort_keys=False))
 
 
-def _require_reachable_api(aws: Aws, choices: Choices) -> None:
-    api = finding("", lambda: checks.api_from_a_task(aws, choices.api_url, (), choices.secrets or api_secrets()))
-    if api.status == "failed" or (api.status == "warning" and is_private(choices.api_url)):
-        raise InputError(
-            f"{api.message} --service and --no-store-only need the API, which --api-url sets. Nothing was created."
-        )
+def _require_reachable_api(aws: Aws, choices: Choices, output: Output) -> None:
+    has_password = bool(choices.secrets or api_secrets())
+    api = finding("", lambda: checks.api_from_the_service(aws, choices.api_url, has_password))
+    if api.status == "failed":
+        raise InputError(f"{api.message} --service needs the API, which --api-url sets. Nothing was created.")
+    if api.status == "warning":
+        output.aside(f"Warning: {api.message}")
 
 
 def _require_no_runs() -> None:
@@ -72,8 +72,9 @@ def up(options: Options, output: Output) -> None:
     stack.choices()  # refuses a stranger's stack before anything is done to it
     before = stack.choices() if stack.settled() else None
     choices = choose(aws, before, options)
-    if (wants_service := options.wants_service(choices)) or not choices.store_only or options.api_url:
-        _require_reachable_api(aws, choices)
+    wants_service = options.wants_service(choices)
+    if wants_service or options.api_url:
+        _require_reachable_api(aws, choices, output)
     source = None if choices.own_image else images.source_folder(options.source)
 
     def image() -> str:
@@ -110,7 +111,7 @@ def up(options: Options, output: Output) -> None:
             images.build_and_push(aws, source, image(), output.aside)
         store = _save_store(choices, aws, output)
         target = _save_target(choices, stack, image())
-        findings = target.findings(store, thorough=True)
+        findings = target.check(store, thorough=True)
         # The service comes last: it needs its image and the blocks, or CloudFormation waits for it in vain.
         if wants_service:
             if missing := [found for found in findings if (found.check, found.status) == ("image", "failed")]:
@@ -146,14 +147,14 @@ def _save_store(choices: Choices, aws: Aws, output: Output) -> FinetuneStore:
             output.aside(f"Runs now use the new bucket. What they stored before stays in {store.uri}.")
         bucket = S3Bucket(bucket_name=choices.bucket, credentials=_credentials(choices, aws))
         store = save(FinetuneStore(bucket=bucket), DEFAULT_NAME)
-    if (setting := FinetuneStore.from_setting()) and setting.uri != store.uri:
+    setting = FinetuneStore.from_setting()
+    if setting and setting.uri != store.uri:
         output.aside(f"Warning: {PREFIX}STORE overrides the new store with {setting.uri}. Unset it.")
     return store
 
 
 def _save_target(choices: Choices, stack: Stack, image: str) -> EcsTarget:
-    before, outputs = find(EcsTarget, choices.name), stack.outputs
-    others = {name: arn for name, arn in (before.secrets if before else {}).items() if name not in API_SECRETS}
+    outputs = stack.outputs
     values = {
         "cluster": stack.name,
         "credentials": _credentials(choices, stack.aws),
@@ -161,9 +162,6 @@ def _save_target(choices: Choices, stack: Stack, image: str) -> EcsTarget:
         "image": image,
         "task_role_arn": outputs["JobRole"],
         "execution_role_arn": outputs["ExecutionRole"],
-        "secrets": others | choices.secrets,
-        "api_url": None if choices.store_only else choices.api_url,
-        "store_only": choices.store_only,
         "vpc_id": outputs["Network"],
         "log_group": stack.name,
         "event_queue": stack.name,

@@ -1,27 +1,25 @@
-"""Targets whose worker lends a job its nodes, and those of them that are reached through a login."""
+"""Targets that are reached through a login."""
 
 import os
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from abc import ABC
 from dataclasses import replace
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
-from prefect.utilities.dispatch import lookup_type
-from prefect.workers.base import BaseWorker
 from pydantic import BeforeValidator, Field, SecretStr
 
-from prefect_finetune.blocks.documents import name_of
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.errors import TargetError
 from prefect_finetune.spec.parameters import Compute
-from prefect_finetune.spec.plans import Finding, Offer
-from prefect_finetune.targets.base import FixedPriceTarget, RemoteTarget, finding
-from prefect_finetune.targets.cluster.allocation import Allocation, AllocationRequest
-from prefect_finetune.targets.cluster.job import ClusterJob
-from prefect_finetune.targets.cluster.shell import Login, Shell, Unreachable
+from prefect_finetune.spec.plans import Offer
+from prefect_finetune.targets.allocation import Request
+from prefect_finetune.targets.base import FixedPriceTarget, RemoteTarget
+from prefect_finetune.targets.cluster.shell import Login, Shell
 
-Lines = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Setup = Annotated[
+    list[str],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    Field(description="Run these shell lines first, such as `module load cuda`. They are run as given."),
+]
 _WEEK = 7 * 86400
 _AWS_VARIABLE = re.compile(
     r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED)"
@@ -37,33 +35,10 @@ def _store_variables(store: FinetuneStore) -> dict[str, str]:
     return variables | access.to_environment()
 
 
-class ClusterTarget(RemoteTarget, ABC):
-    spans_nodes = worker_starts_nodes = True
+class LoginTarget(FixedPriceTarget, RemoteTarget, ABC):
+    spans_nodes = True
 
-    setup: Lines = Field(
-        default_factory=list,
-        description="Run these shell lines first, such as `module load cuda`. They are run as given.",
-    )
-
-    def request(self, token: str, store: FinetuneStore, **asked: Any) -> AllocationRequest:
-        return AllocationRequest(token, store.uri, silence_seconds=self.silence_seconds, environment=self.env, **asked)
-
-    @abstractmethod
-    def allocation(self, request: AllocationRequest, store: FinetuneStore) -> Allocation: ...
-
-    def job_template(self) -> dict[str, Any]:
-        worker = cast("type[BaseWorker[Any, Any, Any]]", lookup_type(BaseWorker, self.worker_type))
-        return worker.get_default_base_job_template()
-
-    def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
-        asked = compute.model_dump(include={"nodes", "gpus", "processes", "gpu_type"}, exclude_none=True)
-        return {"target": self.name, "store": name_of(store), **asked}
-
-    def job(self, token: str, store: FinetuneStore) -> ClusterJob:
-        return ClusterJob(store.opened, token, self.silence_seconds, self.allocation(self.request(token, store), store))
-
-
-class LoginTarget(FixedPriceTarget, ClusterTarget, ABC):
+    setup: Setup = Field(default_factory=list)
     gpus_per_node: int = Field(
         default=1,
         ge=0,
@@ -95,7 +70,9 @@ class LoginTarget(FixedPriceTarget, ClusterTarget, ABC):
     known_hosts: str | None = Field(
         default=None, description="Give lines as in a known_hosts file. The default is your own file."
     )
-    ssh_config: str | None = Field(default=None, description="Use this SSH configuration file on the worker's machine.")
+    ssh_config: str | None = Field(
+        default=None, description="Use this SSH configuration file on the coordinator's machine."
+    )
     capacity_seconds: float = Field(
         default=_WEEK, gt=0, description="A job may wait this many seconds for its machines."
     )
@@ -108,21 +85,11 @@ class LoginTarget(FixedPriceTarget, ClusterTarget, ABC):
         key = self.private_key.get_secret_value() if self.private_key else None
         return Shell(host, Login(self.user, key, self.known_hosts, self.ssh_config))
 
-    def request(self, token: str, store: FinetuneStore, **asked: Any) -> AllocationRequest:
+    def request(self, token: str, store: FinetuneStore, **asked: Any) -> Request:
         # Nodes reach an S3 store as this process does. Its keys travel in their environment, and in no command.
         environment = (_store_variables(store) if store.bucket else {}) | self.env
         return replace(super().request(token, store, **asked), port=self.port, environment=environment)
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         disk_mib = self.disk_gib * 1024 if self.disk_gib else None
         return [self._offer(self.name, gpu=self.gpu, gpu_memory_mib=self.gpu_memory_mib, disk_mib=disk_mib)]
-
-    @staticmethod
-    def _finding(name: str, check: Callable[[], str]) -> Finding:
-        def reaching() -> str:
-            try:
-                return check()
-            except Unreachable as error:
-                raise TargetError(str(error)) from None
-
-        return finding(name, reaching)

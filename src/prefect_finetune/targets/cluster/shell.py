@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prefect_finetune.errors import TargetError
+from prefect_finetune.errors import TargetError, Unreachable
 
 _SSH_FAILED = 255
 _SSH_OPTIONS = (
@@ -23,11 +23,7 @@ _SSH_OPTIONS = (
 )
 _SECRETS = re.compile("PREFECT_|HF_TOKEN|HUGGING_FACE_HUB_TOKEN")
 _OF_AN_ALLOCATION = re.compile(r"SLURM_(?!CONF|JWT$|CLUSTERS$)|SLURMD_|SRUN_|PMIX?_|OMPI_COMM_|CUDA_VISIBLE_DEVICES$")
-"""A worker inside a Slurm job has these, and sbatch and srun would take them for the new job's."""
-
-
-class Unreachable(Exception):
-    """The command may or may not have run."""
+"""A coordinator inside a Slurm job has these, and sbatch and srun would take them for the new job's."""
 
 
 def without_tracebacks(output: str) -> str:
@@ -113,7 +109,7 @@ class Shell:
                 start_new_session=True,
             )
         except FileNotFoundError:
-            raise TargetError(f"{command[0]} is not installed on the worker's machine. Install it.") from None
+            raise TargetError(f"{command[0]} is not installed on this machine. Install it.") from None
         except subprocess.TimeoutExpired:
             raise Unreachable(f"{self.host or 'This machine'} gave no answer within {seconds:g} s.") from None
         return Finished(done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))

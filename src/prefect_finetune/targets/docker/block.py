@@ -2,23 +2,33 @@
 
 import os
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
+from prefect.client.schemas.objects import FlowRun
+from prefect_aws import MinIOCredentials
 from pydantic import Field
 
+from prefect_finetune.blocks.documents import name_of
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import TargetError
 from prefect_finetune.launch.hardware import local_gpus
-from prefect_finetune.spec.jobs import Channel
+from prefect_finetune.launch.heartbeat import Report, read_beat, report_path
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
+from prefect_finetune.store import Store
 from prefect_finetune.store.index import file_name
+from prefect_finetune.targets.allocation import Allocation, Request, Status
 from prefect_finetune.targets.base import FixedPriceTarget, Unknown, finding
 from prefect_finetune.targets.claims import claim
-from prefect_finetune.targets.container import COMMAND, FlowContainerTarget, container_environment
+from prefect_finetune.targets.container import container_environment
+from prefect_finetune.targets.pool import Container, PoolAllocation, PoolTarget
+
+_KEYS = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+_MINIO_FIELDS = {"aws_access_key_id": "minio_root_user", "aws_secret_access_key": "minio_root_password"}
 
 
-class DockerTarget(FixedPriceTarget, FlowContainerTarget):
+class DockerTarget(FixedPriceTarget, PoolTarget):
     """Train in a container, on the Docker engine of the machine that runs the pool's worker."""
 
     _block_type_name = "Finetune Docker Target"
@@ -31,51 +41,99 @@ class DockerTarget(FixedPriceTarget, FlowContainerTarget):
         description="The Docker engine's machine has this many GPUs. The default is as many as this machine has.",
     )
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         return [self._offer(self.name, gpus=self.gpus)]
 
-    def reserve(self, offer: Offer, compute: Compute, channel: Channel, store: FinetuneStore) -> Offer | None:
-        if not compute.gpus:
-            return offer
-        installed = self.gpus or max(len(local_gpus()), compute.gpus)
-        # Asked for a number of GPUs, Docker gives every container the same ones.
-        devices = claim(
-            store.opened, f"docker/{file_name(self.pool)}.json", channel, map(str, range(installed)), compute.gpus
-        )
-        return offer.model_copy(update={"placement": {"devices": ",".join(devices)}}) if devices else None
+    def reserve(self, request: Request, store: FinetuneStore) -> Request | None:
+        """Return the request with GPUs of its own, if enough are free. Docker would give every container the same."""
+        wanted = request.compute.gpus
+        if not wanted:
+            return request
+        installed = map(str, range(self.gpus or max(len(local_gpus()), wanted)))
+        devices = claim(store.opened, f"docker/{file_name(self.pool)}.json", request, installed, wanted)
+        return request.placed(devices=",".join(devices)) if devices else None
+
+    def start(self, request: Request, store: FinetuneStore) -> Allocation:
+        return _AllocationOfFreeGpus(self, request, store)
+
+    def container(self, request: Request, node: int, store: FinetuneStore) -> Container:
+        return _DockerContainer(store.opened, report_path(request.token, node))
 
     def job_template(self) -> dict[str, Any]:
-        return _job_template()
+        from prefect_docker.worker import DockerWorker
 
-    def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
-        arguments = create_arguments(offer.placement.get("devices"), self.shared_memory_mib)
-        environment, volumes = container_environment(self.api_url, self.env), []
+        template: dict[str, Any] = DockerWorker.get_default_base_job_template()
+        template["variables"]["properties"]["auto_remove"]["default"] = True
+        # The worker would otherwise pull an untagged image every time, which fails for one that was built here.
+        template["variables"]["properties"]["image_pull_policy"]["default"] = "IfNotPresent"
+        return template
+
+    def job_variables(self, request: Request, node: int, store: FinetuneStore) -> dict[str, Any]:
+        arguments = create_arguments(request.placement.get("devices"), self.shared_memory_mib)
+        environment = container_environment(_store_variables(store) | self.env)
+        volumes = []
         if not store.bucket:
             # The folder appears at the same path, and its files must stay this user's.
             volumes.append(f"{store.uri}:{store.uri}")
             arguments["user"] = f"{os.getuid()}:{os.getgid()}"
             environment |= {"HOME": "/tmp", "USER": "finetune"}
-        variables = {"env": environment, "volumes": volumes, "container_create_kwargs": arguments}
-        return {"image": self.image, "command": COMMAND, **variables}
+        return {"image": self.image, "env": environment, "volumes": volumes, "container_create_kwargs": arguments}
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def mount() -> str:
             if not store.bucket and ":" in store.uri:
                 raise TargetError(f"Docker cannot mount the store at {store.uri}, which holds a colon. Move it.")
             return "the container needs credentials in the store's block" if store.bucket else "mounted from the host"
 
-        found = [*super().findings(store, thorough), finding("store from a job", mount)]
+        found = [*super().check(store, thorough), finding("store from a job", mount)]
         return [*found, finding("image", lambda: check_image(self.image))] if thorough else found
 
 
-def _job_template() -> dict[str, Any]:
-    from prefect_docker.worker import DockerWorker
+class _AllocationOfFreeGpus(PoolAllocation):
+    def __init__(self, target: DockerTarget, request: Request, store: FinetuneStore) -> None:
+        super().__init__(target, request, store)
+        self._reserve = partial(target.reserve, request, store)
 
-    template: dict[str, Any] = DockerWorker.get_default_base_job_template()
-    template["variables"]["properties"]["auto_remove"]["default"] = True
-    # The worker would otherwise pull an untagged image every time, which fails for one that was built here.
-    template["variables"]["properties"]["image_pull_policy"]["default"] = "IfNotPresent"
-    return template
+    def status(self) -> Status:
+        if not self._runs:
+            reserved = self._reserve()
+            if reserved is None:
+                return Status("queued", detail=f"Other jobs have the GPUs of {self._target.name}, so this one waits")
+            try:
+                self.submit(reserved)
+            except TargetError as error:
+                return Status("stopped", error)
+        return super().status()
+
+
+class _DockerContainer(Container):
+    """Only the worker need reach the engine, and it reports nothing but a failure. So this goes by the node's word."""
+
+    def __init__(self, store: Store, report: str) -> None:
+        self._store = store
+        self._report = report
+
+    def status(self, run: FlowRun) -> Status | None:
+        if run.state and run.state.is_crashed():
+            ended = TargetError(f"The container has ended. {run.state.message}")
+            return Status("stopped", ended) if run.infrastructure_pid else None
+        report = read_beat(self._store, self._report, Report)
+        return Status("stopped" if report and report.left else "placed")
+
+    def stop(self, run: FlowRun) -> None:
+        """Its node has been told to leave, and that ends it."""
+
+
+def _store_variables(store: FinetuneStore) -> dict[str, str]:
+    """Anyone who sees a run sees its job variables, so these only name the block's keys. The worker fills them in."""
+    if not store.bucket:
+        return {}
+    access = store.access
+    fields = _MINIO_FIELDS if isinstance(store.bucket.credentials, MinIOCredentials) else {}
+    block = f"prefect.blocks.{store.get_block_type_slug()}.{name_of(store)}.bucket.credentials"
+    keys = {key.upper(): f"{{{{ {block}.{fields.get(key, key)} }}}}" for key in _KEYS if key in access.session}
+    session = {name: value for name, value in access.session.items() if name not in _KEYS}
+    return access.model_copy(update={"session": session}).to_environment() | keys
 
 
 def create_arguments(devices: str | None, shared_memory_mib: int) -> dict[str, Any]:

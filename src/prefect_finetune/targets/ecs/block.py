@@ -1,41 +1,33 @@
 """The ECS target."""
 
-import json
 from functools import cached_property
 from typing import Any
 
-from prefect.settings import get_current_settings
 from prefect_aws import AwsCredentials
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from prefect_finetune.blocks.documents import find
 from prefect_finetune.blocks.store import FinetuneStore, aws_access
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.launch.cuda import is_before_turing
-from prefect_finetune.spec.jobs import Channel, Execution
+from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
+from prefect_finetune.targets.allocation import Allocation, Request
 from prefect_finetune.targets.base import finding
-from prefect_finetune.targets.container import API_SECRETS, COMMAND, FlowContainerTarget, container_environment
+from prefect_finetune.targets.container import container_environment
 from prefect_finetune.targets.ecs import checks, job_template, network
 from prefect_finetune.targets.ecs.api import Aws
 from prefect_finetune.targets.ecs.capacity import Capacity, require_room, scaling_offers, standing_offers
 from prefect_finetune.targets.ecs.catalog import Catalog
-from prefect_finetune.targets.ecs.job import EcsJob
+from prefect_finetune.targets.ecs.task import EcsTask
+from prefect_finetune.targets.pool import PoolAllocation, PoolTarget
 
 _OBSERVER = "PREFECT_INTEGRATIONS_AWS_ECS_OBSERVER_SQS_QUEUE"
 _TRACKER_VARIABLES = {"mlflow": {"MLFLOW_TRACKING_URI"}, "wandb": {"WANDB_API_KEY", "WANDB_MODE"}}
 
 
-def api_secrets() -> dict[str, str]:
-    """What this process shows the Prefect API, by the name of its variable."""
-    api, headers = get_current_settings().api, get_current_settings().client.custom_headers
-    values = [secret.get_secret_value() if secret else None for secret in (api.key, api.auth_string)]
-    held = zip(API_SECRETS, [*values, json.dumps(headers) if headers else None], strict=True)
-    return {name: value for name, value in held if value}
-
-
-class EcsTarget(FlowContainerTarget):
+class EcsTarget(PoolTarget):
     """Train as a task on an ECS cluster with EC2 capacity. `prefect-finetune aws up` makes one."""
 
     _block_type_name = "Finetune ECS Target"
@@ -59,32 +51,31 @@ class EcsTarget(FlowContainerTarget):
     execution_role_arn: str | None = Field(default=None, description="ECS pulls the image with this role.")
     secrets: dict[str, str] = Field(
         default_factory=dict,
-        description="Give the container secret variables such as PREFECT_API_KEY, each as the ARN of an SSM "
+        description="Give the container secret variables such as WANDB_API_KEY, each as the ARN of an SSM "
         "parameter or a Secrets Manager secret that the execution role can read.",
     )
     log_group: str | None = Field(default=None, description="The containers' output goes to this CloudWatch log group.")
     event_queue: str | None = Field(
         default=None, description="The worker reads the cluster's task events from this SQS queue."
     )
-    store_only: bool = Field(
-        default=False, description="Tasks need only the store, and get neither the Prefect API's address nor its key."
-    )
     vpc_id: str | None = Field(
         default=None,
-        description="With store_only, each job of several nodes gets a security group of its own in this VPC, whose "
+        description="Each job of several nodes gets a security group of its own in this VPC, whose "
         "subnets must reach S3 without a public address. Otherwise jobs use the hosts' network.",
     )
+
+    @field_validator("secrets")
+    @classmethod
+    def _none_for_the_api(cls, secrets: dict[str, str]) -> dict[str, str]:
+        """A saved block may name the Prefect API's key, which no task needs."""
+        return {name: arn for name, arn in secrets.items() if not name.startswith("PREFECT_")}
 
     @property
     def rents_machines(self) -> bool:
         return True
 
-    @property
-    def is_store_only(self) -> bool:
-        return self.store_only
-
     def _isolates(self, compute: Compute) -> bool:
-        return bool(self.store_only and self.vpc_id and compute.nodes > 1)
+        return bool(self.vpc_id and compute.nodes > 1)
 
     def _family(self, nodes: int) -> str:
         return f"{self.pool}-nodes" if nodes > 1 else self.pool
@@ -95,13 +86,15 @@ class EcsTarget(FlowContainerTarget):
 
     @classmethod
     def resolve_fields(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(name := values.get("credentials"), str):
+        name = values.get("credentials")
+        if not isinstance(name, str):
             return values
-        if (credentials := find(AwsCredentials, name)) is None:
+        credentials = find(AwsCredentials, name)
+        if credentials is None:
             raise InputError(f'credentials: no aws-credentials block is named "{name}". Save it first.')
         return values | {"credentials": credentials}
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         catalog = Catalog(self.aws, store.opened)
         if offers := scaling_offers(catalog, self.capacity) or standing_offers(catalog, self.cluster):
             place = {"cloud": "aws", "region": self.aws.region}
@@ -123,21 +116,22 @@ class EcsTarget(FlowContainerTarget):
         for tracker in _TRACKER_VARIABLES.keys() & set(execution.tracking.track or ()):
             if self._isolates(execution.compute):
                 raise InputError(f"track: a job of several nodes reaches only S3 here, not {tracker}. Use tensorboard.")
-            if checks.is_our_image(self.image) and not given & (needed := _TRACKER_VARIABLES[tracker]):
+            needed = _TRACKER_VARIABLES[tracker]
+            if checks.is_our_image(self.image) and not given & needed:
                 raise InputError(f"track: {tracker} needs {min(needed)} in the target's secrets or env. Add it.")
 
-    def reserve(self, offer: Offer, compute: Compute, channel: Channel, store: FinetuneStore) -> Offer:
-        if provider := offer.placement.get("provider"):
-            require_room(self.aws, self.cluster, self.capacity, provider, compute.nodes)
-        own = network.create_group(self.aws, str(self.vpc_id), channel.token) if self._isolates(compute) else {}
-        return offer.model_copy(update={"placement": offer.placement | own})
+    def start(self, request: Request, store: FinetuneStore) -> Allocation:
+        if provider := request.placement.get("provider"):
+            require_room(self.aws, self.cluster, self.capacity, provider, request.compute.nodes)
+        if not self._isolates(request.compute):
+            return super().start(request, store)
+        request = request.placed(**network.create_group(self.aws, str(self.vpc_id), request.token))
+        allocation = _IsolatedAllocation(self, request, store)
+        allocation.submit(request)
+        return allocation
 
-    def release(self, reserved: Offer) -> None:
-        if group := reserved.placement.get("security_group"):
-            network.delete_group(self.aws, group)
-
-    def job(self, token: str, store: FinetuneStore) -> EcsJob:
-        return EcsJob(self.aws, self.cluster, token)
+    def container(self, request: Request, node: int, store: FinetuneStore) -> EcsTask:
+        return EcsTask(self.aws, self.cluster, request.node_token(node))
 
     def job_template(self) -> dict[str, Any]:
         return job_template.new()
@@ -145,27 +139,18 @@ class EcsTarget(FlowContainerTarget):
     def updated_template(self, template: dict[str, Any]) -> dict[str, Any] | None:
         return job_template.updated(template)
 
-    def _environment(self, store: FinetuneStore) -> dict[str, str | None]:
-        """A worker copies its own settings and keys into the request, in the clear, unless each is set to None."""
-        own = {"AWS_DEFAULT_REGION": self.aws.region} | self.env
-        withheld = [*API_SECRETS, *self.secrets]
-        if self.store_only:
-            own, withheld = store.access.to_environment() | own, [*withheld, "PREFECT_API_URL"]
-        return container_environment(self.api_url, own) | dict.fromkeys(withheld)
-
-    def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
-        secrets = {k: arn for k, arn in self.secrets.items() if not (self.store_only and k in API_SECRETS)}
-        variables = job_template.request(compute, offer) | {
+    def job_variables(self, request: Request, node: int, store: FinetuneStore) -> dict[str, Any]:
+        environment = store.access.to_environment() | {"AWS_DEFAULT_REGION": self.aws.region} | self.env
+        variables = job_template.request(request.compute, request.offer) | {
             "cluster": self.cluster,
             "image": self.image,
-            "command": COMMAND,
-            "family": self._family(compute.nodes),
-            "started_by": token,
+            "family": self._family(request.compute.nodes),
+            "started_by": request.node_token(node),
             "shared_memory": self.shared_memory_mib,
             "task_role_arn": self.task_role_arn,
             "execution_role_arn": self.execution_role_arn,
-            "env": self._environment(store),
-            "secrets": [{"name": name, "valueFrom": arn} for name, arn in secrets.items()],
+            "env": container_environment(environment) | dict.fromkeys(self.secrets),
+            "secrets": [{"name": name, "valueFrom": arn} for name, arn in self.secrets.items()],
         }
         if self.log_group:
             variables["configure_cloudwatch_logs"] = True
@@ -181,23 +166,20 @@ class EcsTarget(FlowContainerTarget):
             environment["AWS_PROFILE"] = self.credentials.profile_name
         return environment | ({f"{_OBSERVER}_NAME": self.event_queue} if self.event_queue else {})
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
-        aws, queue = self.aws, self.event_queue
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+        aws = self.aws
+        queue = self.event_queue
         found = [finding("credentials", lambda: checks.identity(aws))]
         if found[0].status == "failed":
             if thorough:
                 return found
             raise TargetError(found[0].message)  # a plan could not even list the machines
-        api_url = self.api_url or get_current_settings().api.url
-        references = self.secrets.keys() & API_SECRETS
         named = {
-            "store from a job": lambda: checks.store_from_a_task(aws, store.uri, store.access, self.store_only),
+            "store from a job": lambda: checks.store_from_a_task(aws, store.uri, store.access),
             "cluster": lambda: checks.cluster(aws, self.cluster, self.capacity),
             "image": lambda: checks.image(aws, self.image),
             "permission to stop": lambda: checks.supervision(aws, self.cluster),
         }
-        if not self.store_only:
-            named["API from a job"] = lambda: checks.api_from_a_task(aws, api_url, api_secrets(), references)
         if thorough:
             families = [self._family(1), self._family(2)]
             roles = [role for role in (self.task_role_arn, self.execution_role_arn) if role]
@@ -208,4 +190,19 @@ class EcsTarget(FlowContainerTarget):
                 named["quotas"] = lambda: checks.quotas(aws, self.capacity)
             if queue:
                 named["event queue"] = lambda: checks.event_queue(aws, queue)
-        return [*found, *(finding(name, check) for name, check in named.items()), *super().findings(store, thorough)]
+        return [*found, *(finding(name, check) for name, check in named.items()), *super().check(store, thorough)]
+
+
+class _IsolatedAllocation(PoolAllocation):
+    """Tasks that have a security group of their own."""
+
+    def __init__(self, target: EcsTarget, request: Request, store: FinetuneStore) -> None:
+        super().__init__(target, request, store)
+        self._aws = target.aws
+        self._group = request.placement["security_group"]
+
+    def release(self) -> bool:
+        has_ended = super().release()
+        if has_ended:
+            network.delete_group(self._aws, self._group)
+        return has_ended

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from typing import Any
 
 from prefect_finetune import __version__
@@ -33,38 +32,30 @@ def is_our_image(name: str) -> bool:
     return bool((match := _ECR_IMAGE.fullmatch(name)) and _OUR_TAG.fullmatch(match[4] or ""))
 
 
-def api_from_a_task(aws: Aws, url: str | None, secrets: Collection[str], references: Collection[str]) -> str:
-    """`secrets` are what the API asks for, and `references` those of them that a task gets from AWS."""
+def api_from_the_service(aws: Aws, url: str | None, has_password: bool) -> str:
     if not url or (is_loopback(url) and _is_far(aws)):
-        raise TargetError(
-            f"A container on ECS cannot reach the Prefect API on this machine ({url or 'none is set'}). "
-            "Make the target store_only, or set its api_url to a server that the cluster can reach."
-        )
-    if unreferenced := min(set(secrets) - set(references), default=None):
-        raise TargetError(
-            f"The Prefect API needs {unreferenced}, which is never sent in the clear. "
-            "Run `prefect-finetune aws up`, or add its ARN to the target's secrets."
-        )
-    if not _is_far(aws) and is_loopback(url):
+        raise TargetError(f"The service cannot reach the Prefect API on this machine ({url or 'none is set'}).")
+    if is_loopback(url):
         return url
     if is_private(url):
-        raise Caution(f"{url} is a private address: the cluster's network needs a route to it.")
-    risk = "Whoever reaches it can run code with your AWS roles. Give it a password and https, or use store_only."
-    if url.startswith("http:") and not references:
+        raise TargetError(f"{url} is a private address, which the service cannot reach.")
+    risk = "Whoever reaches it can run code with your AWS roles. Give it a password and https."
+    is_plain = url.startswith("http:")
+    if is_plain and not has_password:
         raise TargetError(f"The Prefect API at {url} is public, and has neither a password nor https. {risk}")
-    if url.startswith("http:") or not references:
-        raise Caution(f"The Prefect API at {url} is public, and has no {'https' if references else 'password'}. {risk}")
+    if is_plain or not has_password:
+        raise Caution(f"The Prefect API at {url} is public, and has no {'https' if is_plain else 'password'}. {risk}")
     return url
 
 
-def store_from_a_task(aws: Aws, uri: str, access: AwsAccess, store_only: bool = False) -> str:
+def store_from_a_task(aws: Aws, uri: str, access: AwsAccess) -> str:
     if not uri.startswith("s3://"):
         raise TargetError(
             f"A container on ECS cannot see the folder {uri}. Set PREFECT_INTEGRATIONS_FINETUNE_STORE=s3://bucket/prefix."
         )
     if profile := access.session.get("profile_name"):
         raise TargetError(f'The store\'s credentials name the profile "{profile}", which a container lacks. Clear it.')
-    if store_only and "aws_secret_access_key" in access.session:
+    if "aws_secret_access_key" in access.session:
         raise TargetError("The store's block holds keys, which are never sent to a task. Clear them, and use its role.")
     if is_loopback(endpoint := Aws(access).client("s3").meta.endpoint_url) and _is_far(aws):
         raise TargetError(f"A container on ECS cannot reach S3 on this machine ({endpoint}). Use a real bucket.")

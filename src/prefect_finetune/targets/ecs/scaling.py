@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from prefect_finetune.errors import NoCapacity, TargetError
+from prefect_finetune.targets.allocation import Status
 from prefect_finetune.targets.ecs.api import Aws
 from prefect_finetune.targets.ecs.capacity import instances, is_busy, registered
-from prefect_finetune.targets.job import JobStatus
 
 JOIN_MINUTES = 12
 """A machine that has not joined its cluster within this time is taken to be broken."""
@@ -33,7 +33,7 @@ class Scaling:
         arn: str = answer["capacityProviders"][0]["autoScalingGroupProvider"]["autoScalingGroupArn"]
         return arn.rpartition("autoScalingGroupName/")[2]
 
-    def status(self) -> JobStatus:
+    def status(self) -> Status:
         """ECS asks for two machines at first, so a failed launch counts only if the task has no other to wait for."""
         machines = instances(self.aws, **{"tag:aws:autoscaling:groupName": [self._group]})
         members = {each["ec2InstanceId"]: each for each in registered(self.aws, self.cluster, "ACTIVE", "DRAINING")}
@@ -44,23 +44,23 @@ class Scaling:
         failure = None if booting or free else self._launch_failure()
         self._failing_since = min(self._failing_since, time.monotonic()) if failure else math.inf
         if time.monotonic() - self._failing_since >= _OTHER_ZONES_SECONDS:
-            return JobStatus("waiting", NoCapacity(f"AWS could not start a machine: {failure}"))
+            return Status("waiting", NoCapacity(f"AWS could not start a machine: {failure}"))
         if booting and not free:
             return self._while_booting(max(booting, key=lambda machine: machine["LaunchTime"]))
-        return JobStatus("waiting")
+        return Status("waiting")
 
-    def _while_booting(self, machine: dict[str, Any]) -> JobStatus:
+    def _while_booting(self, machine: dict[str, Any]) -> Status:
         name = machine["InstanceId"]
         # A broken machine from before the task ends itself, and its successor gets its own time.
         waited = datetime.now(UTC) - max(machine["LaunchTime"], self.since)
         if waited < timedelta(minutes=JOIN_MINUTES):
-            return JobStatus("waiting", detail=f"The machine {name} is booting", machine_is_coming=True)
+            return Status("waiting", detail=f"The machine {name} is booting", machine_is_coming=True)
         error = TargetError(
             f"The machine {name} has started, and has not joined the cluster {self.cluster} in {JOIN_MINUTES} minutes. "
             f"Read its boot log with `aws ec2 get-console-output --latest --instance-id {name}`. "
             "If its stack was made by an earlier version, run `prefect-finetune aws up`."
         )
-        return JobStatus("waiting", error)
+        return Status("waiting", error)
 
     def _launch_failure(self) -> str | None:
         """Return why the latest launch failed, unless another is still under way."""

@@ -23,10 +23,6 @@ Parameters:
   JoinMinutes:
     Type: Number
     Description: A machine that has not joined the cluster by then ends itself.
-  StoreOnly:
-    Type: String
-    AllowedValues: ["true", "false"]
-    Description: If false, jobs of several nodes use the machines' own network, so machines must reach each other.
   ServiceImage:
     Type: String
     Description: The image of the coordinator and worker service. Empty for no service.
@@ -35,7 +31,6 @@ Parameters:
 
 Conditions:
   MakesBucket: {Fn::Equals: [{Ref: CreateBucket}, "true"]}
-  SharesHostNetwork: {Fn::Equals: [{Ref: StoreOnly}, "false"]}
   HasService: {Fn::Not: [{Fn::Equals: [{Ref: ServiceImage}, ""]}]}
 
 Resources:
@@ -75,18 +70,10 @@ Resources:
   Firewall:
     Type: AWS::EC2::SecurityGroup
     Properties: {GroupDescription: No inbound traffic., VpcId: {Ref: Network}}
+  # It has no rule. Changing its description would replace it, under the machines that use it.
   Peers:
     Type: AWS::EC2::SecurityGroup
     Properties: {GroupDescription: Inbound traffic from the GPU machines of this stack only., VpcId: {Ref: Network}}
-  BetweenPeers:
-    Type: AWS::EC2::SecurityGroupIngress
-    Condition: SharesHostNetwork
-    Properties:
-      GroupId: {Fn::GetAtt: [Peers, GroupId]}
-      SourceSecurityGroupId: {Fn::GetAtt: [Peers, GroupId]}
-      IpProtocol: tcp
-      FromPort: 1024
-      ToPort: 65535
 
   Bucket:
     Type: AWS::S3::Bucket

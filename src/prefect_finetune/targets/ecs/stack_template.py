@@ -27,13 +27,12 @@ class Choices(BaseModel):
     makes_bucket: bool = True
     disk_gib: int = 200
     idle_minutes: int = SCALE_IN_MINUTES
-    store_only: bool = False
-    """These two defaults are those of a stack from version 0.3.0."""
+    """The default is that of a stack from version 0.3.0."""
     own_image: str | None = None
     service_image: str = ""
     api_url: str = ""
     secrets: dict[str, str] = {}
-    """ARNs, by variable."""
+    """The service's, as ARNs by variable."""
     secret_versions: str = ""
     """A task reads its secrets once, so the service's definition must change when they do."""
 
@@ -131,7 +130,6 @@ def parameters(choices: Choices) -> dict[str, Any]:
         "DiskGib": choices.disk_gib,
         "IdleMinutes": choices.idle_minutes,
         "JoinMinutes": JOIN_MINUTES + 3,  # so that a run which waits for the machine gives up first, and can name it
-        "StoreOnly": json.dumps(choices.store_only),
         "ServiceImage": choices.service_image,
         "PrefectApiUrl": choices.api_url if choices.service_image else "",
     }

@@ -10,12 +10,14 @@ from prefect_finetune.errors import TargetError
 from prefect_finetune.spec.fields import Names, Text
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
+from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.base import Caution, FixedPriceTarget, Unknown, finding
-from prefect_finetune.targets.container import API_SECRETS, ContainerTarget, container_environment
+from prefect_finetune.targets.container import container_environment
 from prefect_finetune.targets.kubernetes import job_template
 from prefect_finetune.targets.kubernetes.api import Kubernetes, require_extra, saved_cluster
-from prefect_finetune.targets.kubernetes.job import TOKEN_LABEL, KubernetesJob
 from prefect_finetune.targets.kubernetes.job_template import GPU
+from prefect_finetune.targets.kubernetes.pod import TOKEN_LABEL, KubernetesJob
+from prefect_finetune.targets.pool import PoolTarget
 
 _PERMISSIONS = [(verb, "batch", "jobs") for verb in ("create", "list", "delete")]
 _PERMISSIONS += [("list", "", resource) for resource in ("pods", "events")]
@@ -25,7 +27,7 @@ def _gpus_of(node: dict[str, Any]) -> int:
     return int(node["status"].get("allocatable", {}).get(GPU, 0))
 
 
-class KubernetesTarget(FixedPriceTarget, ContainerTarget):
+class KubernetesTarget(FixedPriceTarget, PoolTarget):
     """Train in pods on a Kubernetes cluster. They need only the store, which must be on S3."""
 
     _block_type_name = "Finetune Kubernetes Target"
@@ -68,10 +70,6 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
     def api(self) -> Kubernetes:
         return Kubernetes(self.cluster_config)
 
-    @property
-    def is_store_only(self) -> bool:
-        return True
-
     def require_usable(self) -> None:
         require_extra()
 
@@ -82,14 +80,16 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
         nodes = self.api.items("/api/v1/nodes", labelSelector=selector)
         return [node for node in nodes if _gpus_of(node)]
 
-    def offers(self, store: FinetuneStore, gpus_per_pod: int = 1) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         """One for each model of GPU, with the most that a node has. If none is known, the scheduler chooses."""
+        if not compute.gpus:
+            return [self._offer(self.name)]
         shapes: dict[str | None, dict[str, Any]] = {}
         for node in sorted(self._gpu_nodes(), key=_gpus_of):
             labels = node["metadata"].get("labels", {})
             gpu = labels.get(self.gpu_label)
             # Several pods can share a node, and none can span two.
-            pods = shapes.get(gpu, {}).get("most_nodes", 0) + _gpus_of(node) // gpus_per_pod
+            pods = shapes.get(gpu, {}).get("most_nodes", 0) + _gpus_of(node) // compute.gpus
             shapes[gpu] = {"gpus": _gpus_of(node), "most_nodes": pods, "gpu_memory_mib": labels.get(f"{GPU}.memory")}
         for gpu in self.gpu_types:  # a node that is yet to come may have more
             shapes[gpu] = shapes.get(gpu, {}) | {"gpus": None, "most_nodes": None}
@@ -98,11 +98,8 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
             for gpu, shape in (shapes or {None: {}}).items()
         ]
 
-    def offers_for(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
-        return self.offers(store, compute.gpus) if compute.gpus else [self._offer(self.name)]
-
-    def job(self, token: str, store: FinetuneStore) -> KubernetesJob:
-        return KubernetesJob(self.api, self.namespace, token)
+    def container(self, request: Request, node: int, store: FinetuneStore) -> KubernetesJob:
+        return KubernetesJob(self.api, self.namespace, request.node_token(node))
 
     def job_template(self) -> dict[str, Any]:
         require_extra()
@@ -112,22 +109,23 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
         variables = template.get("variables", {}).get("properties", {})
         return template if job_template.OWN_VARIABLES.keys() <= variables.keys() else None
 
-    def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
+    def job_variables(self, request: Request, node: int, store: FinetuneStore) -> dict[str, Any]:
+        compute = request.compute
         # Anyone who can read a Job reads its variables, so they hold no key.
         own = store.access.for_another_machine({}).to_environment() | self.env
         variables = {
             "namespace": self.namespace,
             "image": self.image,
-            "labels": {TOKEN_LABEL: token},
+            "labels": {TOKEN_LABEL: request.node_token(node)},
             "gpus": compute.gpus or 0,
-            "node_selector": self.node_selector | offer.placement,
+            "node_selector": self.node_selector | request.placement,
             "tolerations": [*self.tolerations, *([{"key": GPU, "operator": "Exists"}] if compute.gpus else [])],
             "shared_memory": f"{self.shared_memory_mib}Mi",
             "cpu_request": self.cpu,
             "memory_request": self.memory,
             "memory_limit": self.memory,
             "service_account_name": self.service_account,
-            "env": container_environment(None, own) | dict.fromkeys([*API_SECRETS, "PREFECT_API_URL"]),
+            "env": container_environment(own),
             "env_from": [{"secretRef": {"name": self.secret}}] if self.secret else [],
         }
         if self.cluster_config:
@@ -139,11 +137,14 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
         # The coordinator follows its pods. The worker's observer would mark an evicted job as crashed before it saves.
         return {"PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_ENABLED": "false"}
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def permissions() -> str:
-            if lacking := [
-                f"{v} {r}" for v, group, r in _PERMISSIONS if not self.api.allows(v, group, r, self.namespace)
-            ]:
+            lacking = [
+                f"{verb} {resource}"
+                for verb, group, resource in _PERMISSIONS
+                if not self.api.allows(verb, group, resource, self.namespace)
+            ]
+            if lacking:
                 raise TargetError(f"These credentials may not {', '.join(lacking)} in {self.namespace}. Grant that.")
             return f"may run Jobs in {self.namespace}"
 
@@ -157,11 +158,11 @@ class KubernetesTarget(FixedPriceTarget, ContainerTarget):
             return f"through the target's {'secret' if self.secret else 'service_account'}"
 
         def gpus() -> str:
-            if known := [
-                f"{offer.gpu or 'GPUs of no label'}" for offer in self.offers(store) if offer.gpu or offer.gpus
-            ]:
+            offers = self.offers(Compute(gpus=1), store)
+            known = [offer.gpu or "GPUs of no label" for offer in offers if offer.gpu or offer.gpus]
+            if known:
                 return ", ".join(known)
             raise Unknown(f"No node that these credentials can list has {GPU}. For an autoscaler, set gpu_types.")
 
         found = [finding("permissions", permissions), finding("store from a job", store_from_a_job)]
-        return [*found, *([finding("GPUs", gpus)] if thorough else []), *super().findings(store, thorough)]
+        return [*found, *([finding("GPUs", gpus)] if thorough else []), *super().check(store, thorough)]

@@ -22,6 +22,7 @@ from prefect_finetune.launch.hardware import (
     visible_gpus,
 )
 from prefect_finetune.spec.jobs import Execution
+from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.base import LOCAL, FixedPriceTarget, Unknown, finding
 
@@ -37,7 +38,7 @@ class LocalTarget(FixedPriceTarget):
     def name(self) -> str:
         return self._block_document_name or LOCAL
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         # With no GPU the count stays unknown: a rehearsal needs none, and `local_hardware` refuses the rest.
         gpus = local_gpus()
         shape = {"gpus": len(gpus), "gpu": gpus[0], "gpu_memory_mib": gpu_memory_mib(gpus[0])} if gpus else {}
@@ -62,16 +63,18 @@ class LocalTarget(FixedPriceTarget):
         """Divide this machine's cores and GPUs."""
         threads = share_cores(topology(), runs * execution.compute.ranks)[1]
         cores = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
-        if execution.rehearsal or not (each := execution.compute.gpus):
+        each = execution.compute.gpus
+        if execution.rehearsal or not each:
             return [cores] * runs
-        if runs * each > len(gpus := list(visible_gpus())):
+        gpus = list(visible_gpus())
+        if runs * each > len(gpus):
             raise InputError(
                 f"concurrency: {runs} trials of {each} GPUs each need more than this machine's {len(gpus)}. "
                 "Lower concurrency or gpus."
             )
         return [cores | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n * each :][:each])} for n in range(runs)]
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def worker() -> str:
             try:
                 return self.live_workers()

@@ -4,16 +4,15 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from prefect_finetune.errors import Cancelled, FinetuneError, MachineLost, NoCapacity, TargetError
-from prefect_finetune.launch.node_group import UNUSABLE_GPUS, all_started
+from prefect_finetune.launch.heartbeat import all_started
+from prefect_finetune.launch.node import UNUSABLE_GPUS
 from prefect_finetune.store import Store
-from prefect_finetune.targets.cluster.allocation import Allocation, AllocationRequest
-from prefect_finetune.targets.cluster.shell import cause_in
-from prefect_finetune.targets.job import JobStatus
+from prefect_finetune.targets.allocation import Allocation, Request, Status
+from prefect_finetune.targets.cluster.shell import cause_in, without_tracebacks
 from prefect_finetune.targets.sky.command import Sky, cause_of, plain
 from prefect_finetune.targets.sky.keys import Keys
 from prefect_finetune.targets.sky.task import MachineSettings, launch_arguments
@@ -31,19 +30,22 @@ def loss_record(placement: dict[str, str]) -> str:
 
 
 class SkyAllocation(Allocation):
-    def __init__(
-        self,
-        sky: Sky,
-        settings: MachineSettings,
-        request: AllocationRequest,
-        store: Store,
-        keys: Callable[[], Keys | None],
-        seconds: float,
-    ) -> None:
-        self._sky, self._settings, self._request, self._store = sky, settings, request, store
-        self._keys, self._seconds = keys, seconds
-        self._launch: subprocess.Popen[bytes] | None = None
-        self._started, self._shown = False, 0
+    def __init__(self, sky: Sky, request: Request, store: Store, settings: MachineSettings, keys: Keys | None) -> None:
+        """Starts the launch."""
+        self._sky = sky
+        self._request = request
+        self._store = store
+        self._started = False
+        self._shown = 0
+        self._folder = tempfile.TemporaryDirectory(prefix="finetune-sky-")
+        deadline = time.time() + settings.most_seconds
+        if keys:
+            deadline = min(deadline, keys.expiry - SAVING_SECONDS)
+        words = launch_arguments(request, settings, deadline, Path(self._folder.name))
+        # SkyPilot takes a secret's value from its environment, and leaves it out of what it shows and records.
+        secrets = keys.access.to_environment() if keys else {}
+        with Path(self._folder.name, "log").open("wb") as log:
+            self._launch = sky.start(*words, *(f"--secret={name}" for name in secrets), output=log, secrets=secrets)
 
     @property
     def _cluster(self) -> str:
@@ -53,30 +55,16 @@ class SkyAllocation(Allocation):
     def _output(self) -> str:
         return plain(Path(self._folder.name, "log").read_text(errors="replace")).partition(_ADVICE)[0]
 
-    def start(self) -> str:
-        keys, deadline = self._keys(), time.time() + self._seconds
-        secrets = keys.access.to_environment() if keys else {}
-        self._folder = tempfile.TemporaryDirectory(prefix="finetune-sky-")
-        deadline = min(deadline, keys.expiry - SAVING_SECONDS) if keys else deadline
-        words = launch_arguments(self._request, self._settings, deadline, Path(self._folder.name))
-        with Path(self._folder.name, "log").open("wb") as log:
-            # SkyPilot takes a secret's value from its environment, and leaves it out of what it shows and records.
-            self._launch = self._sky.start(
-                *words, *(f"--secret={name}" for name in secrets), output=log, secrets=secrets
-            )
-        return f"{self._cluster}:{self._request.token}"
-
-    def status(self) -> JobStatus:
-        assert self._launch
+    def status(self) -> Status:
         ended = self._launch.poll()
         with suppress(FinetuneError):  # a store that is out of reach ends no job
             self._started = self._started or all_started(self._store, self._request.token, self._request.compute.nodes)
         if ended in (0, _FAILED, _CANCELLED) or (ended and not self._started):
-            return JobStatus("stopped", self._error(ended))
+            return Status("stopped", self._error(ended))
         if self._started:  # any other ending is of the connection, and the nodes' heartbeats tell whether they live
-            return JobStatus("placed", detail=f"On {self._cluster}")
+            return Status("placed", detail=f"On {self._cluster}")
         doing = "The job is starting on" if _SUBMITTED in self._output else "SkyPilot is preparing"
-        return JobStatus("waiting", detail=f"{doing} {self._cluster}")
+        return Status("waiting", detail=f"{doing} {self._cluster}")
 
     def _error(self, status: int | None) -> FinetuneError | None:
         output = self._output
@@ -96,19 +84,17 @@ class SkyAllocation(Allocation):
 
     def new_output(self) -> str:
         output = self._output
-        shown, self._shown = self._shown, output.rfind("\n") + 1
-        return output[shown : self._shown]
+        start = self._shown
+        self._shown = output.rfind("\n") + 1
+        return without_tracebacks(output[start : self._shown])
 
     def release(self) -> bool:
         """Leave the machines to the next job if this one ended in good order, and otherwise end them now."""
-        if not (launch := self._launch):
-            return True  # a dead worker's nodes stop by themselves, and `up` ends a machine that has no timer
         with suppress(subprocess.TimeoutExpired):
-            launch.wait(_EXIT_SECONDS if self._started else 0)
-        launch.kill()
-        failed = launch.wait() != 0
+            self._launch.wait(_EXIT_SECONDS if self._started else 0)
+        self._launch.kill()
+        failed = self._launch.wait() != 0
         self._folder.cleanup()
-        self._launch = None
         if failed and self._started and "spot" in self._request.placement:
             with suppress(FinetuneError):
                 self._store.write_record(loss_record(self._request.placement), {"at": time.time()})

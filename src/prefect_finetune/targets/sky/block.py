@@ -5,7 +5,6 @@ import time
 from fnmatch import fnmatch
 from typing import Any
 
-from prefect.workers.base import BaseWorker
 from pydantic import Field, field_validator
 
 from prefect_finetune.blocks.store import FinetuneStore
@@ -13,14 +12,13 @@ from prefect_finetune.errors import InputError, NoCapacity, TargetError
 from prefect_finetune.formatting import describe_seconds, listed
 from prefect_finetune.keys import digest
 from prefect_finetune.spec.fields import Names
-from prefect_finetune.spec.jobs import Channel, Execution
+from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer, RentedMachine
-from prefect_finetune.targets.base import Caution, finding
+from prefect_finetune.targets.allocation import Request
+from prefect_finetune.targets.base import Caution, RemoteTarget, finding
 from prefect_finetune.targets.claims import claim, taken
-from prefect_finetune.targets.cluster.allocation import AllocationRequest
-from prefect_finetune.targets.cluster.block import ClusterTarget
-from prefect_finetune.targets.cluster.worker import ClusterConfiguration, ClusterResult, ClusterVariables, ClusterWorker
+from prefect_finetune.targets.cluster.block import Setup
 from prefect_finetune.targets.container import is_private
 from prefect_finetune.targets.sky.allocation import SAVING_SECONDS, SkyAllocation, loss_record
 from prefect_finetune.targets.sky.catalog import SLURM, may_cost_more, read_catalog, shortlist
@@ -39,13 +37,13 @@ _S3_EGRESS, _S3_EGRESS_TO_AWS = 0.09, 0.02
 """Dollars for a GB from Amazon S3 in the United States or Europe: to the internet, and to another region."""
 
 
-class SkyTarget(ClusterTarget):
+class SkyTarget(RemoteTarget):
     """Train on the cheapest machine of the clouds where you have an account. SkyPilot rents it."""
 
     _block_type_name = "Finetune Sky Target"
     _block_type_slug = "finetune-sky-target"
     kind = "sky"
-    worker_type = "finetune-sky"
+    spans_nodes = True
 
     clouds: Names = Field(
         min_length=1,
@@ -80,6 +78,7 @@ class SkyTarget(ClusterTarget):
         default=None,
         description="Machines install torch from this package index, for a build that suits an older driver.",
     )
+    setup: Setup = Field(default_factory=list)
     sky_command: str = Field(
         default="sky", description="This is the path of SkyPilot's program, which has an environment of its own."
     )
@@ -130,7 +129,7 @@ class SkyTarget(ClusterTarget):
         shape = [offer.cloud, offer.region, offer.instance, offer.gpu, offer.gpus, offer.spot, nodes, self.disk_gib]
         return f"finetune-{self.name}-{digest([*shape, store.uri])[:6]}"
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         on_amazon = bool(store.bucket) and not store.access.own_endpoint
         offers = []
         for cloud, listing in read_catalog(self.sky, store.opened).items():
@@ -153,9 +152,11 @@ class SkyTarget(ClusterTarget):
         offers = [each for each in offers if self.max_gpus is None or (each.gpus or 0) * compute.nodes <= self.max_gpus]
         busy = taken(store.opened, self._claims)
         idle = [name for name, each in self._clusters().items() if each["status"] == "UP" and name not in busy]
-        stems = {self._stem(offer, compute.nodes, store): offer for offer in offers} if idle else {}
-        warm = [self._warm(stems[stem], name) for name in idle if (stem := name.rpartition("-")[0]) in stems]
-        if not (fresh := shortlist(offers, compute)) and findings[0].status != "failed":  # of the clouds
+        by_stem = {self._stem(offer, compute.nodes, store): offer for offer in offers} if idle else {}
+        stems = {name: name.rpartition("-")[0] for name in idle}
+        warm = [self._warm(by_stem[stem], name) for name, stem in stems.items() if stem in by_stem]
+        fresh = shortlist(offers, compute)
+        if not fresh and findings[0].status != "failed":  # of the clouds
             gpus = listed(sorted({offer.gpu for offer in offers if offer.gpu}), most=30) or "none"
             raise InputError(
                 f'No machine of the target "{self.name}" has {compute.gpus} x {compute.gpu_type or "GPU"} within its '
@@ -167,20 +168,19 @@ class SkyTarget(ClusterTarget):
         idle = {"warm": True, "idle_seconds": 60 * self.idle_minutes, "qualifier": f"the idle {offer.qualifier}"}
         return offer.model_copy(update=idle | {"placement": offer.placement | {"cluster": cluster}})
 
-    def reserve(self, offer: Offer, compute: Compute, channel: Channel, store: FinetuneStore) -> Offer:
-        stem = self._stem(offer, compute.nodes, store)
+    def reserve(self, request: Request, store: FinetuneStore) -> Request:
+        """Return the request with a cluster's name that no other attempt has."""
+        offer = request.offer
+        stem = self._stem(offer, request.compute.nodes, store)
         names = [offer.placement["cluster"]] if offer.warm else [f"{stem}-{slot}" for slot in range(_SLOTS)]
         lost = store.opened.read_record(loss_record({"cluster": names[0]}))
         if lost and time.time() - lost["at"] < _AVOID_SECONDS:
             raise NoCapacity(f"A machine like {offer.name} has just been taken away.")
-        if not (claimed := claim(store.opened, self._claims, channel, names)):
+        claimed = claim(store.opened, self._claims, request, names)
+        if not claimed:
             raise NoCapacity(f"Another job has taken {offer.name}.")
-        placement = {"cluster": claimed[0], "infra": "/".join(filter(None, [offer.cloud, offer.region]))}
-        placement |= {name: str(value) for name, value in (("spot", offer.spot), ("price", offer.price)) if value}
-        return offer.model_copy(update={"placement": offer.placement | placement})
-
-    def job_variables(self, compute: Compute, offer: Offer, store: FinetuneStore, token: str) -> dict[str, Any]:
-        return super().job_variables(compute, offer, store, token) | {"placement": offer.placement}
+        terms = {name: str(value) for name, value in (("spot", offer.spot), ("price", offer.price)) if value}
+        return request.placed(cluster=claimed[0], infra="/".join(filter(None, [offer.cloud, offer.region])), **terms)
 
     def _keys(self, store: FinetuneStore) -> Keys | None:
         seconds = 3600 * self.max_hours + SAVING_SECONDS
@@ -188,11 +188,11 @@ class SkyTarget(ClusterTarget):
 
     @property
     def settings(self) -> MachineSettings:
-        return MachineSettings(self.idle_minutes, self.disk_gib, self.python, self.torch_index_url, self.setup)
-
-    def allocation(self, request: AllocationRequest, store: FinetuneStore) -> SkyAllocation:
         seconds = 3600 * self.max_hours
-        return SkyAllocation(self.sky, self.settings, request, store.opened, lambda: self._keys(store), seconds)
+        return MachineSettings(self.idle_minutes, self.disk_gib, self.python, self.torch_index_url, self.setup, seconds)
+
+    def start(self, request: Request, store: FinetuneStore) -> SkyAllocation:
+        return SkyAllocation(self.sky, self.reserve(request, store), store.opened, self.settings, self._keys(store))
 
     def machines(self) -> list[RentedMachine]:
         clusters = self._clusters()
@@ -229,7 +229,7 @@ class SkyTarget(ClusterTarget):
             self.sky.end(strays)
         return strays
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
         def clouds() -> str:
             need_keys = [cloud for cloud in self.clouds if cloud not in (*MACHINES_HAVE_A_ROLE, SLURM)]
             if need_keys and not self.long_lived_keys:
@@ -257,14 +257,4 @@ class SkyTarget(ClusterTarget):
                 return "the store's own keys"
             return f"keys for its folder alone, which last {describe_seconds(round(keys.expiry - time.time(), -2))}"
 
-        found = [finding("clouds", clouds), finding("store from a job", store_from_a_job)]
-        return [*found, *super().findings(store, thorough)]
-
-
-class SkyWorker(ClusterWorker, BaseWorker[ClusterConfiguration, ClusterVariables, ClusterResult]):  # type: ignore[misc]
-    type = SkyTarget.worker_type
-    target_block = SkyTarget
-    job_configuration = ClusterConfiguration
-    job_configuration_variables = ClusterVariables
-    _display_name = "SkyPilot (prefect-finetune)"
-    _description = "Runs prefect-finetune's jobs on machines that SkyPilot rents."
+        return [finding("clouds", clouds), finding("store from a job", store_from_a_job)]

@@ -1,5 +1,6 @@
 """The task that SkyPilot is given for one job."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import yaml
 
 from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS
-from prefect_finetune.targets.cluster.allocation import AllocationRequest
+from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.cluster.install import Installation
 from prefect_finetune.targets.cluster.shell import exports, path_word
 
@@ -28,14 +29,14 @@ class MachineSettings:
     python: str | None = None
     torch_index_url: str | None = None
     setup: list[str] = field(default_factory=list)
+    most_seconds: float = math.inf
+    """That one job may take."""
 
 
-def _script(request: AllocationRequest, settings: MachineSettings) -> str:
+def _script(request: Request, settings: MachineSettings) -> str:
     """The installation is part of the job, and not of SkyPilot's `setup`, so that the deadline covers it."""
-    lines, own = (
-        ["set -e", exports(request.environment), *settings.setup],
-        Installation(_FOLDER, settings.torch_index_url, _UV),
-    )
+    lines = ["set -e", exports(request.environment), *settings.setup]
+    own = Installation(_FOLDER, settings.torch_index_url, _UV)
     if not settings.python:
         lines.append(f"if ! {own.is_there}; then echo Installing the engine.; (\n{own.script}\n); fi")
     python = path_word(settings.python) if settings.python else own.python
@@ -45,7 +46,7 @@ def _script(request: AllocationRequest, settings: MachineSettings) -> str:
     return "\n".join([*lines, f"exec {python} {node} {place}\n"])
 
 
-def _resources(request: AllocationRequest, settings: MachineSettings) -> dict[str, Any]:
+def _resources(request: Request, settings: MachineSettings) -> dict[str, Any]:
     placement = request.placement
     resources: dict[str, Any] = {
         name: placement[name] for name in ("infra", "instance_type", "accelerators") if name in placement
@@ -62,9 +63,10 @@ def _configuration(placement: dict[str, str]) -> list[str]:
     return settings
 
 
-def launch_arguments(request: AllocationRequest, settings: MachineSettings, deadline: float, folder: Path) -> list[str]:
+def launch_arguments(request: Request, settings: MachineSettings, deadline: float, folder: Path) -> list[str]:
     """Write the task into `folder`, and return the arguments that run it. At the deadline the job saves and stops."""
-    (script := folder / "job.sh").write_text(_script(request, settings))
+    script = folder / "job.sh"
+    script.write_text(_script(request, settings))
     limit = f"timeout --foreground --preserve-status --kill-after={LONGEST_STOP_SECONDS}"
     task = {
         "name": f"finetune-{request.token[:8]}",
@@ -73,7 +75,8 @@ def launch_arguments(request: AllocationRequest, settings: MachineSettings, dead
         "file_mounts": {f"{_FOLDER}/job.sh": str(script)},
         "run": f"left=$(({deadline:.0f} - $(date +%s)))\nexec {limit} $((left > 0 ? left : 1)) bash {_FOLDER}/job.sh\n",
     }
-    (file := folder / "task.yaml").write_text(yaml.safe_dump(task))
+    file = folder / "task.yaml"
+    file.write_text(yaml.safe_dump(task))
     options = ["--yes", "--fast", "--down", f"--idle-minutes-to-autostop={settings.idle_minutes}"]
     options += [f"--config={setting}" for setting in _configuration(request.placement)]
     return ["launch", *options, f"--cluster={request.placement['cluster']}", str(file)]

@@ -4,11 +4,11 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from prefect_finetune.errors import Cancelled, FinetuneError, MachineLost, OutOfMemory, TargetError
+from prefect_finetune.errors import Cancelled, FinetuneError, MachineLost, OutOfMemory, TargetError, Unreachable
+from prefect_finetune.targets.allocation import Allocation, Request, Status
 from prefect_finetune.targets.base import Unknown
-from prefect_finetune.targets.cluster.allocation import Allocation, AllocationRequest, Tail, read_probes
-from prefect_finetune.targets.cluster.shell import Shell, Unreachable, cause_in, exports, path_word
-from prefect_finetune.targets.job import JobStatus
+from prefect_finetune.targets.cluster.output import Tail, read_probes
+from prefect_finetune.targets.cluster.shell import Shell, cause_in, exports, path_word
 from prefect_finetune.targets.slurm.resources import Node, gpu_type_for, parse_gpus, resource_flags, usable_cpus
 
 _WAITING = ("PENDING", "CONFIGURING")
@@ -68,11 +68,13 @@ class Cluster:
 
     def check_partition(self) -> str:
         name = self.options.get("partition")
-        if not (nodes := self.nodes()):
+        nodes = self.nodes()
+        if not nodes:
             known = self.ask("sinfo", "-h", "-o", "%R", doing="sinfo failed").split()
             problem = f'no partition "{name}"' if name else "no default partition"
             raise TargetError(f"Slurm has {problem}. Set partition to one of: {', '.join(known)}.")
-        if "up" not in (states := [state for (state,) in self._sinfo("%a")]):
+        states = [state for (state,) in self._sinfo("%a")]
+        if "up" not in states:
             raise TargetError(f"The partition is {states[0]}. Choose another, or ask the cluster's owners.")
         flags = [*self.flags(), *self._probe_flags(nodes), *self.extra_flags]
         self.ask("sbatch", "--test-only", *flags, "--wrap=true", doing="Slurm would refuse a job")
@@ -83,12 +85,13 @@ class Cluster:
         self.shell.run(f'mkdir -p -- {folder} && rm -- "$(mktemp -p {folder})"').require("log_folder is not writable")
         return self.log_folder
 
-    def check_nodes(self, request: AllocationRequest) -> str:
+    def check_nodes(self, request: Request) -> str:
         """Run a probe on each free node, which takes a moment there."""
         nodes = self.nodes()
         gpus = self._probe_flags(nodes)
         free = [node.name for node in nodes if node.state in ("idle", "mixed") and (node.gpus or not gpus)]
-        if not (free := free[:_PROBED_NODES]):
+        free = free[:_PROBED_NODES]
+        if not free:
             raise Unknown("No node is free, so none was asked.")
         flags = [*self.flags("partition", "account", "qos"), f"--nodelist={','.join(free)}", f"--nodes={len(free)}"]
         unshared = "{ echo 'log_folder is not writable there.' >&2; exit 1; }"
@@ -98,7 +101,7 @@ class Cluster:
         done = self.shell.run(exports(request.environment) + shlex.join(command), 180)
         if "Unable to allocate resources" in done.err:
             raise Unknown(f"Slurm gave no nodes to ask: {done.error_text}")
-        hosts = sorted(probe["host"] for probe in read_probes(done, "the nodes"))
+        hosts = sorted(probe.host for probe in read_probes(done, "the nodes"))
         return f"this version and the store on {', '.join(hosts)} ({len(hosts)} of {len(nodes)})"
 
     @property
@@ -110,7 +113,7 @@ class Cluster:
         return "".join(f"{line}\n" for line in ["set -e", *self.setup, "set +e"])
 
 
-def batch_script(cluster: Cluster, request: AllocationRequest, node_options: list[str]) -> str:
+def batch_script(cluster: Cluster, request: Request, node_options: list[str]) -> str:
     if cluster.mpirun is None:
         # Since Slurm 22.05 a step does not inherit the job's CPUs.
         start = 'srun --kill-on-bad-exit=1 --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"'
@@ -130,7 +133,8 @@ def batch_script(cluster: Cluster, request: AllocationRequest, node_options: lis
 
 def _seconds(clock: str) -> float:
     """Parse [DAYS-]HOURS:MINUTES:SECONDS. Anything else is no limit."""
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", clock)):
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", clock)
+    if not match:
         return float("inf")
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
@@ -149,16 +153,17 @@ def why_ended(job: dict[str, str], warning_seconds: int, output: str) -> Finetun
     left = _seconds(job.get("TimeLimit", "")) - _seconds(job.get("RunTime", "00:00:00"))
     if state == "TIMEOUT" or (state == "COMPLETED" and left <= warning_seconds + _EARLY_SECONDS):
         return MachineLost(f"{name} reached its time limit.")
-    return (
-        TargetError(f"{name} failed ({job.get('ExitCode')}): {output or 'it left no log.'}")
-        if state == "FAILED"
-        else None
-    )
+    if state == "FAILED":
+        return TargetError(f"{name} failed ({job.get('ExitCode')}): {output or 'it left no log.'}")
+    return None
 
 
 class SlurmAllocation(Allocation):
-    def __init__(self, cluster: Cluster, request: AllocationRequest) -> None:
-        self._cluster, self._request = cluster, request
+    longest_poll_seconds = 30
+
+    def __init__(self, cluster: Cluster, request: Request) -> None:
+        self._cluster = cluster
+        self._request = request
         self._name = f"finetune-{request.token}"
         self._log = f"{cluster.log_folder.rstrip('/')}/{self._name}.log"
         self._tail = Tail(path_word(self._log))
@@ -167,13 +172,11 @@ class SlurmAllocation(Allocation):
     def _queued(self) -> list[str]:
         return self._cluster.ask("squeue", "-h", f"--name={self._name}", "-o", "%i", doing="squeue failed").split()
 
-    def start(self) -> str:
+    def submit(self) -> None:
         cluster = self._cluster
-        if queued := self._queued():  # the answer to an earlier try was lost
-            self._id = queued[0]
-            return self._id
         flags = [f"--job-name={self._name}", f"--signal=TERM@{cluster.warning_seconds}", "--open-mode=append"]
-        nodes, compute = cluster.nodes(), self._request.compute
+        nodes = cluster.nodes()
+        compute = self._request.compute
         flags += ["--export=ALL", *cluster.flags(), *resource_flags(compute, nodes, cluster.cpus_per_process)]
         # The driver does not know a site's own name for a GPU, so the node must not compare the two.
         node_options = ["--any-gpu-type"] if gpu_type_for(compute, nodes) else []
@@ -188,25 +191,24 @@ class SlurmAllocation(Allocation):
             f"sbatch --parsable --output={path_word(log)} {shlex.join([*flags, *cluster.extra_flags])}"
         )
         self._id = cluster.shell.run(script).require("Slurm refused the job").split()[-1].partition(";")[0]
-        return self._id
 
-    def status(self) -> JobStatus:
+    def status(self) -> Status:
         done = self._cluster.shell.run(f"scontrol show job {shlex.quote(self._id)}")
         if "Invalid job id" in done.err:
-            return JobStatus("stopped", MachineLost(f"Slurm no longer knows job {self._id}."))
+            return Status("stopped", MachineLost(f"Slurm no longer knows job {self._id}."))
         if done.status:
             raise Unreachable(f"Slurm does not answer: {done.error_text}")
         job = dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", done.out)))  # the first wins: paths come later
         state, reason = job["JobState"], job.get("Reason", "None")
         detail = f"Slurm job {self._id} is {state}" + ("" if reason == "None" else f" ({reason})")
         if state in _WAITING and _NEVER.search(reason):
-            return JobStatus("stopped", TargetError(f"{detail}, and would never start. Check nodes and the target."))
+            return Status("stopped", TargetError(f"{detail}, and would never start. Check nodes and the target."))
         if job.get("Restarts", "0") == "0" and state in _WAITING:
-            return JobStatus("waiting", detail=detail)
+            return Status("waiting", detail=detail)
         if state == "COMPLETING" or (job.get("Restarts", "0") == "0" and state in _HOLDING):
-            return JobStatus("placed", detail=f"{detail} on {job.get('NodeList')}{self._caveat}")
+            return Status("placed", detail=f"{detail} on {job.get('NodeList')}{self._caveat}")
         ending = self._cluster.shell.run(f"tail -n 200 -- {path_word(self._log)}").out if state == "FAILED" else ""
-        return JobStatus("stopped", why_ended(job, self._cluster.warning_seconds, cause_in(ending)), detail)
+        return Status("stopped", why_ended(job, self._cluster.warning_seconds, cause_in(ending)), detail)
 
     def new_output(self) -> str:
         return self._tail.take(self._cluster.shell.run(self._tail.command).out)

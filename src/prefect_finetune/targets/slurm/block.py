@@ -4,31 +4,31 @@ import shlex
 import sys
 from typing import Annotated, Literal
 
-from prefect.workers.base import BaseWorker
 from pydantic import BeforeValidator, Field
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.spec.fields import Text
+from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
-from prefect_finetune.targets.cluster.allocation import AllocationRequest, probing
+from prefect_finetune.targets.allocation import Request
+from prefect_finetune.targets.base import finding
 from prefect_finetune.targets.cluster.block import LoginTarget
-from prefect_finetune.targets.cluster.worker import ClusterConfiguration, ClusterResult, ClusterVariables, ClusterWorker
+from prefect_finetune.targets.cluster.output import probing
 from prefect_finetune.targets.slurm.allocation import Cluster, SlurmAllocation
 
 Words = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)]
 
 
 class SlurmTarget(LoginTarget):
-    """Train as a Slurm job. The pool's worker runs on a login node, or reaches one through SSH."""
+    """Train as a Slurm job. The coordinator runs on a login node, or reaches one through SSH."""
 
     _block_type_name = "Finetune Slurm Target"
     _block_type_slug = "finetune-slurm-target"
     kind = "slurm"
-    worker_type = "finetune-slurm"
 
     login_host: str | None = Field(
         default=None,
-        description="Submit jobs on this host, given as [USER@]HOST[:PORT]. The default is the worker's own machine.",
+        description="Submit jobs on this host, given as [USER@]HOST[:PORT]. By default they are submitted here.",
     )
     partition: Text | None = Field(
         default=None, description="Submit jobs to this partition. The default is the cluster's."
@@ -66,7 +66,7 @@ class SlurmTarget(LoginTarget):
     python: str | None = Field(
         default=None,
         description="Use this interpreter on the nodes. It must have this version of prefect-finetune. The default "
-        "is the worker's own, or python if you set login_host or setup.",
+        "is the coordinator's own, or python if you set login_host or setup.",
     )
     log_folder: str = Field(
         default="~/.prefect-finetune/logs",
@@ -89,27 +89,23 @@ class SlurmTarget(LoginTarget):
             uses_gpus=bool(self.gpus_per_node),
         )
 
-    def offers(self, store: FinetuneStore) -> list[Offer]:
+    def offers(self, compute: Compute, store: FinetuneStore) -> list[Offer]:
         known = {"scheduler_names_gpus": True, "notice_seconds": self.warning_seconds}
-        return [offer.model_copy(update=known) for offer in super().offers(store)]
+        return [offer.model_copy(update=known) for offer in super().offers(compute, store)]
 
-    def allocation(self, request: AllocationRequest, store: FinetuneStore) -> SlurmAllocation:
+    def start(self, request: Request, store: FinetuneStore) -> SlurmAllocation:
+        allocation = self.find(request, store)
+        allocation.submit()
+        return allocation
+
+    def find(self, request: Request, store: FinetuneStore) -> SlurmAllocation:
         return SlurmAllocation(self.cluster, request)
 
-    def findings(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
-        # Only the worker need reach Slurm, so a run leaves these to it.
-        found = [self._finding("partition", self.cluster.check_partition)] if thorough else []
+    def check(self, store: FinetuneStore, thorough: bool) -> list[Finding]:
+        # A run learns the same from sbatch, and has rented nothing by then.
+        found = [finding("partition", self.cluster.check_partition)] if thorough else []
         if found and found[0].status == "ok":
             with probing(store.opened) as token:
-                found.append(self._finding("log folder", self.cluster.check_log_folder))
-                found.append(self._finding("nodes", lambda: self.cluster.check_nodes(self.request(token, store))))
-        return [*found, *super().findings(store, thorough)]
-
-
-class SlurmWorker(ClusterWorker, BaseWorker[ClusterConfiguration, ClusterVariables, ClusterResult]):  # type: ignore[misc]
-    type = SlurmTarget.worker_type
-    target_block = SlurmTarget
-    job_configuration = ClusterConfiguration
-    job_configuration_variables = ClusterVariables
-    _display_name = "Slurm (prefect-finetune)"
-    _description = "Submits prefect-finetune's jobs to Slurm, from a login node or through SSH."
+                found.append(finding("log folder", self.cluster.check_log_folder))
+                found.append(finding("nodes", lambda: self.cluster.check_nodes(self.request(token, store))))
+        return found

@@ -5,14 +5,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from prefect_finetune.errors import MachineLost, TargetError
+from prefect_finetune.errors import MachineLost, TargetError, Unreachable
 from prefect_finetune.keys import digest
 from prefect_finetune.launch.daemon import BUSY
+from prefect_finetune.targets.allocation import Allocation, Request, Status
 from prefect_finetune.targets.base import Unknown
-from prefect_finetune.targets.cluster.allocation import Allocation, AllocationRequest, Tail, read_probes
 from prefect_finetune.targets.cluster.install import Installation
-from prefect_finetune.targets.cluster.shell import Finished, Shell, Unreachable, exports, path_word
-from prefect_finetune.targets.job import JobStatus
+from prefect_finetune.targets.cluster.output import Tail, read_probes
+from prefect_finetune.targets.cluster.shell import Finished, Shell, exports, path_word
 
 _INSTALL_SECONDS = 3600
 _NOT_INSTALLED = 69
@@ -38,25 +38,30 @@ class Hosts:
         done = self._after_setup(shell, self._installation.script, _INSTALL_SECONDS)
         done.require("the environment could not be installed (set the target's python to use your own)")
 
-    def run_node(self, shell: Shell, request: AllocationRequest, arguments: str) -> Finished:
+    def run_node(self, shell: Shell, request: Request, arguments: str) -> Finished:
         own = self._installation
         python = path_word(self.python) if self.python else f"{own.is_there} || exit {_NOT_INSTALLED}\n{own.python}"
         return self._after_setup(shell, f"{exports(request.environment)}{python} {request.node_command()} {arguments}")
 
-    def check(self, shell: Shell, request: AllocationRequest) -> str:
+    def check(self, shell: Shell, request: Request) -> str:
         folder = path_word(self.folder)
         shell.run(f'mkdir -p -- {folder} && rm -- "$(mktemp -p {folder})"').require("folder is not writable")
-        if (done := self.run_node(shell, request, "--probe")).status == _NOT_INSTALLED:
+        done = self.run_node(shell, request, "--probe")
+        if done.status == _NOT_INSTALLED:
             raise Unknown("It answers. Its first job will install the environment.")
         (probe,) = read_probes(done, str(shell.host))
-        return f"this version, the store, and {', '.join(probe['gpus']) or 'no GPU'}"
+        return f"this version, the store, and {', '.join(probe.gpus) or 'no GPU'}"
 
 
 class SshAllocation(Allocation):
-    def __init__(self, hosts: Hosts, request: AllocationRequest) -> None:
-        self._hosts, self._request = hosts, request
+    longest_poll_seconds = 30
+
+    def __init__(self, hosts: Hosts, request: Request, is_new: bool) -> None:
+        """A new one takes its hosts when it is asked for its status. Any other may be on any of them."""
+        self._hosts = hosts
+        self._request = request
         self._nodes: list[Shell] = []
-        self._touched: set[Shell] | None = None
+        self._touched = set() if is_new else set(hosts.shells)
         self._unfit: dict[Shell, str] = {}
         self._installing: dict[Shell, Future[None]] = {}
         self._tails = {shell: Tail(f"{self._folder(shell)}/log") for shell in hosts.shells}
@@ -70,14 +75,12 @@ class SshAllocation(Allocation):
         pid = f"pid=$(cat {self._folder(shell)}/pid 2>/dev/null)"
         return f'{pid} && grep -qs -e {self._request.token} "/proc/$pid/cmdline"'
 
-    def start(self) -> str:
-        self._touched = set()
-        return self._request.token
-
     def _claim(self, shell: Shell) -> str | None:
         """Start the next node there, or say what it waits for. Raises if the host will not do."""
-        compute, node = self._request.compute, len(self._nodes)
-        if (install := self._installing.get(shell)) and not install.done():
+        compute = self._request.compute
+        node = len(self._nodes)
+        install = self._installing.get(shell)
+        if install and not install.done():
             return "is installing the environment"
         if install:
             install.result()
@@ -89,7 +92,7 @@ class SshAllocation(Allocation):
             arguments.append("--emulate-gpus")
         if node == 0:
             arguments.append(f"--address={shell.address}")
-        self._touched = {shell, *(self._touched or ())}
+        self._touched.add(shell)
         done = self._hosts.run_node(shell, self._request, f"{shlex.join(arguments)} --detach={self._folder(shell)}")
         if done.status == _NOT_INSTALLED and not install:
             self._installing[shell] = ThreadPoolExecutor(1).submit(self._hosts.install, shell)
@@ -99,9 +102,10 @@ class SshAllocation(Allocation):
         done.require("the job did not start")
         return None
 
-    def _gather(self) -> JobStatus:
+    def _gather(self) -> Status:
         """All the nodes or none: two jobs that each held some would wait for each other."""
-        wanted, waits = self._request.compute.nodes, {}
+        wanted = self._request.compute.nodes
+        waits = {}
         for shell in self._hosts.shells:
             installing = sum(not each.done() for each in self._installing.values())
             if (
@@ -115,28 +119,29 @@ class SshAllocation(Allocation):
                     waits[shell] = f"{shell.host} {wait}"
                 else:
                     self._nodes.append(shell)
-            except (Unreachable, TargetError) as error:
+            except TargetError as error:
                 self._unfit[shell] = str(error) if isinstance(error, Unreachable) else f"{shell.host}: {error}"
         if len(self._nodes) == wanted:
             return self._placed
         while self._nodes:
             self._stop(self._nodes.pop(), "KILL")
-        if (usable := len(self._hosts.shells) - len(self._unfit)) < wanted:
+        usable = len(self._hosts.shells) - len(self._unfit)
+        if usable < wanted:
             problem = f"The job needs {wanted} of the target's hosts, and {usable} will do."
-            return JobStatus("stopped", TargetError(" ".join([problem, *self._unfit.values()])))
-        return JobStatus("waiting", detail="; ".join(waits.values()))
+            return Status("stopped", TargetError(" ".join([problem, *self._unfit.values()])))
+        return Status("waiting", detail="; ".join(waits.values()))
 
     @property
-    def _placed(self) -> JobStatus:
+    def _placed(self) -> Status:
         passed_over = "".join(f". Passed over: {reason.rstrip('.')}" for reason in self._unfit.values())
-        return JobStatus("placed", detail=f"On {', '.join(str(shell.host) for shell in self._nodes)}{passed_over}")
+        return Status("placed", detail=f"On {', '.join(str(shell.host) for shell in self._nodes)}{passed_over}")
 
-    def status(self) -> JobStatus:
+    def status(self) -> Status:
         if not self._nodes:
             return self._gather()
         for shell in self._nodes:
             if shell.run(self._alive(shell)).status:
-                return JobStatus("stopped", MachineLost(f"The job's process on {shell.host} has ended."))
+                return Status("stopped", MachineLost(f"The job's process on {shell.host} has ended."))
         return self._placed
 
     def new_output(self) -> str:
@@ -147,8 +152,9 @@ class SshAllocation(Allocation):
         return not shell.run(f'{self._alive(shell)} && kill -{signal} "$pid"').status
 
     def release(self) -> bool:
-        stopping, failure = False, None
-        for shell in self._hosts.shells if self._touched is None else self._touched:
+        stopping = False
+        failure = None
+        for shell in self._touched:
             try:
                 stopping |= self._stop(shell)
             except Unreachable as error:

@@ -11,7 +11,7 @@ from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.fields import Group, Spec
 
 SUFFIXES = (".yaml", ".yml", ".json")
-_BUNDLED = Path(__file__).resolve().parent.with_name("deployments") / "presets"
+_BUNDLED = Path(__file__).parent.with_name("deployments") / "presets"
 
 
 class PresetFile(Spec):
@@ -40,7 +40,8 @@ def read_preset(name: str) -> PresetFile:
 
 def with_preset(deployment: str, form: type[Group], values: dict[str, Any]) -> dict[str, Any]:
     """The values of a run that may name a preset. Its own come first, then the preset's."""
-    if not (name := values.get("preset")):
+    name = values.get("preset")
+    if not name:
         return values
     preset = read_preset(str(name))
     if preset.deployment not in (deployment, deployment.partition("/")[2]):

@@ -4,10 +4,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from prefect.client.schemas.objects import FlowRun
+
 from prefect_finetune.errors import Cancelled, FinetuneError, MachineLost, NoCapacity, OutOfMemory, TargetError
+from prefect_finetune.targets.allocation import Status
 from prefect_finetune.targets.ecs.api import Aws
 from prefect_finetune.targets.ecs.scaling import Scaling
-from prefect_finetune.targets.job import JobStatus, RemoteJob
+from prefect_finetune.targets.pool import Container
 
 OUR_REASON = "Stopped by its prefect-finetune coordinator"
 _NO_CAPACITY = re.compile(
@@ -20,7 +23,8 @@ _SIGNALLED = (137, 143)
 
 def why_stopped(task: dict[str, Any]) -> FinetuneError | None:
     """Return why a task stopped, or None if ECS knows no more than the job or its coordinator."""
-    code, containers = task.get("stopCode"), task.get("containers", [])
+    code = task.get("stopCode")
+    containers = task.get("containers", [])
     reasons = [task.get("stoppedReason"), *(container.get("reason") for container in containers)]
     reason = "; ".join(text.rstrip(".") for text in reasons if text) or "no reason given"
     status = next((container["exitCode"] for container in containers if "exitCode" in container), None)
@@ -43,14 +47,12 @@ def why_stopped(task: dict[str, Any]) -> FinetuneError | None:
     if status:
         return TargetError(
             f"The container ended with status {status} without reporting. Read its log in CloudWatch. Check that it "
-            "has prefect-finetune, and reaches the store and, unless the target is store_only, the Prefect API."
+            "has this version of prefect-finetune, and reaches the store."
         )
     return None
 
 
-class EcsJob(RemoteJob):
-    visible = True
-
+class EcsTask(Container):
     def __init__(self, aws: Aws, cluster: str, token: str) -> None:
         self.aws = aws
         self.cluster = cluster
@@ -68,28 +70,29 @@ class EcsJob(RemoteJob):
     def _describe(self, arns: list[str]) -> list[dict[str, Any]]:
         return list(self.aws.call("ecs", "describe_tasks", cluster=self.cluster, tasks=arns)["tasks"]) if arns else []
 
-    def status(self, pid: str | None) -> JobStatus | None:
-        tasks = self._describe(self._arns or self._find(pid))
+    def status(self, run: FlowRun) -> Status | None:
+        tasks = self._describe(self._arns or self._find(run.infrastructure_pid))
         if not tasks:
             # ECS may not know a task that it has just started, and forgets one an hour after it stopped.
-            return JobStatus("stopped", MachineLost("ECS no longer knows the task.")) if self._seen else None
+            return Status("stopped", MachineLost("ECS no longer knows the task.")) if self._seen else None
         self._seen = True
-        if not (live := [task for task in tasks if task["lastStatus"] not in ("STOPPED", "DELETED")]):
-            return JobStatus("stopped", why_stopped(tasks[0]))
+        live = [task for task in tasks if task["lastStatus"] not in ("STOPPED", "DELETED")]
+        if not live:
+            return Status("stopped", why_stopped(tasks[0]))
         placed = [task for task in live if task["lastStatus"] != "PROVISIONING"]
         return self._placed(placed[0]) if placed else self._waiting(live[0])
 
-    def _waiting(self, task: dict[str, Any]) -> JobStatus:
+    def _waiting(self, task: dict[str, Any]) -> Status:
         if "capacityProviderName" not in task:
-            return JobStatus("waiting")
+            return Status("waiting")
         if self._scaling is None:
             self._scaling = Scaling(self.aws, self.cluster, task["capacityProviderName"], task["createdAt"])
         try:
             return self._scaling.status()
         except TargetError as error:
-            return JobStatus("waiting", detail=f"Cannot tell whether a machine is coming. {str(error).rstrip('.')}")
+            return Status("waiting", detail=f"Cannot tell whether a machine is coming. {str(error).rstrip('.')}")
 
-    def _placed(self, task: dict[str, Any]) -> JobStatus:
+    def _placed(self, task: dict[str, Any]) -> Status:
         """ECS drains a spot machine that has had its two minutes' notice, and leaves its tasks running."""
         machines = []
         if arn := task.get("containerInstanceArn"):
@@ -97,11 +100,11 @@ class EcsJob(RemoteJob):
                 asked = {"cluster": self.cluster, "containerInstances": [arn]}
                 machines = self.aws.call("ecs", "describe_container_instances", **asked)["containerInstances"]
         if any(machine["status"] == "DRAINING" for machine in machines):
-            return JobStatus("placed", MachineLost("AWS gave notice that it will take the machine away."))
-        return JobStatus("placed")
+            return Status("placed", MachineLost("AWS gave notice that it will take the machine away."))
+        return Status("placed")
 
-    def stop(self, pid: str | None) -> None:
-        for task in self._describe(self._find(pid)):
+    def stop(self, run: FlowRun) -> None:
+        for task in self._describe(self._find(run.infrastructure_pid)):
             if task["desiredStatus"] != "STOPPED":
                 self.aws.call("ecs", "stop_task", cluster=self.cluster, task=task["taskArn"], reason=OUR_REASON)
 

@@ -4,31 +4,29 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from prefect import Flow
-from prefect.client.schemas.objects import FlowRun, State
-from prefect.events import emit_event
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 from prefect.utilities.callables import ParameterSchema, parameter_schema
 
 from prefect_finetune import errors
 from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.coordinator.liveness import announce_failure, sending_heartbeats
+from prefect_finetune.coordinator.presets import with_preset
+from prefect_finetune.coordinator.signature import signature_of
 from prefect_finetune.errors import InputError
-from prefect_finetune.flows.presets import with_preset
-from prefect_finetune.flows.signature import signature_of
 from prefect_finetune.formatting import redacted_json
-from prefect_finetune.remote.run import Run
 from prefect_finetune.report.plan import publish_plan
 from prefect_finetune.report.result import Result, RunResult
+from prefect_finetune.run import ModelRun
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.run_names import descriptive_name
 from prefect_finetune.store.live_runs import mark_live
 from prefect_finetune.tasks import check
-from prefect_finetune.tasks.base import completed, describe_stop, naming_full_tmpdir
-from prefect_finetune.tasks.promote import EVENTS
-from prefect_finetune.work import ModelWork
+from prefect_finetune.tasks.base import completed, describe_stop, hide_tracebacks, naming_full_tmpdir
 
 G = TypeVar("G", bound=Group)
-M = TypeVar("M", bound=ModelWork)
+R = TypeVar("R", bound=ModelRun)
 
 
 class FormFlow(Flow[..., Any]):
@@ -48,6 +46,7 @@ class FormFlow(Flow[..., Any]):
         pass
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        hide_tracebacks()
         return self.form.parse(with_preset(self.deployment, self.form, parameters)).model_dump()
 
 
@@ -56,8 +55,10 @@ def _run_name() -> str:
 
 
 def final_state(body: Callable[[FinetuneStore], dict[str, Any]], store: FinetuneStore | None = None) -> State[Any]:
+    hide_tracebacks()
     try:
-        with naming_full_tmpdir(), mark_live((store := store or FinetuneStore.current()).opened):
+        store = store or FinetuneStore.current()
+        with sending_heartbeats(), naming_full_tmpdir(), mark_live(store.opened):
             result = redacted_json(body(store))
             name = "Completed" if result.get("complete", True) else "Incomplete"
             return completed(result, store, name, result.get("headline"))
@@ -77,35 +78,32 @@ def form_flow(
     def run(**values: Any) -> State[Any]:
         return final_state(lambda store: body(form.parse(values), store).as_json())
 
-    name, _, run.__name__ = deployment.partition("/")
-    run.__module__, run.__qualname__, run.__doc__ = module or body.__module__, run.__name__, form.__doc__
+    name, _, own_name = deployment.partition("/")
+    run.__name__ = run.__qualname__ = own_name
+    run.__module__ = module or body.__module__
+    run.__doc__ = form.__doc__
     flow = FormFlow(run, name=name, flow_run_name=_run_name, persist_result=False, result_serializer="json")
     run.__signature__ = signature_of(form)  # type: ignore[attr-defined]
     flow.on_failure(announce_failure)
     flow.on_crashed(announce_failure)
-    flow.form, flow.deployment = form, deployment
+    flow.form = form
+    flow.deployment = deployment
     return flow
 
 
 def planned_flow(
-    deployment: str, form: type[G], prepare: Callable[[G, FinetuneStore], Run[M]], finish: Callable[[Run[M]], Result]
+    deployment: str, form: type[G], prepare: Callable[[G, FinetuneStore], R], finish: Callable[[R], Result]
 ) -> FormFlow:
     """Make a flow of two halves, so that `plan` can stop after the first and check what it gives."""
 
     def plan(p: G, store: FinetuneStore) -> dict[str, Any]:
-        publish_plan(made := check(prepare(p, store)), with_offers=True)
+        made = check(prepare(p, store))
+        publish_plan(made, with_offers=True)
         return made.model_dump()
 
     flow = form_flow(deployment, form, lambda p, store: finish(prepare(p, store)), prepare.__module__)
     flow.plan = plan
     return flow
-
-
-def announce_failure(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
-    """A hook of every flow, so that a refused parameter and a crash are announced too."""
-    resource = {"prefect.resource.id": f"{EVENTS}.run.{flow_run.id}", "prefect.resource.name": flow_run.name}
-    payload = {"run": flow_run.name, "message": state.message, "tag": flow_run.parameters.get("promote")}
-    emit_event(f"{EVENTS}.run.failed", resource, payload=payload)
 
 
 def run_as_flow(name: str, body: Callable[[FinetuneStore], dict[str, Any]]) -> dict[str, Any]:
@@ -120,6 +118,7 @@ def run_as_flow(name: str, body: Callable[[FinetuneStore], dict[str, Any]]) -> d
 
 def plan(planned: FormFlow, parameters: dict[str, Any]) -> dict[str, Any]:
     """Return a deployment's plan, with nothing trained and nothing rented."""
-    if not (make := planned.plan):
+    make = planned.plan
+    if make is None:
         raise InputError(f"{planned.name} trains nothing and rents nothing, so it has no plan. Just run it.")
     return run_as_flow("plan", lambda store: make(planned.form.parse(parameters), store))

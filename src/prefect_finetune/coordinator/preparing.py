@@ -1,0 +1,161 @@
+"""From a flow's parameters to its run: the target, the pinned model, the recipe, and the model to beat."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from prefect.runtime import flow_run
+
+from prefect_finetune.blocks.huggingface import hub_token
+from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.data.models import pin_model, stored_model
+from prefect_finetune.data.profile import Profile, profile
+from prefect_finetune.errors import InputError
+from prefect_finetune.formatting import show_values
+from prefect_finetune.keys import evaluate_key, finetune_key
+from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.gate import choose_metric, describe_leak, holder_of
+from prefect_finetune.lineage.rows import rows_trained_on
+from prefect_finetune.report.progress import log
+from prefect_finetune.run import Run
+from prefect_finetune.settings import current_settings
+from prefect_finetune.sources import kind_of_model
+from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.forms import EvaluateParameters, FinetuneParameters, SizedParameters
+from prefect_finetune.spec.jobs import EvaluateJob, Execution, TrainJob
+from prefect_finetune.spec.parameters import (
+    Answering,
+    Checkpointing,
+    Compute,
+    ModelChoice,
+    Outcome,
+    Promotion,
+    Prompting,
+    Recipe,
+    Scoring,
+    Sharding,
+    Tracking,
+)
+from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
+from prefect_finetune.store.tags import read_tag
+from prefect_finetune.targets.base import Target
+from prefect_finetune.targets.saved import choose_target
+from prefect_finetune.tasks.check import size_of
+from prefect_finetune.tasks.own_metrics import own_metrics, try_metrics
+
+J = TypeVar("J", bound=TrainJob | EvaluateJob)
+
+
+class Placed(NamedTuple):
+    target: Target
+    execution: Execution
+
+
+def place(parameters: Group) -> Placed:
+    """Return the run's target, and its compute settings with the GPU count settled."""
+    compute = parameters.part(Compute)
+    target = choose_target(compute)
+    if compute.gpus is None:
+        offered = 0 if compute.processes > 1 else target.default_gpus
+        gpus = offered if target.max_gpus is None else min(offered, target.max_gpus)
+        compute = compute.model_copy(update={"gpus": max(gpus, bool(compute.gpu_type))})
+    execution = Execution(
+        compute=compute,
+        sharding=parameters.part(Sharding),
+        tracking=parameters.part(Tracking),
+        refresh=parameters.part(Outcome).refresh,
+        emulate_gpus=current_settings().emulate_gpus,
+        run_id=flow_run.id,
+    )
+    if execution.rehearsal:
+        log("This is a rehearsal: each GPU is emulated by a CPU process.", logging.WARNING)
+    return Placed(target, execution)
+
+
+def pin(parameters: Group, store: FinetuneStore) -> ModelSource:
+    model = pin_model(parameters.part(ModelChoice), store.opened, current_settings().base_folder, hub_token())
+    log(f"Model: {model.name}" + (f" at commit {model.version[:12]}." if model.origin == "hub" else "."))
+    return model
+
+
+def training_run(
+    p: FinetuneParameters, dataset: DatasetRef, base: ModelSource, placed: Placed, store: FinetuneStore
+) -> Run[TrainJob]:
+    kind = kind_of(dataset.info.task)
+    if type(p) not in kind.forms.values():
+        raise InputError(
+            f"data: it holds {kind.holds}. Use finetune/{kind.task}, or set text_columns and label_column."
+        )
+    require_train_split(dataset.info)
+    recipe = p.part(Recipe)
+    kind.require_recipe(recipe, dataset.info)
+    if isinstance(p, SizedParameters) and p.unset:
+        recipe = recipe.model_copy(update=_usual_values(p, dataset, base, store))
+    job = TrainJob(
+        store=store.uri,
+        key=finetune_key(dataset.id, base, recipe),
+        dataset=dataset,
+        model=base,
+        recipe=recipe,
+        checkpointing=p.part(Checkpointing),
+        tracking=p.part(Tracking),
+    )
+    scoring = p.part(Answering).part(Scoring)
+    return _with_holder(Run(job, placed.execution, p, placed.target, store, scoring))
+
+
+def scoring_run(
+    p: EvaluateParameters, dataset: DatasetRef, model: ModelSource, placed: Placed, store: FinetuneStore
+) -> Run[EvaluateJob]:
+    if p.promote and model.origin != "stored":
+        raise InputError("promote: only a stored model can hold a tag. Give the model as @ID, or leave promote out.")
+    held = kind_of(dataset.info.task)
+    kind = kind_of_model(model, store.opened, None) if model.artifact else held
+    if kind.pipeline != held.pipeline:
+        raise InputError(
+            f"data: it holds {held.holds}, which {kind.model_noun} is not scored on. Check model and kind."
+        )
+    scoring = p.part(Scoring)
+    key = evaluate_key(dataset.id, model, scoring)
+    job = EvaluateJob(store=store.uri, key=key, dataset=dataset, model=model, scoring=scoring)
+    return _with_holder(Run(job, placed.execution, p, placed.target, store, scoring))
+
+
+def require_train_split(info: DatasetInfo) -> None:
+    if "train" not in info.splits:
+        raise InputError(f"data: there is no train split, only {', '.join(info.splits)}. Add one.")
+
+
+def profile_of(dataset: DatasetRef, store: FinetuneStore) -> Profile:
+    artifact = store.opened.load(f"datasets/{dataset.id}")
+    return profile(store.opened, artifact, kind_of(dataset.info.task).read_by_a_model)
+
+
+def _usual_values(p: SizedParameters, dataset: DatasetRef, base: ModelSource, store: FinetuneStore) -> dict[str, float]:
+    """Choose what is unset. No machine and no budget has a say, so the recipe is the same wherever it runs."""
+    size = size_of(base, dataset, p.part(Prompting), store)
+    usual = kind_of(dataset.info.task).usual_values(profile_of(dataset, store), size, p.batch_size, bool(p.lora_rank))
+    chosen = {name: usual[name] for name in p.unset}
+    log(f"Chosen from the data and the model: {show_values(chosen)}.")
+    return chosen
+
+
+def _with_holder(run: Run[J]) -> Run[J]:
+    """Add the model that a promotion must beat. Refuse a metric that fails, or a promotion that cannot be decided."""
+    store = run.store.opened
+    rules = run.parameters.part(Promotion)
+    info = run.job.dataset.info
+    own = own_metrics(run.parameters, store)
+    try_metrics(own, run.job.dataset, run.scoring, store)
+    if not rules.promote:
+        return run
+    metric = choose_metric("promote_metric", rules.promote_metric, info, own)
+    kind_of(info.task).require_metric(metric, run.scoring, info)
+    holder = holder_of(store, rules.promote, read_tag(store, rules.promote), info)
+    if holder is None:
+        return run
+    if isinstance(run.job, TrainJob):  # now, while it costs nothing to stop
+        rows = rows_trained_on(store, holder, store.load(f"datasets/{run.job.dataset.id}"), str(info.decision_split))
+        if rows != set():
+            log(f"The {describe_leak('current model', rows, info)}, so the gate may make no decision.", logging.WARNING)
+    return replace(run, holder=stored_model(holder, run.job.model.trust_remote_code))

@@ -1,1 +1,0 @@
-"""Running work on a target: attempts, retries, and following a job that is a flow run of its own."""
