@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from typing import Any
 
 from prefect.runtime import flow_run
 
@@ -43,8 +42,7 @@ _ROLES = {TrainJob: "base_model", EvaluateJob: "scored_model", PredictJob: "used
 
 def _drawn(store: Store, artifact: Artifact, draw: Callable[[], Iterable[Section]]) -> list[Section]:
     """Drawing takes longer than all else in a cached run, so it is done once."""
-    kept = cached_note(store, artifact.path, "exhibits", lambda: [each.model_dump() for each in draw()])
-    return list(map(Section.model_validate, kept))
+    return cached_note(store, artifact.path, "exhibits", lambda: list(draw()), list[Section])
 
 
 def _log_changes(run: ModelRun) -> dict[str, str]:
@@ -59,27 +57,30 @@ def _log_changes(run: ModelRun) -> dict[str, str]:
 
 
 def _suspects(store: Store, dataset: DatasetRef, evaluation: Artifact) -> list[SuspectRow]:
-    def make() -> list[dict[str, Any]]:
-        suspects, found = kind_of(dataset.info.task).suspect_rows(store, evaluation), []
+    def make() -> list[SuspectRow]:
+        suspects = kind_of(dataset.info.task).suspect_rows(store, evaluation)
+        found = []
         for split in dict.fromkeys(each.split for each in suspects):
             rows = [each for each in suspects if each.split == split]
             places = places_of(store, dataset, split, [each.position for each in rows])
-            found += [each.model_dump() | place for each, place in zip(rows, places, strict=True)]
+            found += [each.model_copy(update=place) for each, place in zip(rows, places, strict=True)]
         return found
 
-    return list(map(SuspectRow.model_validate, cached_note(store, evaluation.path, f"suspects-{dataset.lines}", make)))
+    return cached_note(store, evaluation.path, f"suspects-{dataset.lines}", make, list[SuspectRow])
 
 
 def _add_own_metrics(result: RunResult, run: ModelRun, evaluation: Artifact) -> None:
     for name, metric in own_metrics(run.parameters, run.store.opened).items():
         splits = own_scores(run.store.opened, evaluation, metric, run.execution.refresh)
-        rows, judged = {split: each["rows"] for split, each in splits.items()}, isinstance(metric.function, Judge)
+        rows = {split: each.rows for split, each in splits.items()}
+        judged = isinstance(metric.function, Judge)
         result.own_metrics |= {name: OwnMetricResult(source=metric.source, rows=rows, model_labelled=judged)}
         for split, found in splits.items():
-            result.metrics[split][name], result.intervals[split][name] = found["score"], found["interval"]
-            if rival := found["baseline"]:
-                result.baseline[split][name] = rival["score"]
-                if "difference" in rival:
+            result.metrics[split][name] = found.score
+            result.intervals[split][name] = found.interval
+            if rival := found.baseline:
+                result.baseline[split][name] = rival.score
+                if not kind_of(result.dataset.task).scored_beside_base:
                     result.tfidf[split][name] = rival
 
 
@@ -100,18 +101,20 @@ def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef)
         precision=evaluation.precision,
         scored_rows=scored_rows(store, dataset, artifact),
     )
-    result.metrics, result.baseline = deepcopy((evaluation.metrics, evaluation.baseline))
+    result.metrics = deepcopy(evaluation.metrics)
+    result.baseline = deepcopy(evaluation.baseline)
     result.intervals = intervals_of(store, artifact)
     if tfidf := tfidf_scores(store, artifact):
         result.tfidf = tfidf
     if tfidf and not kind.scored_beside_base:
         result.constant_baseline = evaluation.baseline
-        result.baseline = {split: {name: each["score"] for name, each in tfidf[split].items()} for split in tfidf}
+        result.baseline = {split: {name: each.score for name, each in tfidf[split].items()} for split in tfidf}
     _add_own_metrics(result, run, artifact)
-    result.rows_left_out, result.findings = evaluation.rows_left_out, evaluation.findings
+    result.rows_left_out = evaluation.rows_left_out
+    result.findings = evaluation.findings
     result.warnings = dict(evaluation.warnings)
     for metric in _asked_metrics(run):
-        rival = result.tfidf.get(str(dataset.info.decision_split), {}).get(metric, {})
+        rival = result.tfidf.get(str(dataset.info.decision_split), {}).get(metric)
         result.warnings |= loss_to(kind.tfidf_title, rival, metric)
     for name, value in kind.result_fields(store, artifact).items():
         setattr(result, name, value)

@@ -2,7 +2,7 @@
 
 import click
 
-from prefect_finetune.cli.output import json_option, parameter_option, parse_parameters, reporting, verbose_option
+from prefect_finetune.cli.output import Output, parameter_option, parse_parameters, reported, reporting, verbose_option
 
 commands = click.Group()
 
@@ -10,9 +10,9 @@ commands = click.Group()
 @commands.command()
 @click.argument("name")
 @parameter_option
-@json_option
+@reported
 @verbose_option
-def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) -> None:
+def run(name: str, parameters: tuple[str, ...], output: Output) -> None:
     """Run a deployment's flow here and now, with no server to set up.
 
     NAME is auto, glue, text, instruct, preference, tokens, seq2seq, embeddings, demo, dataset, evaluate, predict,
@@ -29,59 +29,55 @@ def run(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) ->
     prefect-finetune run dolly -p model=EleutherAI/pythia-2.8b
     prefect-finetune run evaluate/model -p model=@3f9a -p task=rte --json
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.run import run_flow
+    from prefect_finetune.cli.run import run_flow
 
-        run_flow(name, parse_parameters(parameters), output)
+    run_flow(name, parse_parameters(parameters), output)
 
 
 @commands.command()
 @click.argument("name")
 @parameter_option
-@json_option
+@reported
 @verbose_option
-def plan(name: str, parameters: tuple[str, ...], as_json: bool, verbose: bool) -> None:
+def plan(name: str, parameters: tuple[str, ...], output: Output) -> None:
     """Show a run's checks, cache hits, machines and estimated cost. It trains nothing and rents nothing.
 
     \b
     prefect-finetune plan glue -p gpus=2 -p max_price=4
     """
-    with reporting(as_json, verbose) as output:
-        from prefect_finetune.cli.run import show_plan
+    from prefect_finetune.cli.run import show_plan
 
-        show_plan(name, parse_parameters(parameters), output)
+    show_plan(name, parse_parameters(parameters), output)
 
 
 @commands.command()
 @click.argument("name")
-@json_option
-def parameters(name: str, as_json: bool) -> None:
+@reported
+def parameters(name: str, output: Output) -> None:
     """List a deployment's parameters, with their defaults.
 
     \b
     prefect-finetune parameters glue
     """
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.parameters import list_parameters
+    from prefect_finetune.cli.parameters import list_parameters
 
-        list_parameters(name, output)
+    list_parameters(name, output)
 
 
 @commands.command()
 @click.argument("file")
 @parameter_option
-@json_option
-def inspect(file: str, parameters: tuple[str, ...], as_json: bool) -> None:
+@reported
+def inspect(file: str, parameters: tuple[str, ...], output: Output) -> None:
     """Show how data is read: a file, a folder, a URI or a query. It needs no model, and a file needs no server.
 
     \b
     prefect-finetune inspect tickets.csv
     prefect-finetune inspect tickets.csv -p text_columns=body -p label_column=queue
     """
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.inspect import inspect_data
+    from prefect_finetune.cli.inspect import inspect_data
 
-        inspect_data(file, parse_parameters(parameters), output)
+    inspect_data(file, parse_parameters(parameters), output)
 
 
 @commands.command()

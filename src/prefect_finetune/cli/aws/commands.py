@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from prefect_finetune.cli.output import json_option, reporting
+from prefect_finetune.cli.output import Output, reported
 
 name_option = click.option("--name", default="aws", show_default=True, help="The target; the stack is finetune-NAME.")
 region_option = click.option("--region", help="[default: the stack's region, or that of your AWS profile]")
@@ -36,49 +36,46 @@ def aws() -> None:
 @click.option("--idle-minutes", type=click.IntRange(1, 15), help="How long an idle machine is kept. [default: 5]")
 @click.option("--force", is_flag=True, help="Restart the service even though that ends its runs.")
 @click.option("--dry-run", is_flag=True, help="Print the CloudFormation template and change nothing.")
-@json_option
-def up(dry_run: bool, as_json: bool, **values: Any) -> None:
+@reported
+def up(dry_run: bool, output: Output, **values: Any) -> None:
     """Create or change the stack, push the image, and make it the target of GPU runs. Safe to repeat.
 
     \b
     prefect-finetune aws up --region us-east-1 --limit g5.12xlarge=2
     prefect-finetune aws up --dry-run
     """
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.aws import up as aws_up
-        from prefect_finetune.cli.aws.options import Options
+    from prefect_finetune.cli.aws import up as aws_up
+    from prefect_finetune.cli.aws.options import Options
 
-        (aws_up.dry_run if dry_run else aws_up.up)(Options(**values), output)
+    (aws_up.dry_run if dry_run else aws_up.up)(Options(**values), output)
 
 
 @aws.command()
 @name_option
 @region_option
-@json_option
-def status(name: str, region: str | None, as_json: bool) -> None:
+@reported
+def status(name: str, region: str | None, output: Output) -> None:
     """Show the machines that are being paid for, and their jobs.
 
     \b
     prefect-finetune aws status
     """
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.aws.status import status
+    from prefect_finetune.cli.aws.status import status
 
-        status(name, region, output)
+    status(name, region, output)
 
 
 @aws.command()
 @name_option
 @region_option
 @click.option("--force", is_flag=True, help="Checkpoint and stop running jobs instead of refusing.")
-@json_option
-def down(name: str, region: str | None, force: bool, as_json: bool) -> None:
+@reported
+def down(name: str, region: str | None, force: bool, output: Output) -> None:
     """Delete the stack, its machines and its target. The bucket is kept.
 
     \b
     prefect-finetune aws down
     """
-    with reporting(as_json) as output:
-        from prefect_finetune.cli.aws.status import down
+    from prefect_finetune.cli.aws.status import down
 
-        down(name, region, force, output)
+    down(name, region, force, output)
