@@ -55,7 +55,8 @@ def test_an_old_store_opens_whole(old, tmp_path):
         assert steps.pull(each["id"], tmp_path / each["id"])["id"] == each["id"]
 
     live = answer(browse.show, "production")
-    assert (live["id"], live["scores"][0]["metrics"]) == (made["second"]["model"]["id"], made["second"]["metrics"])
+    assert live["id"] == made["second"]["model"]["id"]
+    assert live["scores"][0]["metrics"] == made["second"]["metrics"]
     assert live["history"][-1]["verdict"]["holder"] == made["first"]["model"]["id"]
     assert answer(browse.show, made["adapter"]["run"])["id"] == made["adapter"]["model"]["id"]
     assert steps.undo_tag("production")["id"] == made["first"]["model"]["id"]
@@ -79,7 +80,8 @@ def test_an_old_stores_training_is_paid_for_again_only_if_it_may_be_wrong(old, i
     before = old["finished"]["second"]["result"]
     assert "earlier version" in answer(browse.show, before["model"]["id"])["scores"][0]["findings"]
     again = start(*old["finished"]["second"]["run"])
-    assert (again["model"]["cached"], again["evaluation"]["cached"]) == (is_kept, False)
+    assert again["model"]["cached"] == is_kept
+    assert again["evaluation"]["cached"] is False
     assert (again["model"]["id"] == before["model"]["id"]) is is_kept
     assert start(*old["finished"]["second"]["run"])["attempts"] == []
     (scores,) = answer(browse.show, again["model"]["id"])["scores"]
@@ -119,7 +121,9 @@ def test_a_store_in_a_newer_format_is_refused_and_left_alone(old):
     with pytest.raises(StoreError, match=problem):
         start("glue", {"data": "data", "model": "bert"})
     done = cli("gc", "--unused-for", "1s")
-    assert (done.status, problem in done.err, files_in(Path("store"))) == (1, True, before)
+    assert done.status == 1
+    assert problem in done.err
+    assert files_in(Path("store")) == before
 
 
 def test_the_keys_of_trained_models_stay_as_released():

@@ -45,7 +45,8 @@ def column(labels, name="label"):
 )
 def test_what_labels_mean(reads, cells, kind, labels):
     found = reads(column(cells))
-    assert (found.summary["kind"], [label for _, label in found.rows]) == (kind, labels)
+    assert found.summary["kind"] == kind
+    assert [label for _, label in found.rows] == labels
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,8 @@ def test_minus_one_among_named_classes_is_no_label(reads, tmp_path):
     reads(column(["a", "-1", "b"]), "train.csv")
     found = read(tmp_path)
     assert [[label for _, label in rows] for rows in found.splits.values()] == [["a", "b"], ["a", None]]
-    assert (found.summary["skipped"], "1 row had no label" in found.remarks) == (1, True)
+    assert found.summary["skipped"] == 1
+    assert "1 row had no label" in found.remarks
     assert "-1 is taken for a class" in reads(column(["0", "1", "2", "-1"])).remarks
 
 
@@ -91,7 +93,8 @@ def test_tagged_tokens_are_no_multi_label_task(bench):
 
 def test_columns_that_no_model_reads_are_named(reads):
     found = reads("id,text,label,note\n1,a,x,\n2,b,y,seen\n")
-    assert (found.summary["unused_columns"], '2 columns: "id", "note"' in found.remarks) == (["id", "note"], True)
+    assert found.summary["unused_columns"] == ["id", "note"]
+    assert '2 columns: "id", "note"' in found.remarks
 
 
 def test_merged_labels_get_a_warning(reads):

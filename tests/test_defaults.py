@@ -43,7 +43,8 @@ def test_near_copies_with_random_labels_score_at_chance_and_take_no_tag(text):
     names = ("copy", "reply", "punctuation", "id")
     rows = [(VARIATIONS[name](each, chance), label) for each, label in at_random(100) for name in names]
     result = text(rows, lr=1e-3, epochs=8, promote="live", validation_fraction=0.3)
-    assert (result["metrics"]["validation"]["accuracy"] < 0.5, result["promotion"]["outcome"]) == (True, "rejected")
+    assert result["metrics"]["validation"]["accuracy"] < 0.5
+    assert result["promotion"]["outcome"] == "rejected"
 
 
 def test_trained_rows_count_in_no_score_and_every_output_says_so(text, api, tmp_path):
@@ -54,8 +55,11 @@ def test_trained_rows_count_in_no_score_and_every_output_says_so(text, api, tmp_
     said = "60 rows of validation"
     for result, cached in zip(results, (False, True), strict=True):
         figures = result["metrics"]["validation"]
-        assert (result["model"]["cached"], figures["rows"], figures["accuracy"] < 0.45) == (cached, 40, True)
-        assert (result["rows_left_out"], said in result["findings"]["trained rows"]) == ({"validation": 60}, True)
+        assert result["model"]["cached"] == cached
+        assert figures["rows"] == 40
+        assert figures["accuracy"] < 0.45
+        assert result["rows_left_out"] == {"validation": 60}
+        assert said in result["findings"]["trained rows"]
         assert "60 trained rows left out" in result["headline"]
         pages = [Path(result["report"]), Path(result["model"]["uri"], "README.md")]
         assert all(said in each for each in [artifacts(api, result)["summary"], *map(Path.read_text, pages)])
@@ -63,7 +67,8 @@ def test_trained_rows_count_in_no_score_and_every_output_says_so(text, api, tmp_
     # Its descendant is not scored on them either, though another file holds them out.
     later = text(sorted(train + at_random(300, 2)), model="@first", epochs=1, validation_fraction=0.3)
     scored = {row["text"] for row in rows_of(later["dataset"]["uri"], "validation")}
-    assert (scored & {each for each, _ in train}, later["rows_left_out"]["validation"] > 40) == (set(), True)
+    assert scored & {each for each, _ in train} == set()
+    assert later["rows_left_out"]["validation"] > 40
     with pytest.raises(InputError, match="each of the 200 rows of validation is a training row"):
         evaluate.model(model=f"@{later['model']['id']}", data=save_csv(tmp_path / "old.csv", train), gpus=0)
 
@@ -72,7 +77,8 @@ def test_trained_rows_count_in_no_score_and_every_output_says_so(text, api, tmp_
         return steps.evaluate("@first", steps.download(validation, for_training=False), steps.Compute(gpus=0))
 
     found = own()
-    assert (found.metrics["validation"]["rows"], found.rows_left_out) == (40, {"validation": 60})
+    assert found.metrics["validation"]["rows"] == 40
+    assert found.rows_left_out == {"validation": 60}
     assert said in found.findings["trained rows"]
 
 
@@ -91,7 +97,9 @@ def test_a_model_that_never_says_the_rare_class_takes_no_tag(text, here, tmp_pat
 
     figures, verdict = lazy["metrics"]["validation"], lazy["promotion"]
     assert figures["accuracy"] > holder["metrics"]["validation"]["accuracy"]
-    assert (figures["f1"], verdict["metric"], verdict["outcome"]) == (0, "macro_f1", "rejected")
+    assert figures["f1"] == 0
+    assert verdict["metric"] == "macro_f1"
+    assert verdict["outcome"] == "rejected"
     assert "No better than a constant" in lazy["warnings"]
     by_accuracy = text(orders(800, 0), **values, lr=1e-4, max_steps=20, promote="live", promote_metric="accuracy")
     assert "cannot tell it from always giving the most common label" in by_accuracy["promotion"]["reason"]
@@ -105,7 +113,8 @@ def test_the_defaults_learn_and_neither_a_weak_nor_a_diverged_model_takes_the_ta
     assert "it is worse than TF-IDF" in weak["promotion"]["reason"]
 
     usual = text(rows, promote="live")
-    assert (usual["metrics"]["validation"]["accuracy"] > 0.95, usual["promotion"]["outcome"]) == (True, "promoted")
+    assert usual["metrics"]["validation"]["accuracy"] > 0.95
+    assert usual["promotion"]["outcome"] == "promoted"
     with pytest.raises(Diverged, match="Training diverged: the loss rose"):
         text(rows, lr=1, epochs=1, tag="live")
     assert read_tag(here.store, "live").artifact == f"models/{usual['model']['id']}"
@@ -119,11 +128,9 @@ def test_a_regression_is_decided_on_its_error(text):
     result = text(rows, ("text", "price"), lr=4e-5, epochs=3, promote="live")
     verdict = result["promotion"]
     assert result["metrics"]["validation"]["pearson"] > 0.6
-    assert (verdict["metric"], verdict["outcome"], "worse than TF-IDF" in verdict["reason"]) == (
-        "rmse",
-        "rejected",
-        True,
-    )
+    assert verdict["metric"] == "rmse"
+    assert verdict["outcome"] == "rejected"
+    assert "worse than TF-IDF" in verdict["reason"]
 
 
 def test_long_texts_are_read_whole_and_a_prediction_marks_those_that_are_not(text, tmp_path):
@@ -135,11 +142,13 @@ def test_long_texts_are_read_whole_and_a_prediction_marks_those_that_are_not(tex
     result = text(
         [(letter(label), label) for label in chance.choices(list(endings), k=160)], lr=1e-3, epochs=8, tag="it"
     )
-    assert (result["metrics"]["validation"]["accuracy"], "length" in result["findings"]) == (1, False)
+    assert result["metrics"]["validation"]["accuracy"] == 1
+    assert "length" not in result["findings"]
 
     data = save_csv(tmp_path / "new.csv", [(letter("refund"),), (letter("refund", 40),)], ["text"])
     made = predict.batch(model="@it", data=data, output=str(tmp_path / "out.csv"), gpus=0)
-    assert (list(pd.read_csv(tmp_path / "out.csv").cut), made["predictions"]["cut"]) == ([False, True], 1)
+    assert list(pd.read_csv(tmp_path / "out.csv").cut) == [False, True]
+    assert made["predictions"]["cut"] == 1
 
 
 def test_a_prediction_reads_the_column_that_was_trained_on_and_replaces_only_its_own_output(text, tmp_path):
@@ -181,7 +190,8 @@ def test_what_is_unset_follows_from_the_rules_of_auto(here, kind, request, tmp_p
     usual = recipe(own := getattr(finetune, kind))
     assert usual == recipe(auto.auto)
     adapted = recipe(own, lora_rank=4, epochs=2, max_length=usual["max_length"])
-    assert (adapted["max_steps"], adapted["lr"] > 3 * usual["lr"]) == (None, True)
+    assert adapted["max_steps"] is None
+    assert adapted["lr"] > 3 * usual["lr"]
 
 
 def test_a_tagger_that_marks_nothing_is_told_so(here, tiny_model, tmp_path):
@@ -201,7 +211,8 @@ def test_preference_models_of_different_bases_are_not_compared_by_their_rewards(
     values = {"data": str(file), "gpus": 0, "validation_fraction": 0.4, "lr": 1e-2, "answer_rows": 0}
     finetune.preference(**values, model=str(tiny_lm), max_steps=1, tag="live")
     verdict = finetune.preference(**values, model=str(other), max_steps=20, promote="live")["promotion"]
-    assert (verdict["outcome"], "different bases" in verdict["reason"]) == ("undecided", True)
+    assert verdict["outcome"] == "undecided"
+    assert "different bases" in verdict["reason"]
     assert finetune.preference(**values, model="@live", max_steps=20, promote="live")["promotion"]["promoted"]
     with pytest.raises(InputError, match="cannot rank different bases"):
         sweep.grid(**values, deployment="preference", grid={"model": [str(tiny_lm), str(other)]})

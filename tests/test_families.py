@@ -45,7 +45,8 @@ def test_text_without_spaces_has_near_copies_too():
     text = "我昨天在网上买的那台洗衣机到现在还没有送到家里"
     others = ["".join(random.Random(seed).sample(text, 20)) for seed in range(20)]
     found = families_of([text, text.replace("昨天", "前天") + "。", *others])
-    assert (found[0], len(set(found))) == (found[1], 21)
+    assert found[0] == found[1]
+    assert len(set(found)) == 21
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,8 @@ def test_text_without_spaces_has_near_copies_too():
 def test_rows_from_a_template_still_split(template):
     chance = random.Random(0)
     sizes = Counter(families_of([template(n, chance) for n in range(800)]))
-    assert (len(sizes) > 600, max(sizes.values()) <= 20) == (True, True), sizes.most_common(3)
+    assert len(sizes) > 600, sizes.most_common(3)
+    assert max(sizes.values()) <= 20, sizes.most_common(3)
 
 
 @pytest.mark.parametrize("greets", [False, True])
@@ -81,7 +83,8 @@ def test_the_turns_of_a_conversation_stay_on_one_side(bench, greets, window):
     folder, _ = written(bench, file)
 
     train, held = ({owners.get(row["label"]) for row in rows_of(folder, split)} for split in ("train", "validation"))
-    assert (train & held, 2 < len(held) < 12) == (set(), True)
+    assert train & held == set()
+    assert 2 < len(held) < 12
 
 
 def test_trained_rows_and_their_near_copies_are_left_out_of_given_validation_rows(bench, tmp_path):
@@ -91,10 +94,8 @@ def test_trained_rows_and_their_near_copies_are_left_out_of_given_validation_row
         save_csv(tmp_path / name, rows) for name, rows in {"a.csv": train, "b.csv": known + at_random(40, 1)}.items()
     ]
     folder, left_out = written(bench, files[0], validation_data=files[1])
-    assert (left_out, [row["text"] for row in rows_of(folder, "validation")]) == (
-        {"validation": 60},
-        [text for text, _ in at_random(40, 1)],
-    )
+    assert left_out == {"validation": 60}
+    assert [row["text"] for row in rows_of(folder, "validation")] == [text for text, _ in at_random(40, 1)]
     with pytest.raises(InputError, match="each of the 200 rows of validation is a training row"):
         written(bench, files[0], validation_data=files[0])
 

@@ -135,7 +135,8 @@ def test_a_damaged_tag_is_an_error_until_it_is_set_again(shelf):
         with pytest.raises(DamagedArtifact, match=r"cannot be read\. Set it again with `tag REF live`"):
             use(store, "live")
     set_tag(store, "live", model.path)
-    assert (resolve(store, "live").id, collect(store, EVERYTHING)) == (model.id, [])
+    assert resolve(store, "live").id == model.id
+    assert collect(store, EVERYTHING) == []
     assert store.backend.read("tags/live.json.damaged") == b'{"artif'
 
 
@@ -143,7 +144,8 @@ def test_verify_finds_changed_cut_and_lost_files(shelf):
     store, rows = shelf.store, shelf.dataset()
     sound, changed, cut, lost = (shelf.model(name, rows) for name in ("aaaa", "bbbb", "cccc", "dddd"))
     resumable = checkpoint(shelf, UNFINISHED)
-    assert (len(verify(store)[0]), verify(store)[1]) == (6, [])
+    assert len(verify(store)[0]) == 6
+    assert verify(store)[1] == []
     store.backend.write(f"{changed.path}/model.safetensors", b"bbxb")
     store.backend.write(f"{cut.path}/model.safetensors", b"cc")
     store.backend.delete(f"{lost.path}/model.safetensors")
@@ -235,4 +237,5 @@ def test_gc_beside_a_run_that_trains_harms_nothing(glue, store):
     assert len(rounds) > 3
     assert any(each.path.startswith("models/") for removed in rounds for each in removed)
     again = glue(max_steps=30)
-    assert (again["model"]["cached"], again["metrics"]) == (True, result["metrics"])
+    assert again["model"]["cached"] is True
+    assert again["metrics"] == result["metrics"]

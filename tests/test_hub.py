@@ -62,7 +62,8 @@ def test_any_hub_dataset_goes_through_the_same_reader(hub, tmp_path):
 
     dataset = cli("run", "dataset", "-p", "data=team/tickets", "--json").json["dataset"]
 
-    assert (dataset["task"], dataset["rows"]) == ("text", {"train": 18, "validation": 2})
+    assert dataset["task"] == "text"
+    assert dataset["rows"] == {"train": 18, "validation": 2}
     assert rows_of(dataset["uri"], "train")[0] == {"text": '"0 says null', "label": 0, "idx": 0}
 
 

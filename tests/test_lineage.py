@@ -26,8 +26,11 @@ def test_show_compare_and_the_command_that_reproduces(glue, tiny_model, tmp_path
 
     shown = cli("show", short_name(second["run"]), "--json")
     found = shown.json
-    assert (found["id"], found["run"], found["spend"]) == (second["model"]["id"], second["run"], second["spend"])
-    assert (found["dataset"]["id"], found["base_model"]) == (second["dataset"]["id"], second["base_model"])
+    assert found["id"] == second["model"]["id"]
+    assert found["run"] == second["run"]
+    assert found["spend"] == second["spend"]
+    assert found["dataset"]["id"] == second["dataset"]["id"]
+    assert found["base_model"] == second["base_model"]
     assert {name: found["scores"][0][name] for name in ("metrics", "intervals")}.items() <= second.items()
     for text in ("lr=0.001", "transformers 5.", "1 x CPU process", "on machines", "95% interval"):
         assert text in shown.err
@@ -87,7 +90,8 @@ def test_pull_checks_a_datasets_checksums(glue, tmp_path):
     assert (tmp_path / "good" / file.name).read_bytes() == file.read_bytes()
     file.write_bytes(file.read_bytes()[::-1])
     done = cli("pull", dataset["id"], "-o", tmp_path / "bad")
-    assert (done.status, list((tmp_path / "bad").iterdir())) == (1, [])
+    assert done.status == 1
+    assert list((tmp_path / "bad").iterdir()) == []
     assert "does not match its checksum" in done.err
 
 
@@ -123,7 +127,9 @@ def test_push_is_private_unless_asked_and_replaces_the_model_in_one_commit(glue,
         pushed = push("team/router", "--json").json
         assert pushed["private"] is hub.private["team/router"] is True
         refused, locked = push("team/open"), push("team/router", HF_TOKEN="hf_wrong")
-        assert (refused.status, locked.status, hub.commits) == (2, 2, 1)
+        assert refused.status == 2
+        assert locked.status == 2
+        assert hub.commits == 1
         assert "is a public repository" in refused.err
         assert "does not let you write" in locked.err
         assert push("team/open", "--public").status == 0
@@ -161,4 +167,5 @@ def test_a_rerun_clears_what_a_killed_pull_left_but_not_a_live_ones_files(glue, 
     assert cli("verify", "--json").json["damaged"] == []
     Path(dataset["uri"], "train.parquet").write_bytes(b"")
     done = cli("verify")
-    assert (done.status, f"Damaged: datasets/{dataset['id']} has 0 of the" in done.out) == (1, True)
+    assert done.status == 1
+    assert f"Damaged: datasets/{dataset['id']} has 0 of the" in done.out

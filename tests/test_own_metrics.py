@@ -12,9 +12,8 @@ from prefect_finetune.blocks import LlmEndpoint, documents
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import finetune, sweep
 from prefect_finetune.kinds.classify.metrics import outcomes_of
-from prefect_finetune.scores import answers
 from prefect_finetune.scores.outcomes import Outputs
-from prefect_finetune.scores.own import Metric, load_metric
+from prefect_finetune.scores.own import Metric, last_number, load_metric, valid_json
 from prefect_finetune.scores.resampling import difference, interval
 from prefect_finetune.spec.references import DatasetSchema
 from tests.support.bench import rows_of
@@ -60,11 +59,11 @@ def rows(glue, tiny_model, tmp_path):
     ],
 )
 def test_the_last_number(reference, output, same):
-    assert answers.last_number(reference, output) is same
+    assert last_number(reference, output) is same
 
 
 def test_valid_json_and_chrf(tmp_path):
-    assert [answers.valid_json("", each) for each in ('{"a": [1]}', "{'a': 1}", "NaN", "")] == [
+    assert [valid_json("", each) for each in ('{"a": [1]}', "{'a': 1}", "NaN", "")] == [
         True,
         False,
         False,
@@ -86,7 +85,9 @@ def test_one_number_for_all_rows_gets_the_interval_and_the_test_of_its_rows(mine
     ]
     whole, by_row = (load_metric(name, mine.parent, None) for name in ("mine:agreement", "exact_match"))
     found, expected = (difference("m", *map(metric.outcomes, outputs)) for metric in (whole, by_row))
-    assert (found.candidate, found.rival, found.exceeds(0)) == (expected.candidate, expected.rival, True)
+    assert found.candidate == expected.candidate
+    assert found.rival == expected.rival
+    assert found.exceeds(0)
     assert found.interval == pytest.approx(expected.interval, abs=0.015)
     assert interval("m", whole.outcomes(outputs[0])) == pytest.approx(
         interval("m", by_row.outcomes(outputs[0])), abs=0.015
@@ -159,15 +160,18 @@ def test_a_metric_decides_the_gate_and_an_edit_rescores_without_training(rows, m
     assert (figures["red_error"], figures["exact_match"]) == pytest.approx((2 * wrong + red, figures["accuracy"]))
     assert low < figures["red_error"] < high
     assert first["baseline"]["validation"]["exact_match"] == first["baseline"]["validation"]["accuracy"]
-    assert (first["promotion"]["outcome"], first["promotion"]["candidate_score"]) == ("promoted", figures["red_error"])
+    assert first["promotion"]["outcome"] == "promoted"
+    assert first["promotion"]["candidate_score"] == figures["red_error"]
 
     worse = finetune.text(**values, lr=1e-6)
-    assert (worse["promotion"]["difference"] > 0, "it is worse" in worse["promotion"]["reason"]) == (True, True)
+    assert worse["promotion"]["difference"] > 0
+    assert "it is worse" in worse["promotion"]["reason"]
     mine.write_text(MINE.format(cost=3))
     edited = finetune.text(**values, lr=1e-6)
     before, after = (each["metrics"]["validation"] for each in (worse, edited))
     assert after["red_error"] == pytest.approx(before["red_error"] + 1 - before["accuracy"])
-    assert (edited["model"]["cached"], edited["attempts"]) == (True, [])
+    assert edited["model"]["cached"] is True
+    assert edited["attempts"] == []
 
     swept = {name: value for name, value in values.items() if "promote" not in name}
     board = sweep.grid(deployment="text", grid="lr=1e-6,1e-2", metric="red_error", **swept)["leaderboard"]

@@ -35,8 +35,10 @@ def test_promotion_rejection_and_failure_are_events(glue, api, store):
     with pytest.raises(InputError, match='promote_metric: "acuracy" is not a metric of this data'):
         glue(promote="prod", promote_metric="acuracy")
 
-    assert (won["promotion"]["outcome"], won["promotion"]["holder"]) == ("promoted", None)
-    assert (lost["promotion"]["outcome"], lost["promotion"]["holder"]) == ("rejected", won["model"]["id"])
+    assert won["promotion"]["outcome"] == "promoted"
+    assert won["promotion"]["holder"] is None
+    assert lost["promotion"]["outcome"] == "rejected"
+    assert lost["promotion"]["holder"] == won["model"]["id"]
     assert lost["promotion"]["rival_score"] == won["metrics"]["validation"]["accuracy"]
     assert read_tag(open_store(str(store)), "prod").artifact == f"models/{won['model']['id']}"
 
@@ -63,10 +65,13 @@ def test_a_holder_that_arrives_during_training_is_the_one_to_beat(glue, store, d
 
     monkeypatch.setattr(finetune, "on_target", and_then_the_tag_moves)
     result = glue(promote="prod", **LEARNS)
-    assert (result["promotion"]["holder"], result["promotion"]["promoted"], len(result["attempts"])) == (late, True, 2)
+    assert result["promotion"]["holder"] == late
+    assert result["promotion"]["promoted"] is True
+    assert len(result["attempts"]) == 2
     monkeypatch.setattr(finetune, "on_target", on_target)
     scored = evaluate.model(model=f"@{late}", data=str(data), gpus=0, promote="prod")
-    assert (scored["evaluation"]["cached"], scored["promotion"]["outcome"]) == (True, "rejected")
+    assert scored["evaluation"]["cached"] is True
+    assert scored["promotion"]["outcome"] == "rejected"
 
 
 def test_a_promotion_that_cannot_be_decided_fails_before_training(glue, store, tmp_path):
@@ -89,7 +94,8 @@ def test_a_language_model_must_beat_its_base_and_then_the_holder(glue, tiny_lm, 
     first, second = (finetune.instruct(**values, max_steps=n, lr=1e-2, max_new_tokens=4) for n in (10, 60))
     assert "better than its base model" in first["promotion"]["reason"]
     assert first["promotion"]["rival_score"] == pytest.approx(first["baseline"]["validation"]["loss"])
-    assert (second["promotion"]["promoted"], len(second["attempts"])) == (True, 1)
+    assert second["promotion"]["promoted"] is True
+    assert len(second["attempts"]) == 1
     low, high = second["intervals"]["validation"]["loss"]
     assert low < second["metrics"]["validation"]["loss"] == pytest.approx(second["promotion"]["candidate_score"])
     assert high > second["metrics"]["validation"]["loss"]
@@ -108,14 +114,16 @@ def test_language_models_with_different_tokenizers_are_compared_per_byte(glue, t
     size = sum(len(row["label"].encode()) for row in rows_of(runs[0]["dataset"]["uri"], "validation"))
     figures, verdict = [run["metrics"]["validation"] for run in runs], runs[1]["promotion"]
     expected = [each["loss"] * each["tokens"] / size for each in figures]
-    assert (verdict["per_byte"], "loss per byte" in verdict["reason"]) == (True, True)
+    assert verdict["per_byte"] is True
+    assert "loss per byte" in verdict["reason"]
     assert [verdict["rival_score"], verdict["candidate_score"]] == pytest.approx(expected, rel=1e-5)
 
 
 def test_plain_text_is_trained_and_scored(glue, tiny_lm, tmp_path):
     write_rows(file := tmp_path / "rows.jsonl", [{"text": row["prompt"]} for row in make_pairs(120)])
     result = finetune.instruct(data=str(file), model=str(tiny_lm), gpus=0, lr=1e-2, max_steps=20, promote="chat")
-    assert (result["promotion"]["promoted"], "rouge_l" in result["metrics"]["validation"]) == (True, False)
+    assert result["promotion"]["promoted"] is True
+    assert "rouge_l" not in result["metrics"]["validation"]
 
 
 def test_a_file_that_is_sorted_again_never_gives_the_gate_a_learned_row(glue, tiny_model, tmp_path):
@@ -126,10 +134,8 @@ def test_a_file_that_is_sorted_again_never_gives_the_gate_a_learned_row(glue, ti
         for (name, week), rule in zip(weeks.items(), ("tag", "promote"), strict=True):
             write_rows(file := tmp_path / f"{name}.jsonl", week)
             result = finetune.text(data=str(file), **values, **{rule: split_by})
-        assert (result["promotion"]["outcome"], result["promotion"]["rows_left_out"] > 0) == (
-            outcome,
-            split_by == "order",
-        )
+        assert result["promotion"]["outcome"] == outcome
+        assert (result["promotion"]["rows_left_out"] > 0) == (split_by == "order")
 
     scored, ids = rows_of(result["evaluation"]["scored_rows"], "validation"), {row["text"]: row["id"] for row in rows}
     assert [row["id"] for row in scored if row["prediction"]] == [ids[row["text"]] for row in scored] != []
@@ -161,7 +167,10 @@ def test_the_steps_in_a_users_own_flow_share_the_deployments_cache(glue, data, t
 
     model, evaluation, verdict = weekly()
     result = glue(**LEARNS)
-    assert (model.cached, evaluation.cached, verdict.promoted) == (False, True, True)
-    assert (result["model"], result["metrics"]) == (model.brief() | {"cached": True}, evaluation.metrics)
+    assert model.cached is False
+    assert evaluation.cached is True
+    assert verdict.promoted is True
+    assert result["model"] == model.brief() | {"cached": True}
+    assert result["metrics"] == evaluation.metrics
     with pytest.raises(InputError, match="inside a function that has @flow"):
         steps.download(str(data))

@@ -97,7 +97,8 @@ def test_the_same_rows(reads, name):
 def test_text_stays_text(reads):
     found = reads(b'\xef\xbb\xbftext; label\r\nnull;NA\r\n"a;b";None\r\n007;NA\r\n')
     assert found.rows == [("null", "NA"), ("a;b", "None"), ("007", "NA")]
-    assert (found.summary["labels"], found.summary["skipped"]) == ({"NA": 2, "None": 1}, 0)
+    assert found.summary["labels"] == {"NA": 2, "None": 1}
+    assert found.summary["skipped"] == 0
     assert reads('{"text": 1.10, "label": true}\n{"text": 2, "label": false}', "a.jsonl").rows == [
         ("1.10", "true"),
         ("2", "false"),
@@ -120,7 +121,8 @@ def test_a_western_file_with_a_little_old_damage_is_still_read(reads):
         ("Fine", "ham"),
     ]
     found = reads(written([("v2", "v1"), *rows * 20]).encode("cp1252"))
-    assert (found.rows, "was read as Windows-1252" in found.remarks) == (rows * 20, True)
+    assert found.rows == rows * 20
+    assert "was read as Windows-1252" in found.remarks
 
 
 def test_a_very_long_cell(reads):
@@ -178,7 +180,8 @@ def test_stray_cells_are_counted_and_never_become_a_class(reads):
 
 def test_rows_that_are_left_out_are_counted_with_their_reasons(reads):
     found = reads("id,text,score\n,(words),(0-5)\n1,a,1.5\n2,b,\n3,,2\n4,c,#N/A\n5,d,2.5\n6,e\n,Total,6\n")
-    assert (found.rows, found.summary["skipped"]) == ([("a", 1.5), ("d", 2.5)], 6)
+    assert found.rows == [("a", 1.5), ("d", 2.5)]
+    assert found.summary["skipped"] == 6
     reasons = {entry["reason"]: entry["rows"] for entry in found.summary["skipped_rows"]}
     assert reasons == {
         "holds units": 1,
@@ -257,7 +260,9 @@ def test_a_name_may_hold_spaces(reads):
 )
 def test_real_files(real_glue, file, task, split, rows, positives):
     found = read(real_glue.parent / "raw" / file)
-    assert (len(found.rows), found.summary["labels"]["1"], found.summary["skipped"]) == (rows, positives, 0)
+    assert len(found.rows) == rows
+    assert found.summary["labels"]["1"] == positives
+    assert found.summary["skipped"] == 0
     if task:
         official = rows_of(real_glue / task, f"{split}-00000-of-00001")
         assert found.rows == [(row["sentence1"], row["sentence2"], str(row["label"])) for row in official]
@@ -327,7 +332,8 @@ def test_random_tables_in_random_dialects_come_back_unless_they_are_ambiguous(re
         try:
             assert reads(content).rows == rows, f"seed {seed}"
         except InputError as error:
-            assert (is_ambiguous(header, rows), "Set " in str(error)) == (True, True), f"seed {seed}: {error}"
+            assert is_ambiguous(header, rows) is True, f"seed {seed}: {error}"
+            assert "Set " in str(error), f"seed {seed}: {error}"
 
 
 def test_an_accent_that_comes_late_decides_the_encoding(reads):
@@ -339,4 +345,5 @@ def test_an_accent_that_comes_late_decides_the_encoding(reads):
 @pytest.mark.parametrize("control", ["\0", "\a", "\x1b[32m", "\x7f"])
 def test_a_control_character_is_text(reads, control):
     found = reads(f"text,label\nred {control} alert,a\n" + "some more text,b\n" * 40)
-    assert (found.rows[0], found.remarks) == ((f"red {control} alert", "a"), "")
+    assert found.rows[0] == (f"red {control} alert", "a")
+    assert found.remarks == ""

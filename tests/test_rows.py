@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.pinning import Access
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.sources import pin_unlabelled
 from prefect_finetune.spec.reading import DataSource

@@ -63,7 +63,10 @@ def test_a_querys_result_is_cached_in_any_order_and_new_rows_move_none(sql):
     sql("insert into tickets (text, label) select 'a new one ' || n, 'bug' from generate_series(1, 50) n")
     grown = download("select * from tickets")
 
-    assert (first["cached"], again["cached"], again["id"], grown["cached"]) == (False, True, first["id"], False)
+    assert first["cached"] is False
+    assert again["cached"] is True
+    assert again["id"] == first["id"]
+    assert grown["cached"] is False
     assert texts(first, "train") | texts(first, "validation") == {f"café no. {n} is 100%: late" for n in range(1, 201)}
     assert all(texts(first, split) < texts(grown, split) for split in ("train", "validation"))
     newest = download("select * from tickets where id > 0", time_column="opened", validation_fraction=0.01)
@@ -80,7 +83,8 @@ def test_a_query_is_predicted_in_its_own_order(sql, tmp_path, monkeypatch):
     query = "select id, text, price from tickets where id < 12 order by id desc"
     find_deployment("predict").flow(data="sql://tickets", query=query, **values)
     rows = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
-    assert ([row["id"] for row in rows], rows[-1]["price"]) == (list(range(11, 0, -1)), "1.10")
+    assert [row["id"] for row in rows] == list(range(11, 0, -1))
+    assert rows[-1]["price"] == "1.10"
 
 
 def test_a_bad_query_says_why_and_changes_nothing(sql):
@@ -113,7 +117,8 @@ def test_a_url_is_pinned_by_its_bytes_and_its_secrets_are_not_shown(tmp_path):
             read(url)
         (tmp_path / "my rows.csv.gz").write_bytes(gzip.compress(b"text,label\na,x\nb,y\n"))
         found, before = read(url), content(url)
-        assert (found.rows, content(f"{url}2")) == ([("a", "x"), ("b", "y")], before)
+        assert found.rows == [("a", "x"), ("b", "y")]
+        assert content(f"{url}2") == before
         (tmp_path / "my rows.csv.gz").write_bytes(gzip.compress(b"text,label\na,x\nb,z\n"))
         assert content(url) != before
         shown = [
@@ -142,6 +147,7 @@ def test_a_folder_in_another_clouds_bucket(scheme, monkeypatch):
     assert read(uri).splits == {"train": [("a", "x")], "validation": [("b", "y")]}
     assert (before := content(f"{uri}/dev.csv")) == content(f"{uri}/dev.csv")
     bucket.pipe(f"{uri}/dev.csv", b"text,label\nb,z\n")
-    assert (read(f"{uri}/dev.csv").rows, content(f"{uri}/dev.csv") != before) == ([("b", "z")], True)
+    assert read(f"{uri}/dev.csv").rows == [("b", "z")]
+    assert content(f"{uri}/dev.csv") != before
     with pytest.raises(InputError, match="there is nothing at"):
         read(f"{uri}/absent")

@@ -66,7 +66,8 @@ def test_a_group_stays_on_one_side_even_if_there_are_few(bench):
     for seed in range(8):
         held = held_texts(bench, rows, group_column="who", split_seed=seed)
         sides = {(row["who"].strip().lower(), row["text"] in held) for row in rows}
-        assert (len(sides), {side for _, side in sides}) == (3, {True, False})
+        assert len(sides) == 3
+        assert {side for _, side in sides} == {True, False}
 
 
 START = datetime(2025, 12, 20, 9, 30)
@@ -141,5 +142,6 @@ def test_the_rows_set_aside_respect_groups_time_and_copies(bench, tiny_model, co
     places = np.array([row["idx"] for row in rows_of(dataset.uri, "train")])
     aside, trained = places[loop.set_aside], places[loop.schedule.rows]
     size = 4 if column else 2
-    assert (len(aside) > 0, set(aside // size) & set(trained // size)) == (True, set())
+    assert len(aside) > 0
+    assert set(aside // size) & set(trained // size) == set()
     assert (aside.min() > trained.max()) == (column == "time_column")

@@ -69,7 +69,8 @@ def test_each_metric_is_the_usual_librarys(metric, rows, classes, expected):
     found, (low, high) = difference(metric, own, own), interval(metric, own)
     assert own.score(metric) == pytest.approx(expected, abs=1e-8)
     assert found.candidate == pytest.approx(expected, abs=1e-8)
-    assert (found.interval, found.p_value) == ((0, 0), 1)
+    assert found.interval == (0, 0)
+    assert found.p_value == 1
     assert low < expected < high
 
 
@@ -166,5 +167,6 @@ def test_copies_of_a_row_are_no_more_evidence_than_the_row():
     families = {row: row // 10 for row in range(200)}
     assert interval("right", outcomes(9, 10), families) == pytest.approx(interval("right", outcomes(9, 1)))
     copied = difference("right", outcomes(9, 10), outcomes(5, 10), families=families)
-    assert (copied.p_value, copied.exceeds(0)) == (pytest.approx(1 / 16, abs=0.01), False)
+    assert copied.p_value == pytest.approx(1 / 16, abs=0.01)
+    assert not copied.exceeds(0)
     assert difference("right", outcomes(9, 10), outcomes(5, 10)).exceeds(0)

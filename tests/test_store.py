@@ -71,7 +71,8 @@ def test_whoever_could_read_a_copy_can_read_a_moved_file(tmp_path, shared):
     backend.upload(source, "copied")
     backend.move_in(source, "moved")
     copied, moved = ((root / name).stat() for name in ("copied", "moved"))
-    assert (moved.st_mode, moved.st_gid) == (copied.st_mode, copied.st_gid)
+    assert moved.st_mode == copied.st_mode
+    assert moved.st_gid == copied.st_gid
     assert source.exists() == (shared or bool(os.listxattr(root / "copied")))
 
 
@@ -222,7 +223,8 @@ def test_cleared_checkpoints_leave_no_trace(opened, files, tmp_path):
     checkpoints.upload(6, files)  # one rank's part, which nothing committed
     assert checkpoints.newest_step() == 5
     checkpoints.clear()
-    assert (checkpoints.newest_step(), checkpoints.fetch_newest(tmp_path / "out", pytest.fail)) == (0, None)
+    assert checkpoints.newest_step() == 0
+    assert checkpoints.fetch_newest(tmp_path / "out", pytest.fail) is None
 
 
 def test_a_miss_is_explained_against_the_nearest_result_and_not_the_latest(opened, model):

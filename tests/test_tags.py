@@ -99,7 +99,9 @@ def test_the_gate_from_the_first_model_on(shelf):
     lucky, fair, close, good = (shelf.scored(f"m{right}", rows, right) for right in (104, 150, 153, 170))
 
     refused = decide(shelf, lucky)
-    assert (refused.outcome, refused.holder, refused.rival_score) == ("rejected", None, 0.5)
+    assert refused.outcome == "rejected"
+    assert refused.holder is None
+    assert refused.rival_score == 0.5
     assert "200 rows cannot tell it from always giving the most common label" in refused.reason
     assert decide(shelf, fair).promoted
     assert decide(shelf, fair).outcome == "unchanged"
@@ -107,10 +109,17 @@ def test_the_gate_from_the_first_model_on(shelf):
     assert decide(shelf, lucky).reason.startswith("it is worse than the current model")
     assert "not surely by the margin of 0.09" in decide(shelf, good, promote_margin=0.09).reason
     won = decide(shelf, good, promote_margin=0.05)
-    assert (won.promoted, won.holder, won.rows_better, won.rows_worse, won.warnings) == (True, fair.id, 20, 0, [])
+    assert won.promoted is True
+    assert won.holder == fair.id
+    assert won.rows_better == 20
+    assert won.rows_worse == 0
+    assert won.warnings == []
     assert won.interval[0] < won.difference == pytest.approx(0.1)
     row = won.changed_rows[0]
-    assert (row.idx, row.label, row.before, row.after) == (150, "no", "yes", "no")
+    assert row.idx == 150
+    assert row.label == "no"
+    assert row.before == "yes"
+    assert row.after == "no"
 
     undo_move(shelf.store, "live")
     assert "its move was undone" in decide(shelf, good).reason
@@ -124,7 +133,9 @@ def test_the_gate_leaves_out_rows_that_either_model_or_a_parent_was_trained_on(s
 
     verdict = decide(shelf, shelf.scored("new", rows, 180))
 
-    assert (verdict.rows, verdict.rows_left_out, verdict.promoted) == (95, 105, True)
+    assert verdict.rows == 95
+    assert verdict.rows_left_out == 105
+    assert verdict.promoted is True
     assert (verdict.candidate_score, verdict.rival_score) == pytest.approx((80 / 95, 20 / 95))
     assert verdict.warnings == [
         "The current model was trained on 100 of the 200 rows of validation, which are left out.",
@@ -136,7 +147,8 @@ def test_beating_a_bad_holder_is_not_enough(shelf):
     rows = shelf.dataset()
     set_tag(shelf.store, "live", shelf.scored("holder", rows, 20).path)
     verdict = decide(shelf, shelf.scored("new", rows, 104))
-    assert (verdict.outcome, "cannot tell it from always giving" in verdict.reason) == ("rejected", True)
+    assert verdict.outcome == "rejected"
+    assert "cannot tell it from always giving" in verdict.reason
 
 
 def test_the_gate_makes_no_decision_on_too_few_rows_or_unknown_ones(shelf):
@@ -144,11 +156,9 @@ def test_the_gate_makes_no_decision_on_too_few_rows_or_unknown_ones(shelf):
     holder, new = shelf.score(shelf.model("holder", seen), rows, 20), shelf.scored("new", rows, 200)
     set_tag(shelf.store, "live", holder.path)
     few = decide(shelf, new)
-    assert (few.outcome, "only 20 of 200 rows" in few.reason, "split_by=order" in few.reason) == (
-        "undecided",
-        True,
-        True,
-    )
+    assert few.outcome == "undecided"
+    assert "only 20 of 200 rows" in few.reason
+    assert "split_by=order" in few.reason
     shelf.store.backend.delete(seen.path)
     assert "the current model's training data is gone" in decide(shelf, new).reason
     assert read_tag(shelf.store, "live").artifact == holder.path

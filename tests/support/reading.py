@@ -4,9 +4,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.summary import remarks
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.sources import pin_data
 from prefect_finetune.spec.reading import DataSource
 

@@ -5,8 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.pinning import Access
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.base import Kind

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefect_finetune.data.families import Prints, fingerprint
-from prefect_finetune.data.parquet import read_rows
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.formatting import counted
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.records import Audit
@@ -25,10 +25,12 @@ def fingerprints(file: Path, columns: list[str]) -> Prints:
 
 def audit(folder: Path, info: DatasetInfo, classes_of: Callable[[DatasetInfo, Any], list[int]]) -> Audit:
     classes = {}
-    for split in (name for name, size in info.splits.items() if size.labelled and info.labels):
+    for split, size in info.splits.items():
+        if not (size.labelled and info.labels):
+            continue
         labels = (label for (label,) in read_rows(folder / f"{split}.parquet", ["label"]) if label is not None)
         counts = Counter(each for label in labels for each in classes_of(info, label))
-        classes[split] = [counts[index] for index in range(len(info.labels or ()))]
+        classes[split] = [counts[index] for index in range(len(info.labels))]
     if "train" not in info.splits:
         return Audit(classes=classes)
 

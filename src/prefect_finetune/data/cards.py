@@ -28,7 +28,8 @@ def _explained(name: str) -> Iterator[None]:
     except (DatasetsError, ArrowException, YAMLError, OSError, ValueError, RuntimeError) as error:
         if is_disk_full(error):
             raise
-        lines = str([cause for cause in causes(error) if str(cause)][-1]).strip().splitlines()
+        *_, root_cause = filter(None, map(str, causes(error)))
+        lines = root_cause.strip().splitlines()
         cause = " ".join(lines[: 2 if "Config name is missing" in lines[0] else 1]).rstrip(".")
         remedy = "Set subset (or task, for GLUE)." if "config" in cause.lower() else "Check its files."
         raise InputError(f'data: cannot read "{name}": {cause}. {remedy}') from error
@@ -49,7 +50,8 @@ def _class_names(builder: Any) -> dict[str, list[str]]:
 def folder_files(folder: Path, subset: str | None, scratch: Path) -> dict[str, list[File]]:
     with _explained(str(folder)):
         builder = _builder(str(folder), subset, scratch)
-    splits, names = builder.config.data_files, _class_names(builder)
+    splits = builder.config.data_files
+    names = _class_names(builder)
     return {str(split): [File(Path(path), str(path), names) for path in paths] for split, paths in splits.items()}
 
 

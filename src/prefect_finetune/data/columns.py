@@ -45,7 +45,8 @@ def _profile(name: str, cells: list[str], splits_rows: bool) -> _Profile:
     values = [cell.strip() for cell in cells if cell.strip()] or [""]
     counts = Counter(values)
     whole = sorted(int(value) for value in counts if value.isdecimal() and len(value) < 19)
-    counter = len(whole) == len(values) > 2 and values in ([str(n) for n in whole], [str(n) for n in whole[::-1]])
+    rising = list(map(str, whole))
+    counter = len(values) > 2 and values in (rising, rising[::-1])
     dates = sum(bool(_DATE_OR_LINK.fullmatch(value[:300])) for value in values) > 0.9 * len(values)
     return _Profile(
         filled=sum(map(bool, values)) / len(cells),
@@ -60,20 +61,24 @@ def _profile(name: str, cells: list[str], splits_rows: bool) -> _Profile:
 
 class _Chooser:
     def __init__(self, table: Table, split_columns: Iterable[str | None] = ()) -> None:
-        self.table, self.split_columns = table, split_columns
+        self.table = table
+        self.split_columns = split_columns
         self.names = [plain(name) if table.has_header else "" for name in table.columns]
         self.warnings: list[str] = []
 
     @cached_property
     def profiles(self) -> list[_Profile]:
         """Each column's profile, from rows all over the file, which may be sorted by label."""
-        sample, stride = [], 1
+        sample = []
+        stride = 1
         for index, (_, cells) in enumerate(data_rows(self.table, Tally())):
             if index % stride == 0:
                 sample.append([cell[:500] for cell in cells])
                 if len(sample) >= 2 * _SAMPLE_ROWS:
-                    sample, stride = sample[::2], stride * 2
-        columns, apart = enumerate(self.table.columns), {self.find(name) for name in self.split_columns if name}
+                    sample = sample[::2]
+                    stride = stride * 2
+        apart = {self.find(name) for name in self.split_columns if name}
+        columns = enumerate(self.table.columns)
         return [_profile(name, [row[i] for row in sample] or [""], i in apart) for i, name in columns]
 
     def shown(self, indexes: list[int]) -> str:
@@ -81,11 +86,9 @@ class _Chooser:
 
     def problem(self, cause: str, option: str) -> InputError:
         columns = self.table.columns
-        have = (
-            f"its columns are {listed(columns, 30)}"
-            if self.table.has_header
-            else f"it has {len(columns)} unnamed columns"
-        )
+        have = f"it has {len(columns)} unnamed columns"
+        if self.table.has_header:
+            have = f"its columns are {listed(columns, 30)}"
         hint = ", or set separator" if len(columns) == 1 else ""
         return file_error(self.table.name, f"{cause}; {have}. Set {option} to a name or a position from 1{hint}.")
 
@@ -101,30 +104,28 @@ class _Chooser:
         return int(wanted) - 1 if wanted.isdecimal() and 1 <= int(wanted) <= len(columns) else None
 
     def require(self, option: str, wanted: list[str], joiner: str) -> list[int]:
-        if (
-            len(wanted) > 1
-            and not all(map(str.isdecimal, wanted))
-            and (one := self.find(joiner.join(wanted))) is not None
-        ):
-            return [one]  # one name that holds the list's separator
-        found = []
-        for name in wanted:
-            if (index := self.find(name)) is None:
-                if self.table.has_header and not name.isdecimal():
-                    remedy = suggest(name, self.table.columns[:50])
-                    raise file_error(
-                        self.table.name, f"{option} names {quoted(name)}, and there is no such column. {remedy}"
-                    )
-                raise self.problem(f"{option} names {quoted(name)}, and there is no such column", option)
-            found.append(index)
-        return found
+        if len(wanted) > 1 and not all(map(str.isdecimal, wanted)):
+            whole = self.find(joiner.join(wanted))  # one name may hold the list's separator
+            if whole is not None:
+                return [whole]
+        return [self._require_one(option, name) for name in wanted]
+
+    def _require_one(self, option: str, name: str) -> int:
+        index = self.find(name)
+        if index is not None:
+            return index
+        cause = f"{option} names {quoted(name)}, and there is no such column"
+        if self.table.has_header and not name.isdecimal():
+            raise file_error(self.table.name, f"{cause}. {suggest(name, self.table.columns[:50])}")
+        raise self.problem(cause, option)
 
     def named(self, choices: set[str], taken: list[int]) -> list[int]:
         return [index for index, name in enumerate(self.names) if name in choices and index not in taken]
 
     def label_by_name(self, taken: list[int]) -> list[int]:
         for name in names.SURE_LABEL:
-            if len(found := self.named({name}, taken)) > 1:
+            found = self.named({name}, taken)
+            if len(found) > 1:
                 raise self.problem(f'{len(found)} columns are named "{name}"', "label_column")
             if found:
                 return found
@@ -134,7 +135,8 @@ class _Chooser:
         for pair in names.PAIRS:
             if [len(self.named({name}, taken)) for name in pair] == [1, 1]:
                 return [self.named({name}, taken)[0] for name in pair]
-        if len(sure := self.named(names.SURE_TEXT, taken)) == 1:
+        sure = self.named(names.SURE_TEXT, taken)
+        if len(sure) == 1:
             return sure
         free = [i for i, p in enumerate(self.profiles) if i not in taken and p.filled >= 0.3]
         free = [i for i in free if not (self.profiles[i].incidental or self.profiles[i].numeric)]
@@ -150,9 +152,8 @@ class _Chooser:
         if len(found) == 2 and self.table.has_header and len({self.names[i][:-1] for i in found}) == 1:
             return found
         if len(found) != 1:
-            raise self.problem(
-                f"{self.shown(found)} could each be the text" if found else "no column holds text", "text_columns"
-            )
+            cause = f"{self.shown(found)} could each be the text" if found else "no column holds text"
+            raise self.problem(cause, "text_columns")
         return found
 
     def label(self, texts: list[int]) -> list[int]:
@@ -168,7 +169,8 @@ class _Chooser:
         found = likely or (binary if binary and only_number else free)
         if len(found) > 1:
             raise self.problem(f"{self.shown(found)} could each be the label", "label_column")
-        if found and (others := [i for i in free if i not in found]):
+        others = [i for i in free if i not in found]
+        if found and others:
             self.warnings.append(
                 f"{self.table.name}: column {self.shown(found)} is taken for the label, rather than "
                 f"{self.shown(others)}. If that is wrong, set label_column."
@@ -205,15 +207,15 @@ def follow_columns(table: Table, first: Table, choice: Choice, needs_label: bool
         return Choice(choice.texts, choice.labels)
     chooser = _Chooser(table)
     if first.has_header and table.has_header:
-        texts, labels = ([chooser.find(first.columns[i]) for i in chosen] for chosen in (choice.texts, choice.labels))
-        if None not in texts and (None not in labels or not needs_label):
-            return Choice([i for i in texts if i is not None], [] if None in labels else [i or 0 for i in labels])
-        absent = [
-            first.columns[i]
-            for i, found in zip(choice.texts + choice.labels, texts + labels, strict=True)
-            if found is None
-        ]
-        raise file_error(table.name, f"it has no column {listed(absent)}, which {first.name} has. Name them alike.")
+        found = {index: chooser.find(first.columns[index]) for index in choice.texts + choice.labels}
+        places = {index: place for index, place in found.items() if place is not None}
+        has_texts = places.keys() >= set(choice.texts)
+        has_labels = places.keys() >= set(choice.labels)
+        if not has_texts or (needs_label and not has_labels):
+            absent = listed([first.columns[index] for index in found if index not in places])
+            raise file_error(table.name, f"it has no column {absent}, which {first.name} has. Name them alike.")
+        labels = [places[index] for index in choice.labels] if has_labels else []
+        return Choice([places[index] for index in choice.texts], labels)
     own = choose_columns(table, Reading(), needs_label)
     if len(own.texts) != len(choice.texts):
         raise file_error(table.name, f"its text columns do not match those of {first.name}. Give both the same header.")

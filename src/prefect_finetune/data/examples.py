@@ -1,21 +1,45 @@
 """From a dataset's files to rows of one text and what a model should give for it, counting all that is left out."""
 
+import ast
+import re
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from prefect_finetune.data.columns import choose_columns, named_columns
 from prefect_finetune.data.names import is_number, plain
-from prefect_finetune.data.parquet import stored_schema, write_rows
+from prefect_finetune.data.reader.records import DECODER
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows
+from prefect_finetune.data.tables import stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema
 
 _SAMPLE_ROWS = 500
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.+-]++|[\]})])(\s++(?=['"\w\[{(.+-]))?""", re.DOTALL)
+
+
+def _from_python(cell: str) -> Any:
+    """NumPy puts no commas between items, and Python would join two such strings into one."""
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), cell))
+
+
+def as_list(cell: str) -> list[Any] | None:
+    """Return the list that a cell holds, as JSON, Python or NumPy writes one."""
+    if not cell.lstrip().startswith("["):
+        return None
+    for parse in (DECODER.decode, _from_python):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(cell.strip())
+            if isinstance(value, list):
+                return value
+    return None
 
 
 def columns_called(table: Table, names: tuple[str, ...]) -> list[int]:
@@ -26,7 +50,8 @@ def columns_called(table: Table, names: tuple[str, ...]) -> list[int]:
 
 def sample_of(table: Table, column: int) -> list[str]:
     """Return the cells of a column's first rows, without the empty ones."""
-    return [text for _, cells in islice(data_rows(table, Tally()), _SAMPLE_ROWS) if (text := cells[column].strip())]
+    rows = islice(data_rows(table, Tally()), _SAMPLE_ROWS)
+    return list(filter(None, (cells[column].strip() for _, cells in rows)))
 
 
 def holds_texts(table: Table, column: int) -> bool:
@@ -44,7 +69,7 @@ def has_labels(table: Table, options: Reading) -> bool:
 
 
 def joined(cells: list[str], columns: list[int]) -> str:
-    return "\n\n".join(text for index in columns if (text := cells[index].strip()))
+    return "\n\n".join(filter(None, (cells[index].strip() for index in columns)))
 
 
 def as_two_columns(table: Table, roles: str) -> tuple[list[int], list[int]] | None:
@@ -52,7 +77,8 @@ def as_two_columns(table: Table, roles: str) -> tuple[list[int], list[int]] | No
     if len(table.columns) != 2:
         return None
     warning = f"{table.name}: its two columns are taken for {roles}. If not, set text_columns and label_column."
-    table.warnings += [] if warning in table.warnings else [warning]
+    if warning not in table.warnings:
+        table.warnings.append(warning)
     return [0], [1]
 
 
@@ -60,7 +86,8 @@ def asked_columns(table: Table, options: Reading) -> tuple[list[int], list[int]]
     """Return the text and the label columns that the user has named, if any."""
     labels = [name.strip() for name in options.label_column.split(",")] if options.label_column else []
     texts = named_columns(table, "text_columns", options.text_columns or [])
-    if set(texts) & set(found := named_columns(table, "label_column", labels)):
+    found = named_columns(table, "label_column", labels)
+    if set(texts) & set(found):
         raise file_error(table.name, "one column is named twice. Check text_columns and label_column.")
     return texts, found
 
@@ -90,7 +117,9 @@ def read_examples(
     """`columns_of` gives a table's text and label columns, or raises. `rows_of` gives numbers, texts and labels."""
     if idle := options.model_dump(include={"label_separator", "decimal"}, exclude_none=True):
         raise InputError(f"{min(idle)}: it applies to the labels of a classifier or a regressor. Leave it out.")
-    log, files, warnings = RowLog(options), {}, []
+    log = RowLog(options)
+    files = {}
+    remarks = []
 
     def rows(split: str, optional: bool) -> Iterator[tuple[str, Any, int]]:
         for table in splits[split]:
@@ -109,11 +138,11 @@ def read_examples(
         if log.sizes[split]:
             files[split] = scratch / f"{split}.rows"
         elif optional:
-            warnings.append(f"{tables[0].name} has no answers, so it is not scored. predict/batch can answer it.")
+            remarks.append(f"{tables[0].name} has no answers, so it is not scored. predict/batch can answer it.")
         else:
             why = "; ".join(f"{count:,} skipped ({reason})" for reason, count in log.skipped.counts.items())
             raise file_error(tables[0].name, f"none of its rows can be used: {why}. Check the columns.")
     first = next(iter(splits.values()))[0]
     texts, labels = ([first.columns[index] for index in each] for each in columns_of(first, options))
     decided = {"kind": schema.task, "text_columns": texts, "label_column": ",".join(labels), "labels": {}}
-    return ParsedDataset(schema, label_type, files, log.summary(decided, warnings), log)
+    return ParsedDataset(schema, label_type, files, log.summary(decided, remarks), log)

@@ -87,8 +87,10 @@ class _Hashes:
 
     def __init__(self, rows: Iterable[Content]) -> None:
         self.exact, self.plain, self.without_ids, self.lengths = (array("Q") for _ in range(4))
-        self.pairs, self.pair_ends = array("I"), array("q", [0])
-        self.exchanges, self.exchange_ends = array("Q"), array("q", [0])
+        self.pairs = array("I")
+        self.pair_ends = array("q", [0])
+        self.exchanges = array("Q")
+        self.exchange_ends = array("q", [0])
         for row in rows:
             words = list(_words(row.readable))
             self.exact.append(fingerprint(row.stored))
@@ -125,7 +127,9 @@ def _joined_up_to(most: float, family: Indices, links: Indices) -> Indices:
 
 def _candidates(pairs: Any, hashes: NDArray[np.uint32]) -> Indices:
     """Return [2, links] of rows that agree in a band of MinHashes which few others have."""
-    rows, chance, found = pairs.shape[0], np.random.RandomState(0), []
+    rows = pairs.shape[0]
+    chance = np.random.RandomState(0)
+    found = []
     for size in _BANDS:
         band = np.zeros(rows, np.uint64)
         for factor, shift in chance.randint(2**32, size=(size, 2), dtype=np.uint32):
@@ -143,7 +147,8 @@ def _near_copies(hashes: _Hashes) -> Indices:
     pairs = scipy.sparse.csr_array((np.ones(len(columns), np.uint8), columns, hashes.pair_ends))[rows]
     rarity = np.log(len(rows) / np.bincount(pairs.indices).clip(min=1))
     weights = pairs @ rarity
-    candidates, links = _candidates(pairs, values[pairs.indices]), []
+    candidates = _candidates(pairs, values[pairs.indices])
+    links = []
     for part in np.array_split(candidates, candidates.shape[1] // _COMPARED_AT_ONCE + 1, axis=1):
         shared = pairs[part[0]] * pairs[part[1]]
         is_enough = np.diff(shared.indptr) >= _FEWEST_SHARED_PAIRS
@@ -154,7 +159,8 @@ def _near_copies(hashes: _Hashes) -> Indices:
 
 def _turns(hashes: _Hashes) -> Indices:
     """Link rows that share an exchange. A conversation is counted by the row in which it goes no further."""
-    exchanges, ends = np.array(hashes.exchanges), np.array(hashes.exchange_ends)
+    exchanges = np.array(hashes.exchanges)
+    ends = np.array(hashes.exchange_ends)
     owners = np.arange(len(ends) - 1).repeat(np.diff(ends))
     is_last = np.arange(len(exchanges)) == ends[owners + 1] - 1
     final_rows = owners[is_last & ~np.isin(exchanges, exchanges[~is_last])]

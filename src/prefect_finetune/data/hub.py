@@ -67,7 +67,8 @@ class Repo:
             raise
 
     def _explain(self, error: BaseException) -> FinetuneError | None:
-        parameter, revision = ("model", "revision") if self.type == "model" else ("data", "data_revision")
+        parameter = "model" if self.type == "model" else "data"
+        revision = "revision" if self.type == "model" else "data_revision"
         subject = f'{parameter}: "{self.name}"'
         status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
         if isinstance(error, RevisionNotFoundError):

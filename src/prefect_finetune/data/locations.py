@@ -45,7 +45,8 @@ def locate(
     parameter: str, source: DataSource, access: Access, task: str | None = None, keep_order: bool = False
 ) -> Located:
     """A GLUE `task` is a subset that a folder need not have."""
-    name, subset = source.data, source.subset
+    name = source.data
+    subset = source.subset
     scheme = name.partition("://")[0] if "://" in name else ""
     if source.query and scheme != "sql":
         raise InputError("query: it needs data=sql:// and the name of a SQLAlchemy Connector block. Or leave it out.")

@@ -22,7 +22,7 @@ from prefect_finetune.store.index import resolve, suggesting_at
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes"]
 _MODULE_SETTINGS = "[0-9]_*/config.json"
 """Of a sentence-transformers model's pooling."""
-# In order of preference. The engine reads the second kind with torch's restricted unpickler.
+# In order of preference. The engine reads the second with torch's restricted unpickler.
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 
 
@@ -38,7 +38,8 @@ class _Bar(tqdm):
 
 
 def pin_model(choice: ModelChoice, store: Store, base_folder: Path, token: str | None) -> ModelSource:
-    name, trust = choice.model, choice.trust_remote_code
+    name = choice.model
+    trust = choice.trust_remote_code
     if name.startswith("@"):
         refuse_revision("revision", choice.revision, name)
         return stored_model(resolve(store, name, "model"), trust)

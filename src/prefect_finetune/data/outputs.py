@@ -79,9 +79,12 @@ class Destination:
     """Making one checks it, so that a mistake shows before the work is paid for."""
 
     def __init__(self, name: str, data: str, access: Access, store: Store, overwrite: bool = False) -> None:
-        self._access, self._store, self._overwrite = access, store, overwrite
-        if (suffix := PurePosixPath(name).suffix.lower()) not in _WRITERS:
-            raise InputError(f'output: "{name}" does not end in {", ".join(_WRITERS)}. Give a file of one such kind.')
+        self._access = access
+        self._store = store
+        self._overwrite = overwrite
+        suffix = PurePosixPath(name).suffix.lower()
+        if suffix not in _WRITERS:
+            raise InputError(f'output: "{name}" does not end in {", ".join(_WRITERS)}. Give a file of one such format.')
         self._write = _WRITERS[suffix]
         self.place = self._resolved(name)
         if self.place == self._resolved(data):
@@ -127,7 +130,8 @@ class Destination:
         """Return how many cells were guarded. A file that is there already is replaced, once the new one is whole."""
         folder = Path(tempfile.gettempdir()) if self._bucket else Path(self.place).parent
         with naming_full_disks(self.place), scratch_folder(folder, ".writing-") as partial:
-            guarded = self._write(predictions, file := partial / "output")
+            file = partial / "output"
+            guarded = self._write(predictions, file)
             # With the old checksum too, in case this run ends before the file is replaced.
             self._store.write_record(self._record, {"checksums": [self._replaced(), file_digest(file)]})
             if self._bucket:

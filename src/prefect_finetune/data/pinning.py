@@ -14,8 +14,11 @@ from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.store import AwsAccess
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 _TABLES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx")
 SUFFIXES = (*_TABLES, *conll.SUFFIXES)
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$)|(^|/)(readme|license|dataset_info|dataset_dict|state)[^/]*$", re.IGNORECASE)
@@ -51,7 +54,8 @@ def _split_of(name: str) -> tuple[str, bool] | None:
     path = PurePosixPath(name.lower())
     for part in (path.name.partition(".")[0], *reversed(path.parts[:-1])):
         words = [word for word in re.findall(r"[a-z]+", part) if word != "of"]
-        if len(found := {SPLITS[word] for word in words if word in SPLITS}) == 1:
+        found = {SPLITS[word] for word in words if word in SPLITS}
+        if len(found) == 1:
             split = found.pop()
             if split != "train" and words[1:] in (["matched"], ["mismatched"]):
                 return f"{split}_{words[1]}", True
@@ -65,7 +69,8 @@ def sort_into_splits(place: str, names: Iterable[str]) -> tuple[dict[str, list[s
     exact, loose = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for name in names:
         if found := _split_of(name):
-            (exact if found[1] else loose)[found[0]].append(name)
+            split, is_exact = found
+            (exact if is_exact else loose)[split].append(name)
     splits = dict(loose | exact)
     if not splits and len({re.sub(r"[\d_-]+|[0-9a-f-]{36}", "", name) for name in names}) == 1:
         splits = {"train": names}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_finetune.data.parquet import read_rows
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store

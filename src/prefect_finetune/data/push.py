@@ -7,18 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, constants
-from huggingface_hub.errors import (
-    HfHubHTTPError,
-    HFValidationError,
-    LocalTokenNotFoundError,
-)
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from prefect_finetune.data.hub import TIMEOUT_SECONDS, TOKEN_REMEDY
 from prefect_finetune.errors import HubError, InputError, naming_full_disks
 from prefect_finetune.store.artifacts import files_in
 
-# An earlier model's files of these kinds could be loaded in place of the new ones.
+# An earlier model's files with these names could be loaded in place of the new ones.
 _STALE = [
     *("model*.safetensors*", "pytorch_model*.bin*", "adapter_*", "config.json", "generation_config.json"),
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),

@@ -24,16 +24,20 @@ def _objects(
     parameter: str, root: str, key: str, listing: Callable[[], dict[str, str]], download: Callable[[str, Path], object]
 ) -> Located:
     """Locate an object or a folder in a bucket. `listing` gives the version of each key that starts as `key` does."""
-    uri, prefix = root + key, f"{key.rstrip('/')}/".lstrip("/")
+    uri = root + key
+    prefix = f"{key.rstrip('/')}/".lstrip("/")
 
     def versions() -> dict[str, str]:
-        if key in (found := listing()) and key != prefix:
+        found = listing()
+        if key in found and key != prefix:
             return {key: found[key]}
         return {name: version for name, version in found.items() if name.startswith(prefix)}
 
-    if not (pinned := versions()):
+    pinned = versions()
+    if not pinned:
         raise InputError(f"{parameter}: there is nothing at {uri}. Check the URI.")
-    splits, notes = {"train": [key]}, list[str]()
+    splits = {"train": [key]}
+    notes = list[str]()
     if list(pinned) != [key]:
         names, notes = sort_into_splits(uri, (name.removeprefix(prefix) for name in pinned))
         splits = {split: [prefix + name for name in group] for split, group in names.items()}

@@ -25,7 +25,8 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     clear_leftovers(parent, prefix)
     with tempfile.TemporaryDirectory(dir=parent, prefix=prefix) as folder, FileLock(Path(folder, "lock")):
-        (files := Path(folder, "files")).mkdir()
+        files = Path(folder, "files")
+        files.mkdir()
         yield files
 
 

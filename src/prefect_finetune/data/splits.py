@@ -40,7 +40,8 @@ def _by_order(prints: Prints, strata: NDArray[np.int32], plan: HoldOut) -> Mask:
     its first occurrence. The first run always gives its second family, so a class of two is on both sides.
     """
     _, first, inverse = np.unique(prints, return_index=True, return_inverse=True)
-    firsts, drawn = np.sort(first), np.zeros(len(prints), dtype=bool)
+    firsts = np.sort(first)
+    drawn = np.zeros(len(prints), dtype=bool)
     by_stratum = firsts[np.argsort(strata[firsts], kind="stable")]
     for rows in np.split(by_stratum, np.flatnonzero(np.diff(strata[by_stratum])) + 1):
         edges = np.ceil(np.arange(int(len(rows) * plan.fraction) + 2) / plan.fraction - 1e-9).astype(np.int64)
@@ -79,9 +80,13 @@ def _cells(rows: ParsedDataset, option: str, name: str) -> Iterator[tuple[Table,
 def _is_day_first(cells: Cells) -> bool:
     doubt = None
     for table, row, cell in cells():
-        if (match := _DAY_AND_MONTH.match(cell)) and (int(match[1]) > 12 or int(match[3]) > 12 or match[2] == "."):
-            return int(match[3]) <= 12
-        if match and int(match[1]) != int(match[3]):
+        match = _DAY_AND_MONTH.match(cell)
+        if not match:
+            continue
+        first, second = int(match[1]), int(match[3])
+        if first > 12 or second > 12 or match[2] == ".":
+            return second <= 12
+        if first != second:
             problem = f"{quoted(cell)} could start with the day or the month. Write dates as 2026-03-14."
             doubt = doubt or file_error(table.name, problem, row)
     if doubt:
@@ -91,7 +96,8 @@ def _is_day_first(cells: Cells) -> bool:
 
 @lru_cache(maxsize=2**16)
 def _moment(cell: str, day_first: bool) -> datetime:
-    if not (match := _DAY_AND_MONTH.match(cell)):
+    match = _DAY_AND_MONTH.match(cell)
+    if not match:
         try:
             return datetime.fromisoformat(cell)
         except ValueError:
@@ -102,11 +108,15 @@ def _moment(cell: str, day_first: bool) -> datetime:
 
 
 def _times(cells: Cells) -> Iterator[float]:
-    are_numbers, day_first = all(re.fullmatch(r"-?\d+(\.\d+)?|", cell) for *_, cell in cells()), _is_day_first(cells)
+    are_numbers = all(re.fullmatch(r"-?\d+(\.\d+)?|", cell) for *_, cell in cells())
+    day_first = _is_day_first(cells)
     for table, row, cell in cells():
         try:
-            moment = None if are_numbers else _moment(cell, day_first)
-            yield moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else float(cell)
+            if are_numbers:
+                yield float(cell)
+            else:
+                moment = _moment(cell, day_first)
+                yield moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         except (ValueError, OverflowError):
             problem = f"time_column holds {quoted(cell)}, which is no date like the others. Write it as 2026-03-14."
             raise file_error(table.name, problem, row) from None

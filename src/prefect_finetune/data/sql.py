@@ -17,9 +17,12 @@ from prefect_finetune.formatting import listed
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine
 
-MAX_ROWS, MAX_CHARACTERS = 5_000_000, 4 * 10**9
-_READ_ONLY = dict.fromkeys(["postgresql", "mysql", "mariadb", "oracle"], "set transaction read only")
-_READ_ONLY["sqlite"] = "pragma query_only = on"
+MAX_ROWS = 5_000_000
+MAX_CHARACTERS = 4 * 10**9
+_READ_ONLY = {
+    **dict.fromkeys(["postgresql", "mysql", "mariadb", "oracle"], "set transaction read only"),
+    "sqlite": "pragma query_only = on",
+}
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/|\$(\w*)\$.*?\$\1\$""", re.DOTALL)
 _QUERY = re.compile(r"[\s(]*(select|with|values|table|from)\b[^;]*[;\s]*", re.IGNORECASE)
 _WRITING = re.compile(
@@ -38,7 +41,8 @@ def _lines(connection: "Connection", query: str) -> Iterator[str]:
     if setting := _READ_ONLY.get(connection.dialect.name):
         connection.exec_driver_sql(setting)
     result: Any = connection.execution_options(no_parameters=True, yield_per=10_000).exec_driver_sql(query)
-    if len(set(names := list(result.keys()))) < len(names):
+    names = list(result.keys())
+    if len(set(names)) < len(names):
         raise InputError(f"query: some of its columns share a name ({listed(names)}). Rename them with AS.")
     characters = 0
     for count, row in enumerate(result, start=1):
@@ -81,7 +85,8 @@ def export_rows(engine: "Engine", query: str, file: Path, sort: bool) -> None:
     A driver hears no signal while it waits for the database, so it waits in another thread.
     """
     _require_reading(query, engine.dialect.name)
-    outcome, opened = Future[None](), list[Any]()
+    outcome = Future[None]()
+    opened = list[Any]()
 
     def export() -> None:
         try:

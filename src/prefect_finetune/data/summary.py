@@ -30,7 +30,8 @@ class Tally:
 
     def add(self, reason: str, file: str, row: int) -> None:
         if reason not in self.counts:
-            self.counts[reason], self.firsts[reason] = 0, f"row {row:,} of {file}"
+            self.counts[reason] = 0
+            self.firsts[reason] = f"row {row:,} of {file}"
         self.counts[reason] += 1
 
 
@@ -41,23 +42,27 @@ def _is_total(cells: list[str]) -> bool:
 
 def data_rows(table: Table, skipped: Tally) -> Iterator[Row]:
     """Yield a table's rows without what only lays a grid out. An empty row holds nothing, and is not counted."""
-    if (header := table.header) is None:
+    header = table.header
+    if header is None:
         yield from table.rows()
         return
 
     def filled() -> Iterator[Row]:
         for number, cells in table.rows():
-            if (start := "".join(cells).lstrip()[:1]) and start in ":-=`" and all(map(_RULE.fullmatch, cells)):
+            start = "".join(cells).lstrip()[:1]
+            if start and start in ":-=`" and all(map(_RULE.fullmatch, cells)):
                 skipped.add("is a ruled line", table.name, number)
             elif start:
                 yield number, cells
 
-    for place, ((number, cells), (following, _)) in enumerate(pairwise(chain(filled(), [(0, [])]))):
+    end: Row = (0, [])
+    for place, (row, following) in enumerate(pairwise(chain(filled(), [end]))):
+        number, cells = row
         if header and cells[: len(header)] == header:
             skipped.add("repeats the header", table.name, number)
         elif header and not place and all(map(_UNIT.fullmatch, cells)):
             skipped.add("holds units", table.name, number)
-        elif not following and _is_total(cells):
+        elif following is end and _is_total(cells):
             skipped.add("is a total", table.name, number)
         else:
             yield number, cells
@@ -68,7 +73,9 @@ class RowLog:
 
     def __init__(self, options: Reading) -> None:
         self._options = options
-        self.skipped, self.noted, self.sizes = Tally(), Tally(), Counter[str]()
+        self.skipped = Tally()
+        self.noted = Tally()
+        self.sizes = Counter[str]()
         self.others: dict[Table, list[int]] = {}
         """The columns that no model reads."""
         self.kept = defaultdict[str, dict[Table, "array[int]"]](lambda: defaultdict(lambda: array("q")))
@@ -76,7 +83,8 @@ class RowLog:
 
     def rows(self, table: Table, used: Iterable[int], every: bool = False) -> Iterator[Row]:
         """Stray cells may have shifted the others, so they are refused unless the user has named the columns."""
-        self.others[table] = sorted(set(range(width := len(table.columns))) - set(used))
+        width = len(table.columns)
+        self.others[table] = sorted(set(range(width)) - set(used))
         for row, cells in table.rows() if every else data_rows(table, self.skipped):
             if max(map(len, cells), default=0) > MAX_CELL_CHARACTERS:
                 raise cell_too_long(table.name, row)
@@ -105,7 +113,8 @@ class RowLog:
                 yield from ((table, *found) for _ in repeats)
 
     def summary(self, decided: dict[str, Any], warnings: Iterable[str] = ()) -> dict[str, Any]:
-        first, skipped, noted = next(iter(self.others)), self.skipped, self.noted
+        first = next(iter(self.others))
+        skipped, noted = self.skipped, self.noted
         others = dict.fromkeys(table.columns[index] for table, each in self.others.items() for index in each)
         return {
             "rows": self.sizes.total(),
@@ -142,7 +151,8 @@ class ParsedDataset:
 
 def remarks(summary: dict[str, Any]) -> list[str]:
     """Return all that a person should know of how their files were read."""
-    skips, unused = summary["skipped_rows"], summary.get("unused_columns")
+    skips = summary["skipped_rows"]
+    unused = summary.get("unused_columns")
     return [
         *(f"Skipped {counted(s['rows'], 'row')} ({s['reason']}), from {s['first']}." for s in skips),
         *summary["warnings"],

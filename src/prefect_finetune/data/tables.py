@@ -1,13 +1,43 @@
-"""The one stored form of a dataset: a Parquet file per split, and a description."""
+"""The one stored form of a dataset, a Parquet file per split, and rows in and out of such files."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched
+
+T = TypeVar("T")
+_BATCH_ROWS = 8192
+
+
+def in_batches(rows: Iterable[T]) -> Iterator[list[T]]:
+    rows = iter(rows)
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        yield batch
+
+
+def write_rows(path: Path, schema: Any, rows: Iterable[tuple[Any, ...]]) -> None:
+    with pq.ParquetWriter(path, schema) as writer:
+        for batch in in_batches(rows):
+            values = zip(*batch, strict=True)
+            columns = [pa.array(each, arrow_type) for each, arrow_type in zip(values, schema.types, strict=True)]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+
+
+def read_rows(path: Path, columns: list[str] | None = None) -> Iterator[tuple[Any, ...]]:
+    with pq.ParquetFile(path, pre_buffer=False) as file:
+        for batch in file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
+            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+
+def stored_schema(text_columns: list[str], label_type: Any) -> Any:
+    return pa.schema(dict.fromkeys(text_columns, pa.large_string()) | {"label": label_type, "idx": pa.int64()})
 
 
 def in_split_order(names: Iterable[str]) -> list[str]:
@@ -27,7 +57,9 @@ def read_columns(store: Store, artifact: Artifact, name: str, columns: list[str]
     """Read columns of a stored Parquet file. If `label` is among them, rows without one are left out."""
     with fetched(store, artifact, name) as file:
         rows = pq.read_table(file, columns=columns)
-    return list((rows.filter(rows["label"].is_valid()) if "label" in columns else rows).to_pydict().values())
+    if "label" in columns:
+        rows = rows.filter(rows["label"].is_valid())
+    return list(rows.to_pydict().values())
 
 
 def families_file(split: str) -> str:

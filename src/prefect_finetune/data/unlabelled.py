@@ -3,15 +3,15 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from prefect_finetune.data.parquet import BATCH_ROWS, stored_schema, write_rows
 from prefect_finetune.data.reader.table import Digits, Table, as_cell, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
+from prefect_finetune.data.tables import in_batches, stored_schema, write_rows
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import INPUT_FILE, DatasetSchema, free_names
 
@@ -24,23 +24,25 @@ def _plain(value: Any) -> Any:
         return {as_cell(key): _plain(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(_plain, value))
-    return json.loads(value) if isinstance(value, Digits) else as_cell(value) if isinstance(value, str) else value
+    if isinstance(value, Digits):
+        return json.loads(value)
+    return as_cell(value) if isinstance(value, str) else value
 
 
 def _from_objects(tables: list[Table]) -> Iterator[Any]:
-    """A key with one kind of value becomes a column of that kind. Any other is kept as JSON."""
+    """A key with one type of value becomes a column of that type. Any other is kept as JSON."""
 
     def objects() -> Iterator[dict[str, Any]]:
         return (_plain(each) for table in tables if table.objects for _, each in table.objects())
 
-    kinds = defaultdict[str, set[type]](set)
+    types = defaultdict[str, set[type]](set)
     for each in objects():
         for key, value in each.items():
-            kinds[key].add(list if type(value) is int and abs(value) >= 2**63 else type(value))
+            types[key].add(list if type(value) is int and abs(value) >= 2**63 else type(value))
     schema = {}
-    for key, seen in kinds.items():
-        kind, *others = seen - {type(None)} or {str}
-        schema[key] = _JSON if others else _ARROW_TYPES.get(kind, _JSON)
+    for key, seen in types.items():
+        first, *others = seen - {type(None)} or {str}
+        schema[key] = _JSON if others else _ARROW_TYPES.get(first, _JSON)
 
     def column(key: str, batch: list[dict[str, Any]]) -> Any:
         values = [each.get(key) for each in batch]
@@ -48,8 +50,7 @@ def _from_objects(tables: list[Table]) -> Iterator[Any]:
             values = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
         return pa.array(values, schema[key])
 
-    rows = objects()
-    while batch := list(islice(rows, BATCH_ROWS)):
+    for batch in in_batches(objects()):
         yield pa.record_batch({key: column(key, batch) for key in schema})
 
 
@@ -59,11 +60,12 @@ def _as_they_came(tables: list[Table]) -> Iterator[Any]:
         return
     for table in tables:
         names = free_names(table.columns, [])
-        for batch in table.batches() if table.batches else ():
-            columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
-            yield pa.record_batch(columns, names=names)
-        rows = iter(()) if table.batches else (cells[: len(names)] for _, cells in table.rows())
-        while batch := list(islice(rows, BATCH_ROWS)):
+        if table.batches:
+            for batch in table.batches():
+                columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns]
+                yield pa.record_batch(columns, names=names)
+            continue
+        for batch in in_batches(cells[: len(names)] for _, cells in table.rows()):
             yield pa.record_batch([pa.array(c, pa.large_string()) for c in zip(*batch, strict=True)], names=names)
 
 
@@ -94,14 +96,17 @@ def read_unlabelled(
     scratch: Path,
 ) -> ParsedDataset:
     """No row is left out, so the output lines up with the input."""
-    first, log, filled = tables[0], RowLog(options), 0
+    first = tables[0]
+    log = RowLog(options)
+    filled = 0
 
     def rows() -> Iterator[tuple[Any, ...]]:
         nonlocal filled
         for table in tables:
             reader = reader_for(table, log.noted)
             for row, cells in log.rows(table, range(len(table.columns)), every=True):  # all go into the output
-                if set(texts := reader.read(row, cells)) == {reader.empty}:
+                texts = reader.read(row, cells)
+                if set(texts) == {reader.empty}:
                     log.noted.add("had no text, and will get no prediction", table.name, row)
                 else:
                     filled += 1

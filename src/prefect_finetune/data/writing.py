@@ -12,10 +12,9 @@ import pyarrow.parquet as pq
 
 from prefect_finetune.data.audit import audit, fingerprints
 from prefect_finetune.data.families import Content, Prints, families
-from prefect_finetune.data.parquet import read_rows, stored_schema, write_rows
 from prefect_finetune.data.splits import HoldOut, Mask, groups_of, held_out
 from prefect_finetune.data.summary import ParsedDataset, RowLog
-from prefect_finetune.data.tables import families_file, in_split_order
+from prefect_finetune.data.tables import families_file, in_split_order, read_rows, stored_schema, write_rows
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.parameters import Sampling
@@ -81,13 +80,15 @@ def _leave_out(
     rows: ParsedDataset, parts: dict[str, _Part], known: dict[str, Mask]
 ) -> tuple[dict[str, _Part], dict[str, int]]:
     """Return the splits without the scored rows that are `known`, and how many each has lost."""
-    kept, lost = {}, {}
+    kept = {}
+    lost = {}
     for name, (source, keep) in parts.items():
         if name == "train":
             kept[name] = parts[name]
             continue
         scored = keep & _has_label(rows.files[source])
-        if (dropped := scored & known[source]).any():
+        dropped = scored & known[source]
+        if dropped.any():
             lost[name] = int(dropped.sum())
         if name.startswith("validation") and lost.get(name) == scored.sum():
             raise InputError(
@@ -146,7 +147,8 @@ def _arrange(
         return _Arrangement(parts, {}, rows.groups, {})
 
     family, _ = _families(rows, kind)
-    groups, known = rows.groups, {name: np.zeros(len(each), bool) for name, each in family.items()}
+    groups = rows.groups
+    known = {name: np.zeros(len(each), bool) for name, each in family.items()}
     if hold_out:
         groups = groups_of(rows, family["train"], hold_out)
         parts |= _hold_out(rows, kind, groups, hold_out)

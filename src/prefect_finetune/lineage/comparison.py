@@ -93,7 +93,7 @@ def compare(store: Store, reference_a: str, reference_b: str) -> Comparison:
     first = resolve(store, reference_a)
     second = resolve(store, reference_b)
     if first.type != second.type:
-        raise InputError(f"{first.path} and {second.path} are of different kinds. Give two models, or two datasets.")
+        raise InputError(f"{first.path} and {second.path} are of different types. Give two models, or two datasets.")
     a, b = describe(store, first), describe(store, second)
     before, after = _settings(a), _settings(b)
     changed = [name for name in before | after if before.get(name) != after.get(name)]

@@ -7,7 +7,7 @@ from itertools import chain, compress
 import numpy as np
 
 from prefect_finetune.data.families import Content, families
-from prefect_finetune.data.parquet import read_rows
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.data.writing import contents
 from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.keys import digest

@@ -46,16 +46,16 @@ class Judge:
             return list(threads.map(lambda *row: self._verdict(client, *row), inputs, references, outputs))
 
     def _verdict(self, client: httpx.Client, text: str, reference: Any, output: Any) -> bool:
-        messages = {
-            "system": _INSTRUCTIONS.format(question=self.question or _QUESTION),
-            "user": json.dumps({"input": text, "reference": reference, "output": output}, ensure_ascii=False),
-        }
-        request: dict[str, Any] = {"model": self.endpoint.model, "temperature": 0}
-        request |= {"messages": [{"role": role, "content": content} for role, content in messages.items()]}
+        instructions = _INSTRUCTIONS.format(question=self.question or _QUESTION)
+        row = json.dumps({"input": text, "reference": reference, "output": output}, ensure_ascii=False)
+        messages = [{"role": "system", "content": instructions}, {"role": "user", "content": row}]
+        request = {"model": self.endpoint.model, "temperature": 0, "messages": messages}
         path = f"verdicts/{digest([self.endpoint.url, request])[:32]}.json"
-        if not (record := self.store.read_record(path)):
+        record = self.store.read_record(path)
+        if not record:
             reply = self._ask(client, request).rpartition("</think>")[2]
-            if not (word := re.match(r"\W*(yes|no)\b", reply, re.IGNORECASE)):
+            word = re.match(r"\W*(yes|no)\b", reply, re.IGNORECASE)
+            if not word:
                 raise InputError(f"judge_model: it replied {quoted(reply)}, and not yes or no. Choose another model.")
             record = {"passed": word[1].lower() == "yes", "model_labelled_by": self.endpoint.model}
             self.store.write_record(path, record)

@@ -37,7 +37,8 @@ def rouge_l(answer: str, reference: str) -> float:
 
 def chrf_counts(reference: str, output: str) -> list[int]:
     """Return, for each length of character n-grams, the shared ones, the output's and the reference's."""
-    texts, counts = ["".join(text.split()) for text in (reference, output)], []
+    texts = ["".join(text.split()) for text in (reference, output)]
+    counts = []
     for order in _CHRF_ORDERS:
         wanted, given = (Counter(text[i : i + order] for i in range(len(text) - order + 1)) for text in texts)
         counts += [(wanted & given).total(), given.total() if wanted else 0, wanted.total()]

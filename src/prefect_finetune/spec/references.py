@@ -19,12 +19,12 @@ Intervals = dict[str, dict[str, list[float] | None]]
 """Split name -> metric -> the ends of its 95% confidence interval."""
 
 _ERRORS = {"loss", "perplexity", "rmse", "mae", "mse", "mape", "smape", "mase", "brier_score"}
-_ERRORS |= {"wer", "cer", "ter", "cer_score", "charcut_mt"}
+_TEXT_ERRORS = {"wer", "cer", "ter", "cer_score", "charcut_mt"}
 
 
 def direction(metric: str) -> int:
     """1 where higher is better, and -1 where lower is."""
-    return -1 if metric in _ERRORS or metric.endswith(("_error", "_loss")) else 1
+    return -1 if metric in _ERRORS | _TEXT_ERRORS or metric.endswith(("_error", "_loss")) else 1
 
 
 class Record(BaseModel):

@@ -12,9 +12,11 @@ _PART_CHARACTERS = 28
 
 
 def _part(value: Any) -> str:
-    """The last piece of a path or a Hub id, in the characters that every kind of worker accepts in a name."""
-    last = re.sub(r"(\.[a-z]+\d?)+$", "", redacted(str(value)).partition("?")[0].rstrip("/").rpartition("/")[2])
-    return re.sub(r"[^\w.]+|_+", "-", last, flags=re.ASCII)[:_PART_CHARACTERS].strip("-.")
+    """The last piece of a path or a Hub id, in the characters that every worker accepts in a name."""
+    address = redacted(str(value)).partition("?")[0]
+    last = address.rstrip("/").rpartition("/")[2]
+    stem = re.sub(r"(\.[a-z]+\d?)+$", "", last)
+    return re.sub(r"[^\w.]+|_+", "-", stem, flags=re.ASCII)[:_PART_CHARACTERS].strip("-.")
 
 
 def descriptive_name(given: str, parameters: Mapping[str, Any]) -> str:

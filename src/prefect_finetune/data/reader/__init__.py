@@ -31,13 +31,19 @@ def open_table(file: File, options: Reading, scratch: Path) -> Table:
         return read_columnar(file)
     if head.startswith(b"PK\x03\x04"):
         return read_workbook(file, options)
-    if what := next((what for start, what in _NO_TABLES.items() if re.match(start, head)), None):
-        raise file_error(file.name, f"it is {what}")
+    for magic, what in _NO_TABLES.items():
+        if re.match(magic, head):
+            raise file_error(file.name, f"it is {what}")
     text = Text(file, options.encoding)
     start = next((line for line in text.lines(MAX_DOCUMENT_BYTES) if line.strip()), "")
-    is_json = not options.separator and (suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(start[:4096]))
-    is_conll = not (is_json or options.separator) and (suffix in conll.SUFFIXES or conll.is_conll(text))
-    table = (read_json if is_json else conll.read_conll if is_conll else read_delimited)(text, options)
+    if options.separator:
+        table = read_delimited(text, options)
+    elif suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(start[:4096]):
+        table = read_json(text, options)
+    elif suffix in conll.SUFFIXES or conll.is_conll(text):
+        table = conll.read_conll(text, options)
+    else:
+        table = read_delimited(text, options)
     table.facts["encoding"] = text.encoding
     table.warnings += text.warnings
     return table

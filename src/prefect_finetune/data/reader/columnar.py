@@ -24,7 +24,8 @@ def read_columnar(file: File) -> Table:
                 file.require_expansion(sum(group.total_byte_size for group in groups))
                 yield from opened.iter_batches(4096)
             elif file.head().startswith(b"ARROW1"):
-                yield from map((reader := pa.ipc.open_file(file.path)).get_batch, range(reader.num_record_batches))
+                reader = pa.ipc.open_file(file.path)
+                yield from map(reader.get_batch, range(reader.num_record_batches))
             else:
                 yield from pa.ipc.open_stream(file.path)
         except (pa.ArrowException, OSError) as error:
@@ -34,7 +35,8 @@ def read_columnar(file: File) -> Table:
         values = (row for batch in batches() for row in zip(*(each.to_pylist() for each in batch.columns), strict=True))
         return enumerate((list(map(as_cell, row)) for row in values), 1)
 
-    if (first := next(batches(), None)) is None:
+    first = next(batches(), None)
+    if first is None:
         raise empty(file.name)
     table = Table(file.name, first.schema.names, rows, {"format": "Arrow" if is_arrow else "Parquet"}, batches=batches)
     with suppress(KeyError, TypeError, ValueError):

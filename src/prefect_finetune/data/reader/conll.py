@@ -21,7 +21,8 @@ def is_conll(text: Text) -> bool:
     lines = (line.strip() for line in islice(text.lines(2**30), _SAMPLE_LINES))
     rows = [line.split(maxsplit=10) for line in lines if line and not (line.startswith("# ") or _NO_TOKEN.match(line))]
     width = mode(map(len, rows or [[]]))
-    tags = [found for cells in rows if len(cells) == width > 1 and (found := set(filter(TAG.fullmatch, cells)))]
+    tags = [set(filter(TAG.fullmatch, cells)) for cells in rows if len(cells) == width > 1]
+    tags = list(filter(None, tags))
     return len(tags) > 0.8 * len(rows) and any(each & {"O", "o"} for each in tags) and len(set().union(*tags)) > 1
 
 
@@ -30,28 +31,33 @@ def read_conll(text: Text, options: Reading) -> Table:
         every = islice(enumerate((line.strip(" \t\n") for line in text.lines()), 1), options.skip_rows or 0, None)
         return ((number, line) for number, line in every if line and not _NO_TOKEN.match(line))
 
-    if not (sample := list(islice(lines(), _SAMPLE_LINES))):
+    sample = list(islice(lines(), _SAMPLE_LINES))
+    if not sample:
         raise empty(text.name)
     has_tabs = 2 * sum("\t" in line for _, line in sample) > len(sample)
     split = re.compile(r" *\t *" if has_tabs else r"[ \t]+").split
     width = mode(len(split(line)) for _, line in sample)
-    headers = (row for row in sample[:5] if len(cells := split(row[1])) == width and _is_header(cells))
-    top, header = sample[0] if options.header else next(headers, (0, "")) if options.header is None else (0, "")
+    if options.header is None:
+        headers = [(number, line) for number, line in sample[:5] if _is_header(split(line), width)]
+    else:
+        headers = sample[:1] if options.header else []
+    top, header = headers[0] if headers else (0, "")
 
     def rows() -> Iterator[Row]:
         for number, line in (each for each in lines() if each[0] > top):
-            if len(cells := split(line)) == width:
+            cells = split(line)
+            if len(cells) == width:
                 yield number, cells
             elif not line.startswith("# "):
-                problem = f"it has {len(split(line))} columns and the other lines have {width}. Mend it"
-                raise file_error(
-                    text.name, f"{problem}{', or set skip_rows' if number == sample[0][0] else ''}.", number
-                )
+                remedy = "Mend it, or set skip_rows." if number == sample[0][0] else "Mend it."
+                problem = f"it has {len(cells)} columns and the other lines have {width}. {remedy}"
+                raise file_error(text.name, problem, number)
 
     facts = {"format": "CoNLL", "separator": "tab" if has_tabs else "space"}
     columns = split(header) if header else [str(number + 1) for number in range(width)]
     return Table(text.name, columns, rows, facts, has_header=bool(header))
 
 
-def _is_header(cells: list[str]) -> bool:
-    return any(plain(cell) in TOKEN_NAMES for cell in cells) and any(plain(cell) in TAG_NAMES for cell in cells)
+def _is_header(cells: list[str], width: int) -> bool:
+    names = set(map(plain, cells))
+    return len(cells) == width and not names.isdisjoint(TOKEN_NAMES) and not names.isdisjoint(TAG_NAMES)

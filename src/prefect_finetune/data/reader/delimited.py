@@ -23,7 +23,8 @@ def _parse(name: str, lines: Iterator[str], separator: str, quote: str) -> Itera
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     if quote == _ESCAPED:
         lines = (re.sub(r'\\(["\\])', lambda match: '""' if match[1] == '"' else "\\", line) for line in lines)
-    mark, start = None if quote == "none" else quote[0], 1
+    mark = None if quote == "none" else quote[0]
+    start = 1
     reader = csv.reader(lines, delimiter=separator, quotechar=mark, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
@@ -49,14 +50,19 @@ def _fit(separator: str, sample: str, options: Reading) -> tuple[int, float]:
     names = [known_names(cells, options) if cells[1:] else 0 for cells in rows[:30]]
     width, count = max(Counter(map(len, rows)).items(), key=lambda item: (item[0] > 1, item[1]))
     share = count / len(rows) if width > 1 else 0
-    return 2 if 2 in names else names[0] if len(rows[0]) == width and share >= 0.5 else 0, share
+    if 2 in names:  # a text's and a label's, even below a title
+        return 2, share
+    first_row_fits = len(rows[0]) == width and share >= 0.5
+    return (names[0] if first_row_fits else 0), share
 
 
 def _separator(name: str, lines: list[str], options: Reading) -> str:
-    sample = "".join(lines := [line for line in lines if line.strip()] or ["-"]).replace("\0", " ")
+    lines = [line for line in lines if line.strip()] or ["-"]
+    sample = "".join(lines).replace("\0", " ")
     fits = {each: _fit(each, sample, options) for each in "\t;|,"}
     named, share = max(fits.values())
-    lone_name = (first := lines[0].strip().strip('"')).isalnum() and known_names([first], options)
+    first = lines[0].strip().strip('"')
+    lone_name = first.isalnum() and known_names([first], options)
     if not named and share < (0.9 if lone_name else 0.5):
         return _NO_SEPARATOR
     tied = [each for each, fit in fits.items() if fit[0] == named and fit[1] >= share - 0.1]
@@ -70,10 +76,13 @@ def _separator(name: str, lines: list[str], options: Reading) -> str:
 
 
 class _Trial:
-    """How the whole file reads with one kind of quotes."""
+    """How the whole file reads with one style of quotes."""
 
     def __init__(self, text: Text, separator: str, quote: str) -> None:
-        mark, widths, wrapped, (lines, copies) = "'" if quote == "'" else '"', Counter[int](), 0, tee(text.lines())
+        mark = "'" if quote == "'" else '"'
+        widths = Counter[int]()
+        wrapped = 0
+        lines, copies = tee(text.lines())
         opening = re.compile(rf"(^|{re.escape(separator)}) *{mark}")
         self.error: InputError | None = None
         self.needed = False  # around a separator, a line break or another quote
@@ -92,22 +101,27 @@ class _Trial:
             self.error = error
         self.misfits = widths.total() - max(widths.values(), default=0)
         self.wrapped = wrapped / (widths.total() or 1)  # the share of rows in which a cell starts with a quote
+        self.is_clean = not (self.error or self.swallows)
 
 
 def _quote(text: Text, separator: str) -> str:
     """Choose the standard quotes, unless the file shows that it uses others, or that its quotes are just text."""
-    chosen, trial = '"', _Trial(text, separator, '"')
+    chosen = '"'
+    trial = _Trial(text, separator, '"')
     if not trial.error and trial.needed and not trial.misfits:
         return chosen
     single = _Trial(text, separator, "'")
     is_used = single.needed or single.wrapped > 0.5 or (single.swallows and not trial.needed)
     if is_used and not single.error and (trial.error or single.misfits <= trial.misfits):
-        chosen, trial = "'", single
-    elif trial.error and not ((escaped := _Trial(text, separator, _ESCAPED)).error or escaped.swallows):
+        chosen = "'"
+        trial = single
+    elif trial.error and _Trial(text, separator, _ESCAPED).is_clean:
         return _ESCAPED
     elif trial.error or (trial.misfits and (trial.needed or not trial.swallows)):
         bare = _Trial(text, separator, "none")
-        if not (bare.wrapped > 0.5 and trial.wrapped) and (not trial.needed if trial.error else not bare.misfits):
+        is_quoted_throughout = bare.wrapped > 0.5 and trial.wrapped
+        reads_without_quotes = not trial.needed if trial.error else not bare.misfits
+        if reads_without_quotes and not is_quoted_throughout:
             return "none"
     if trial.swallows and not (trial.needed or trial.wrapped > 0.5 or trial.error):
         remedy = f"Set quote=none if quotes are just text, else quote={'single' if trial is single else 'double'}."
@@ -124,5 +138,8 @@ def read_delimited(text: Text, options: Reading) -> Table:
     separator = separator or _separator(text.name, lines[options.skip_rows or 0 :], options)
     quote = options.quote or _quote(text, separator)
     facts = {"format": "delimited", "separator": _NAMES.get(separator, separator), "quote": quote}
-    name, skip = text.name, bool(declared)
-    return lay_out(name, lambda: islice(_parse(name, text.lines(), separator, quote), skip, None), options, facts)
+
+    def grid() -> Iterator[Row]:
+        return islice(_parse(text.name, text.lines(), separator, quote), bool(declared), None)
+
+    return lay_out(text.name, grid, options, facts)

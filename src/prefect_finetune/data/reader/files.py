@@ -40,10 +40,12 @@ class File:
 
     def unpacked(self, scratch: Path) -> "File":
         """Return itself, or a plain copy, since the readers go over a file several times."""
-        if not (kind := next((kind for magic, kind in _COMPRESSIONS.items() if self.head().startswith(magic)), None)):
+        head = self.head()
+        compression = next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
+        if not compression:
             return self
         with self.path.open("rb") as packed, tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
-            stream = compr[kind](packed, mode="rb")
+            stream = compr[compression](packed, mode="rb")
             while True:
                 try:
                     chunk = stream.read(2**20)

@@ -24,7 +24,8 @@ def _filled(cells: list[str]) -> int:
 def _recurs(rows: list[list[str]], column: int) -> bool:
     """Whether the first row's cell is also a value of its column. A repeated header does not count."""
     below = (row[column] for row in rows if row != rows[0] and column < len(row) and len(row[column]) < 200)
-    return bool(cell := plain(rows[0][column])) and cell in map(plain, below)
+    cell = plain(rows[0][column])
+    return bool(cell) and cell in map(plain, below)
 
 
 def _named_header(rows: list[list[str]], options: Reading, least: int) -> int | None:
@@ -39,7 +40,8 @@ def _named_header(rows: list[list[str]], options: Reading, least: int) -> int | 
 
 
 def _below_titles(rows: list[list[str]]) -> int:
-    usual, width = mode(map(_filled, rows)), mode(len(_trimmed(cells)) for cells in rows)
+    usual = mode(map(_filled, rows))
+    width = mode(len(_trimmed(cells)) for cells in rows)
     wide = (i for i, cells in enumerate(rows[:_MOST_ROWS_ABOVE]) if _filled(cells) >= min(usual, max(2, usual - 1)))
     return next((index for index in wide if len(rows[index]) == width or rows[index][0][:2] != "# "), 0)
 
@@ -50,14 +52,18 @@ def _starts_with_a_header(rows: list[list[str]]) -> bool | None:
         return True  # pandas's own names
     numeric_data = name_over_numbers = new_class = long_text = short_name = False
     for index, cell in enumerate(first):
-        if not (cell and (values := [text for row in rows[1:] if index < len(row) and (text := row[index].strip())])):
+        values = list(filter(None, (row[index].strip() for row in rows[1:] if index < len(row))))
+        if not (cell and values):
             continue
+        counts = Counter(values)
         if sum(map(is_number, values)) >= 0.9 * len(values):
             name_over_numbers |= not is_number(cell) and cell not in values
             numeric_data = True
-        elif len(counts := Counter(values)) <= len(values) / 2:
+        elif len(counts) <= len(values) / 2:
             new_class |= sum(count == 1 for count in counts.values()) <= 0.05 * len(values)
-        if (usual := median(sizes := list(map(words, values)))) >= 3:
+        sizes = list(map(words, values))
+        usual = median(sizes)
+        if usual >= 3:
             long_text |= words(cell) >= max(4, usual / 2)
             short_name |= len(sizes) >= 5 and words(cell) <= 2 and sum(n <= 2 for n in sizes) <= 0.05 * len(sizes)
     if name_over_numbers:
@@ -71,10 +77,14 @@ def _starts_with_a_header(rows: list[list[str]]) -> bool | None:
 
 def _find(name: str, sample: list[Row], options: Reading) -> tuple[int, bool]:
     """Return the index of the table's first row, and whether that is a header."""
-    rows, may_skip = [cells for _, cells in sample], options.skip_rows is None
-    if may_skip and options.header is not False and (index := _named_header(rows, options, 2)) is not None:
-        return index, True
-    index, named = _below_titles(rows) if may_skip else 0, _named_header(rows, options, 1)
+    rows = [cells for _, cells in sample]
+    may_skip = options.skip_rows is None
+    if may_skip and options.header is not False:
+        fully_named = _named_header(rows, options, 2)
+        if fully_named is not None:
+            return fully_named, True
+    index = _below_titles(rows) if may_skip else 0
+    named = _named_header(rows, options, 1)
     if options.header is not None:
         return index, options.header
     if named is not None and (named == index or (named == 0 and _filled(rows[0]) > 1)):  # narrower than its rows
@@ -85,7 +95,8 @@ def _find(name: str, sample: list[Row], options: Reading) -> tuple[int, bool]:
         return gap, True
     if len(rows) == 1:
         raise file_error(name, "it is empty but for one row. Export it again.")
-    if (has_header := _starts_with_a_header(rows[index:])) is None:
+    has_header = _starts_with_a_header(rows[index:])
+    if has_header is None:
         problem = f"{listed(_trimmed(rows[index]))} could be a header or data. Set header=true or header=false."
         raise file_error(name, problem, sample[index][0])
     return index, has_header
@@ -93,11 +104,13 @@ def _find(name: str, sample: list[Row], options: Reading) -> tuple[int, bool]:
 
 def lay_out(name: str, grid: Callable[[], Iterator[Row]], options: Reading, facts: dict[str, str]) -> Table:
     filled = (row for row in grid() if row[0] > (options.skip_rows or 0) and "".join(row[1]).strip())
-    if not (sample := list(islice(filled, 1000))):
+    sample = list(islice(filled, 1000))
+    if not sample:
         raise empty(name)
     index, has_header = _find(name, sample, options)
     first_row, first = sample[index]
-    if not (body := [_trimmed(cells) for _, cells in sample[index + has_header :]]):
+    body = [_trimmed(cells) for _, cells in sample[index + has_header :]]
+    if not body:
         raise file_error(name, "it has a header and no rows. Export it again.")
     names = [cell.strip() for cell in first] if has_header else []
     if len({cells[0] for cells in body if len(cells) == len(names) + 1 and cells[0].isdigit()}) == len(body) > 1:
@@ -114,13 +127,13 @@ def lay_out(name: str, grid: Callable[[], Iterator[Row]], options: Reading, fact
             if number >= first_row + has_header and cells:
                 yield from ((blank, [""]) for blank in blanks)
                 blanks.clear()
-                yield number, cells if len(cells) == width else (kept := _trimmed(cells)) + [""] * (width - len(kept))
+                kept = cells if len(cells) == width else _trimmed(cells)
+                yield number, kept + [""] * (width - len(kept))
             elif number > first_row and width == 1:
                 blanks.append(number)
 
     columns = ["".join(names[i : i + 1]) or str(i + 1) for i in range(width)]
     above = f"{name}: the table starts at row {first_row}; what is above it is ignored. skip_rows sets that."
     shown = facts | {"header": has_header, "first_row": first_row}
-    return Table(
-        name, columns, rows, shown, _trimmed(first) if has_header else [], [above] if index else [], has_header
-    )
+    header = _trimmed(first) if has_header else []
+    return Table(name, columns, rows, shown, header, warnings=[above] if index else [], has_header=has_header)

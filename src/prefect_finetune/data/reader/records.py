@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from prefect_finetune.data.reader.layout import lay_out
@@ -21,8 +20,10 @@ Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
 def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+    if not isinstance(value, dict | list):
+        return 0
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_depth, inner), default=0)
 
 
 def _parse(source: str, name: str, line: int) -> Any:
@@ -39,7 +40,9 @@ def _parse(source: str, name: str, line: int) -> Any:
 
 
 def _is_one_per_line(text: Text) -> bool:
-    first, second, *_ = *islice((line for line in text.lines(MAX_DOCUMENT_BYTES) if line.strip()), 2), "", ""
+    lines = (line for line in text.lines(MAX_DOCUMENT_BYTES) if line.strip())
+    first = next(lines, "")
+    second = next(lines, "")
     try:
         return bool(second) and _parse(first.strip().removesuffix(","), "", 1) is not None
     except InputError:
@@ -48,8 +51,9 @@ def _is_one_per_line(text: Text) -> bool:
 
 def _entries(document: Any, name: str) -> list[Any]:
     """Return the rows of a document: a list, a list under one key, or one of pandas's layouts."""
-    if not (isinstance(document, dict) and (values := list(document.values()))):
+    if not (isinstance(document, dict) and document):
         return document if isinstance(document, list) else [document]
+    values = list(document.values())
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     tables = {key: value[0] for key, value in lists.items() if isinstance(value[0], dict)}
     if any(row.get("role", row.get("from")) in _OPENING_ROLES and "label" not in row for row in tables.values()):
@@ -78,7 +82,8 @@ def _flat(record: dict[str, Any], whole: Collection[str] = (), prefix: str = "")
 
 def table_of(name: str, records: Records, facts: dict[str, Any], whole: Collection[str] = ()) -> Table:
     """Spread objects over columns. Nested keys are joined with dots, except below the keys in `whole`."""
-    places, columns = dict[str, int](), dict[str, str]()
+    places = dict[str, int]()
+    columns = dict[str, str]()
     for number, record in records():
         for key in (key for key, _ in _flat(record, whole) if key not in places):
             columns.setdefault(key.strip().casefold(), as_cell(key.strip()))  # "Label" and "label" are one column
@@ -90,7 +95,8 @@ def table_of(name: str, records: Records, facts: dict[str, Any], whole: Collecti
         for number, record in records():
             cells = [""] * len(columns)
             for key, value in _flat(record, whole):
-                if (cell := as_cell(value)) and cells[places[key]] not in ("", cell):
+                cell = as_cell(value)
+                if cell and cells[places[key]] not in ("", cell):
                     raise file_error(name, f'"{key}" is there twice, in different spellings. Rename one.', number)
                 cells[places[key]] = cell or cells[places[key]]
             yield number, cells
@@ -104,12 +110,15 @@ def read_json(text: Text, options: Reading) -> Table:
         return ((number, _parse(line, text.name, number)) for number, line in lines if line)
 
     records: Records = each_line
-    name, facts = text.name, {"format": "JSON Lines" if _is_one_per_line(text) else "JSON"}
+    name = text.name
+    facts = {"format": "JSON Lines" if _is_one_per_line(text) else "JSON"}
     if facts["format"] == "JSON":
         if text.file.path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise file_error(name, "one JSON document is read whole, up to a limit of 1 GiB. Save it as JSON Lines.")
-        records = partial(enumerate, _entries(_parse("".join(text.lines(MAX_DOCUMENT_BYTES)), name, 1), name), 1)
-    if (first := next(records(), None)) is None:
+        document = _parse("".join(text.lines(MAX_DOCUMENT_BYTES)), name, 1)
+        records = partial(enumerate, _entries(document, name), 1)
+    first = next(records(), None)
+    if first is None:
         raise empty(name)
     is_grid = isinstance(first[1], list)
 

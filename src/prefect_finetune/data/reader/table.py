@@ -1,4 +1,4 @@
-"""What every kind of file becomes: named columns, and rows of text that can be read again and again."""
+"""What every file becomes: named columns, and rows of text that can be read again and again."""
 
 import json
 import math

@@ -17,20 +17,34 @@ _GARBLED = re.compile(r"(^|[\s,;])[^\0-~]{3}|[a-z][\xa1-\xac\xb3\xb9-\xde\u0152\
 _REMEDY = "Set encoding, or save it as UTF-8."
 
 
+def _detected_encoding(file: File) -> str | None:
+    with file.path.open("rb") as stream:  # a long file's first accent may come late
+        chunks = iter(lambda: stream.read(2**16), b"")
+        sample = next((chunk for chunk in chunks if not chunk.isascii()), file.head())
+    return chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+
+
 class Text:
     def __init__(self, file: File, encoding: str | None) -> None:
-        with file.path.open("rb") as stream:  # a long file's first accent may come late
-            sample = next((each for each in iter(lambda: stream.read(2**16), b"") if not each.isascii()), file.head())
-        found = encoding or chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-        self.file, self.name, self.encoding = file, file.name, found if found and found != "ascii" else "utf-8"
+        self.file = file
+        self.name = file.name
+        found = encoding or _detected_encoding(file)
+        self.encoding = found if found and found != "ascii" else "utf-8"
         self._fault = f"it is not valid {self.encoding}" if found else "it is a binary file, not a table"
-        guessed = enumerate(self.lines(2**30) if found == "cp1252" and not encoding else (), 1)
-        self.warnings, rows = [], list(islice((row for row in guessed if not row[1].isascii()), 1000))
-        if len(garbled := [number for number, line in rows if _GARBLED.search(line)]) > len(rows) / 4:
+        self.warnings = self._check_windows_1252() if found == "cp1252" and not encoding else []
+
+    def _check_windows_1252(self) -> list[str]:
+        """Any bytes decode as that, so refuse a file that looks garbled, and show a word of one that does not."""
+        numbered = enumerate(self.lines(2**30), 1)
+        accented = list(islice(((row, line) for row, line in numbered if not line.isascii()), 1000))
+        if not accented:
+            return []
+        garbled = [row for row, line in accented if _GARBLED.search(line)]
+        if len(garbled) > len(accented) / 4:
             raise file_error(self.name, f"it is neither all UTF-8 nor all Windows-1252. {_REMEDY}", garbled[0])
-        for row, line in rows[:1]:
-            word = quoted(next(word for word in re.split("[ \t\n,;|]", line) if not word.isascii()))
-            self.warnings = [f"{self.name} was read as Windows-1252: row {row:,} has {word}. If not, set encoding."]
+        row, line = accented[0]
+        word = quoted(next(word for word in re.split("[ \t\n,;|]", line) if not word.isascii()))
+        return [f"{self.name} was read as Windows-1252: row {row:,} has {word}. If not, set encoding."]
 
     def lines(self, limit: int = 2 * MAX_CELL_CHARACTERS) -> Iterator[str]:
         try:

@@ -44,9 +44,11 @@ def _grid(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs record a wrong size, which would cut rows off
     last = 0
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        if any(shown := list(map(_shown, cells))):  # empty rows count only between others
+        shown = list(map(_shown, cells))
+        if any(shown):  # empty rows count only between others
             yield from ((blank, [""]) for blank in range(last + 1, number))
-            yield (last := number), shown
+            last = number
+            yield last, shown
 
 
 def read_workbook(file: File, options: Reading) -> Table:
@@ -56,7 +58,8 @@ def read_workbook(file: File, options: Reading) -> Table:
         widths = {sheet.title: [sum(map(bool, row)) for _, row in islice(_grid(sheet), 100)] for sheet in visible}
     filled = [name for name in widths if widths[name]]
     tables = [name for name in filled if sum(width > 1 for width in widths[name]) > 2]
-    if not (used := [options.sheet] if options.sheet else tables or filled):
+    used = [options.sheet] if options.sheet else tables or filled
+    if not used:
         raise empty(file.name)
     if len(used) > 1:
         raise file_error(file.name, f"it has several sheets ({listed(used)}). Set sheet to one of them.")
