@@ -216,7 +216,7 @@ def findings(bench, train, validation):
     for name, rows in {"train": train, "validation": validation}.items():
         write_rows(folder / f"{name}.jsonl", ({"text": text, "label": label} for text, label in rows))
     dataset = bench.dataset(folder, None)
-    found = data_findings(audit(folder.parent / dataset.uri, dataset.info, kind_of(None).classes_of), dataset.info)
+    found = data_findings(audit(folder.parent / dataset.uri, dataset.info, kind_of("text").classes_of), dataset.info)
     return [(each.check, each.status, each.message) for each in found if each.status != "ok"]
 
 

@@ -12,9 +12,10 @@ from prefect_finetune.lineage import garbage
 from prefect_finetune.lineage.damage import verify
 from prefect_finetune.lineage.garbage import Ages, collect, find_garbage
 from prefect_finetune.spec.jobs import Key
-from prefect_finetune.store import S3Backend, open_store
+from prefect_finetune.store import open_store
 from prefect_finetune.store.index import look_up, point, resolve
 from prefect_finetune.store.live_runs import mark_live
+from prefect_finetune.store.s3 import S3Backend
 from prefect_finetune.store.tags import set_tag, undo_move
 from tests.support.processes import wait_for
 from tests.support.shelf import Shelf

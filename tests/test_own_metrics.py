@@ -144,7 +144,8 @@ def test_an_undefined_score_is_not_taken_for_nought():
 
     metric = Metric("missed_error", missed, "")
     outcomes = metric.outcomes(Outputs([*range(9)], [""] * 9, [*"aabbbbbbb"], [*"bbbbbbbbb"]))
-    assert (outcomes.score(metric.name), interval(metric.name, outcomes)) == (1, None)  # and not from 0 to 1
+    assert outcomes.score(metric.name) == 1
+    assert interval(metric.name, outcomes) is None  # and not from 0 to 1
     assert outcomes.only(range(2, 9)).score(metric.name) is None
 
 

@@ -11,7 +11,8 @@ import pytest
 
 from prefect_finetune.errors import DamagedArtifact, DiskFull, InputError, StoreError
 from prefect_finetune.spec.jobs import Key
-from prefect_finetune.store import AwsAccess, open_store
+from prefect_finetune.store import open_store
+from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.store.artifacts import FileEntry, content_id, files_in
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.index import look_up, name_run, point, resolve

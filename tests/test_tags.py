@@ -14,9 +14,10 @@ from prefect_finetune.lineage.comparison import compare
 from prefect_finetune.lineage.gate import Gate
 from prefect_finetune.lineage.rows import describe_change
 from prefect_finetune.spec.parameters import Promotion
-from prefect_finetune.store import S3Backend, open_store
+from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import content_id
 from prefect_finetune.store.index import resolve
+from prefect_finetune.store.s3 import S3Backend
 from prefect_finetune.store.tags import read_tag, set_tag, undo_move
 from tests.support.samples import write_rows
 

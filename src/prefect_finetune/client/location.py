@@ -11,7 +11,8 @@ from prefect.settings import get_current_settings
 from prefect_finetune.errors import TargetError
 from prefect_finetune.keys import digest
 from prefect_finetune.settings import PREFIX, current_settings
-from prefect_finetune.store import S3Backend, Store, open_store
+from prefect_finetune.store import Store, open_store
+from prefect_finetune.store.s3 import S3Backend
 
 if TYPE_CHECKING:
     from prefect_finetune.blocks import FinetuneStore

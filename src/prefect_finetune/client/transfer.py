@@ -102,7 +102,7 @@ def save_report(run: str, file: Path | None) -> dict[str, Any]:
         artifact = resolve(store, run)
         notes = read_notes(store, artifact.path)
         run = str(notes.run_of(artifact))
-        run_id = notes.origin.run_id if notes.origin else None
+        run_id = notes.first_run.run_id if notes.first_run else None
         page = store.backend.read(report_path(run, run_id)) or store.backend.read(report_path(run))
         if page is None:
             raise InputError(f"The store has no report of the run {run}. Repeat the run, which is then a cache hit.")

@@ -22,11 +22,14 @@ _DATE_OR_LINK = re.compile(
 
 
 @dataclass
-class Choice:
+class ChosenColumns:
     texts: list[int]
     labels: list[int]
     """One column, several 0/1 columns, or none in a file without labels."""
     warnings: list[str] = field(default_factory=list)
+
+
+Choice = ChosenColumns
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ def named_columns(table: Table, option: str, wanted: list[str]) -> list[int]:
     return _Chooser(table).require(option, wanted, " ")
 
 
-def choose_columns(table: Table, options: Reading, needs_label: bool = True) -> Choice:
+def choose_columns(table: Table, options: Reading, needs_label: bool = True) -> ChosenColumns:
     chooser = _Chooser(table, [options.group_column, options.time_column])
     texts = chooser.require("text_columns", options.text_columns, " ") if options.text_columns else []
     if len(texts) > 2:
@@ -198,13 +201,13 @@ def choose_columns(table: Table, options: Reading, needs_label: bool = True) -> 
     labels = labels or (chooser.label(texts) if needs_label else [])
     if needs_label and not labels:
         raise chooser.problem("no column holds labels", "label_column")
-    return Choice(texts, labels, chooser.warnings)
+    return ChosenColumns(texts, labels, chooser.warnings)
 
 
-def follow_columns(table: Table, first: Table, choice: Choice, needs_label: bool) -> Choice:
+def follow_columns(table: Table, first: Table, choice: ChosenColumns, needs_label: bool) -> ChosenColumns:
     """The columns of another file of the same dataset."""
     if not table.has_header and len(table.columns) == len(first.columns):
-        return Choice(choice.texts, choice.labels)
+        return ChosenColumns(choice.texts, choice.labels)
     chooser = _Chooser(table)
     if first.has_header and table.has_header:
         found = {index: chooser.find(first.columns[index]) for index in choice.texts + choice.labels}
@@ -215,7 +218,7 @@ def follow_columns(table: Table, first: Table, choice: Choice, needs_label: bool
             absent = listed([first.columns[index] for index in found if index not in places])
             raise file_error(table.name, f"it has no column {absent}, which {first.name} has. Name them alike.")
         labels = [places[index] for index in choice.labels] if has_labels else []
-        return Choice([places[index] for index in choice.texts], labels)
+        return ChosenColumns([places[index] for index in choice.texts], labels)
     own = choose_columns(table, Reading(), needs_label)
     if len(own.texts) != len(choice.texts):
         raise file_error(table.name, f"its text columns do not match those of {first.name}. Give both the same header.")

@@ -12,7 +12,7 @@ from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
-from prefect_finetune.store import AwsAccess
+from prefect_finetune.store.access import AwsAccess
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -66,7 +66,8 @@ def _split_of(name: str) -> tuple[str, bool] | None:
 def sort_into_splits(place: str, names: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
     """A folder's files by split, and notes on what was left out or joined."""
     names = sorted(name for name in names if suffix_of(name) in SUFFIXES and not _NOT_DATA.search(name))
-    exact, loose = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    exact: dict[str, list[str]] = defaultdict(list)
+    loose: dict[str, list[str]] = defaultdict(list)
     for name in names:
         if found := _split_of(name):
             split, is_exact = found

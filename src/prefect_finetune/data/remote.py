@@ -16,7 +16,7 @@ from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.data.sql import export_rows
 from prefect_finetune.errors import FinetuneError, InputError, StoreError, naming_full_disks
 from prefect_finetune.keys import digest
-from prefect_finetune.store import AwsAccess
+from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.store.s3 import S3Backend
 
 

@@ -11,10 +11,9 @@ from prefect_finetune.formatting import run_command
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.baselines import known_tfidf, scored_splits
 from prefect_finetune.lineage.listing import Outline, outline, tags_by_artifact
-from prefect_finetune.lineage.notes import Origin, evaluations_of, read_notes, read_tags
+from prefect_finetune.lineage.notes import FirstRun, evaluations_of, read_notes, read_tags
 from prefect_finetune.spec.fields import is_tag
-from prefect_finetune.spec.forms import FORMS
-from prefect_finetune.spec.manifests import ExportDetails, ModelDetails
+from prefect_finetune.spec.manifests import BaseDetails, ExportDetails, ModelDetails
 from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.reading import GlueTask
 from prefect_finetune.spec.references import Intervals, Record, Rivals, Scores, Training
@@ -55,11 +54,6 @@ class ExportSummary(Record):
     quantize: str
 
 
-class BaseSummary(Record):
-    name: str
-    version: str
-
-
 class Description(Outline):
     run_id: str | None
     spend: Spend | None
@@ -72,7 +66,7 @@ class Description(Outline):
 
 class ModelDescription(Description):
     task: str
-    base_model: BaseSummary
+    base_model: BaseDetails
     recipe: dict[str, Any]
     packages: dict[str, str]
     training: Training
@@ -100,8 +94,9 @@ def hub_commit(version: str) -> str | None:
 
 
 def _reproduction(model: ModelDetails, trust_remote_code: bool) -> str:
+    kind = kind_of(model.task)
     is_glue = model.task in get_args(GlueTask)
-    deployment = "glue" if is_glue else kind_of(model.task).task
+    deployment = "glue" if is_glue else kind.task
     values = {
         "task": model.task if is_glue else None,
         "data": f"@{model.dataset}",
@@ -109,7 +104,7 @@ def _reproduction(model: ModelDetails, trust_remote_code: bool) -> str:
         "revision": hub_commit(model.base_model),
         "trust_remote_code": trust_remote_code or None,
     }
-    defaults = {name: field.default for name, field in FORMS[deployment].model_fields.items()}
+    defaults = {name: field.default for name, field in kind.forms[deployment].model_fields.items()}
     values |= {name: value for name, value in model.recipe.items() if value != defaults.get(name)}
     if model.recipe["max_steps"]:
         values["epochs"] = None
@@ -147,32 +142,32 @@ def _summarise_evaluation(store: Store, evaluation: Artifact) -> EvaluationSumma
 
 def describe(store: Store, artifact: Artifact) -> Description:
     notes = read_notes(store, artifact.path)
-    origin = notes.origin or Origin()
+    first_run = notes.first_run or FirstRun()
     tags, _ = read_tags(store)
-    description = Description(
-        **dict(outline(store, artifact, tags_by_artifact(tags)[artifact.path])),
-        run_id=origin.run_id,
-        spend=origin.spend,
+    shared = dict(
+        outline(store, artifact, tags_by_artifact(tags)[artifact.path]),
+        run_id=first_run.run_id,
+        spend=first_run.spend,
         dataset=_summarise_dataset(store, artifact.dataset_id or artifact.id),
         scores=[_summarise_evaluation(store, each) for each in evaluations_of(store, artifact, notes)],
     )
     if artifact.type == "export":
-        return description.model_copy(update={"export": artifact.as_export})
+        return Description(**shared, export=artifact.as_export)
     if artifact.type != "model":
-        return description
+        return Description(**shared)
 
     model = artifact.as_model
     exports = filter(None, (store.peek(f"exports/{each}") for each in notes.exports))
     return ModelDescription(
-        **{name: getattr(description, name) for name in description.model_fields_set},
+        **shared,
         task=model.task,
-        base_model=BaseSummary(name=model.base_model_name, version=model.base_model),
+        base_model=BaseDetails(name=model.base_model_name, version=model.base_model),
         recipe=model.recipe,
         packages=model.packages,
         training=model.training,
         hardware=model.training.hardware,
         exports=[ExportSummary(id=e.id, format=e.as_export.format, quantize=e.as_export.quantize) for e in exports],
-        command=_reproduction(model, origin.trust_remote_code),
+        command=_reproduction(model, first_run.trust_remote_code),
     )
 
 

@@ -22,7 +22,7 @@ R = TypeVar("R")
 _READERS = 8
 
 
-class Origin(Record):
+class FirstRun(Record):
     """The first run that had an artifact as its main output."""
 
     run: str | None = None
@@ -32,8 +32,11 @@ class Origin(Record):
     trust_remote_code: bool = False
 
 
+Origin = FirstRun
+
+
 class Notes(Record):
-    origin: Origin | None = None
+    first_run: FirstRun | None = Field(None, alias="origin")
     evaluations: list[str] = Field(default_factory=list)
     exports: list[str] = Field(default_factory=list)
     verdicts: list[StoredVerdict] = Field(default_factory=list)
@@ -49,7 +52,7 @@ class Notes(Record):
         """Return the name of the run that made the artifact whose notes these are."""
         if artifact.type == "model" and artifact.as_model.flow_run:
             return artifact.as_model.flow_run
-        return self.origin.run if self.origin else None
+        return self.first_run.run if self.first_run else None
 
 
 def in_threads(read: Callable[[T], R], names: Iterable[T]) -> list[R]:
@@ -83,7 +86,7 @@ def read_notes(store: Store, path: str) -> Notes:
 def add_notes(
     store: Store,
     path: str,
-    origin: Origin | None = None,
+    run: FirstRun | None = None,
     evaluation: str | None = None,
     verdict: Verdict | None = None,
     export: str | None = None,
@@ -95,8 +98,8 @@ def add_notes(
         nonlocal added
         known = Notes.model_validate(record)
         news: dict[str, Any] = {}
-        if origin and (known.origin is None or (origin.spend and not known.origin.spend)):
-            news["origin"] = origin
+        if run and (known.first_run is None or (run.spend and not known.first_run.spend)):
+            news["first_run"] = run
         if evaluation and evaluation not in known.evaluations:
             news["evaluations"] = [*known.evaluations, evaluation]
         if export and export not in known.exports:

@@ -8,7 +8,6 @@ from prefect_finetune.formatting import bullets, describe_rows, filled, table
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.details import EvaluationSummary, describe, hub_commit
 from prefect_finetune.report.result import score_table
-from prefect_finetune.report.serving import serving_lines
 from prefect_finetune.store import Artifact, Store
 
 CARD = "README.md"
@@ -72,6 +71,6 @@ def model_card(store: Store, artifact: Artifact, merged: bool = False, keeps_sco
         "`PATH` is this folder or repository.",
         f"```python\n{kind.adapter_usage(dataset.labels) if adapter else kind.usage()}\n```",
         "## Serve",
-        *serving_lines(store, artifact, adapter),
+        *kind.serving_lines(store, artifact, adapter),
     ]
     return "\n\n".join(parts) + "\n"

@@ -11,25 +11,20 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from prefect_finetune.errors import StoreError
+
+if TYPE_CHECKING:
+    from prefect_finetune.store.s3 import S3Backend
 
 TERM_SECONDS = 30.0
 _RENEWALS_PER_TERM = 6
 _LOOKS_PER_TERM = 30
 
 
-class Versioned(Protocol):
-    def read_versioned(self, path: str) -> tuple[bytes, str] | None:
-        """An object's content and version, or None if there is none."""
-
-    def write_if(self, path: str, content: bytes, version: str | None) -> str | None:
-        """Replace that version (None: create). Returns the new version, or None if it did not match."""
-
-
 class Lease:
-    def __init__(self, objects: Versioned, path: str, term: float = TERM_SECONDS) -> None:
+    def __init__(self, objects: "S3Backend", path: str, term: float = TERM_SECONDS) -> None:
         self.objects = objects
         self.path = path
         self.term = term

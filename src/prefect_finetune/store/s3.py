@@ -59,6 +59,7 @@ class S3Backend(Backend):
             raise StoreError(f"Cannot use the store at {self.uri}: {error}. {remedy}") from error
 
     def read_versioned(self, path: str) -> tuple[bytes, str] | None:
+        """An object's content and version, or None if there is none."""
         with self._explained():
             try:
                 response = self._client.get_object(**self._object(path))
@@ -69,6 +70,7 @@ class S3Backend(Backend):
             return response["Body"].read(), response["ETag"]
 
     def write_if(self, path: str, content: bytes, version: str | None) -> str | None:
+        """Replace that version (None: create). Returns the new version, or None if it did not match."""
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         with self._explained():
             try:

@@ -24,7 +24,8 @@ _NO_TABLES = {
 def open_table(file: File, options: Reading, scratch: Path) -> Table:
     """The content decides the format, since names often lie."""
     file = file.unpacked(scratch)
-    head, suffix = file.head(), suffix_of(file.name)
+    head = file.head()
+    suffix = suffix_of(file.name)
     if not head.strip(b" \t\r\n\x00\xef\xbb\xbf\xff\xfe"):
         raise empty(file.name)
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or suffix == ".parquet":
