@@ -32,7 +32,7 @@ def old(request, api, tmp_path, monkeypatch):
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(STORE, "store")
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     return json.loads(Path("runs.json").read_text())
 
 

@@ -11,9 +11,9 @@ from prefect import flow
 from prefect_finetune import api as steps
 from prefect_finetune.client.inspection import summarise
 from prefect_finetune.client.transfer import Merging, pull
+from prefect_finetune.coordinator.form_flow import run_as_flow
 from prefect_finetune.errors import Diverged, InputError
 from prefect_finetune.flows import auto, evaluate, finetune, predict, sweep
-from prefect_finetune.flows.form import run_as_flow
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.store.tags import read_tag
 from tests.support.bench import rows_of, run_here

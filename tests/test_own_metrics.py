@@ -180,7 +180,7 @@ def test_a_metric_decides_the_gate_and_an_edit_rescores_without_training(rows, m
 
 
 def test_a_bad_metric_fails_before_any_engine_starts(rows, mine, monkeypatch):
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", None)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", None)
     mine.with_name("broken.py").write_text("import no_such_package")
     for values, message in [
         ({"metrics": "exact_mach"}, 'Did you mean "exact_match"'),

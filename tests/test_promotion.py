@@ -56,19 +56,19 @@ def test_promotion_rejection_and_failure_are_events(glue, api, store):
 
 def test_a_holder_that_arrives_during_training_is_the_one_to_beat(glue, store, data, tmp_path, monkeypatch):
     late = glue(data=str(make_data(tmp_path / "other", train=50)), max_steps=1)["model"]["id"]
-    on_target = finetune.on_target
+    train_and_score = finetune.train_and_score
 
     def and_then_the_tag_moves(*arguments):
-        results = on_target(*arguments)
+        results = train_and_score(*arguments)
         set_tag(open_store(str(store)), "prod", f"models/{late}")
         return results
 
-    monkeypatch.setattr(finetune, "on_target", and_then_the_tag_moves)
+    monkeypatch.setattr(finetune, "train_and_score", and_then_the_tag_moves)
     result = glue(promote="prod", **LEARNS)
     assert result["promotion"]["holder"] == late
     assert result["promotion"]["promoted"] is True
     assert len(result["attempts"]) == 2
-    monkeypatch.setattr(finetune, "on_target", on_target)
+    monkeypatch.setattr(finetune, "train_and_score", train_and_score)
     scored = evaluate.model(model=f"@{late}", data=str(data), gpus=0, promote="prod")
     assert scored["evaluation"]["cached"] is True
     assert scored["promotion"]["outcome"] == "rejected"

@@ -74,7 +74,7 @@ def test_a_querys_result_is_cached_in_any_order_and_new_rows_move_none(sql):
 
 
 def test_a_query_is_predicted_in_its_own_order(sql, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     values = {
         "model": str(make_model(tmp_path / "model", ["a", "b"])),
         "output": str(tmp_path / "out.jsonl"),

@@ -55,7 +55,7 @@ def _write():
     write_rows(Path("facts.jsonl"), FACT_ROWS)
     for kind in _BASES:
         write_rows(Path(f"{kind}.jsonl"), SAMPLES[kind].rows(40, 0))
-    with patch("prefect_finetune.tasks.engine.run_engine", run_here), patch("platform.node", lambda: "host"):
+    with patch("prefect_finetune.nodes.local.run_engine", run_here), patch("platform.node", lambda: "host"):
         results = {name: start(*run) for name, run in RUNS.items()}
         stops = PropertyMock(side_effect=[False] * 3 + [True])
         with patch("prefect_finetune.engine.session.Session.stop_requested", stops), suppress(Interrupted):

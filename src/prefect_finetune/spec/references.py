@@ -40,15 +40,7 @@ class Record(BaseModel):
         return self.model_dump(exclude_unset=True)
 
 
-class _Subscriptable(Record):
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.model_fields_set
-
-
-class Lead(_Subscriptable):
+class Lead(Record):
     """A baseline's score, and the model's paired difference from it."""
 
     score: float | None
@@ -60,7 +52,7 @@ Rivals = dict[str, dict[str, Lead]]
 """By split and metric."""
 
 
-class OwnScore(_Subscriptable):
+class OwnScore(Record):
     """A user's own metric on one split."""
 
     rows: int
@@ -220,10 +212,6 @@ class ModelSource(Record):
     """What a stored adapter or language model was trained from."""
     adapter: bool = False
     quantize: str = "none"
-
-    @property
-    def kind(self) -> str:
-        return self.origin
 
 
 def free_names(names: list[str], taken: list[str]) -> list[str]:

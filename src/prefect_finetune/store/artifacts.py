@@ -62,10 +62,6 @@ class Manifest(Record):
                 raise ValueError(f"{name} leads outside the artifact")
         return files
 
-    @property
-    def kind(self) -> ArtifactType:
-        return self.type
-
 
 @dataclass(frozen=True)
 class Artifact:
