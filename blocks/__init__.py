@@ -13,9 +13,9 @@ __all__ += BLOCKS.values()
 
 def __getattr__(name: str) -> Any:
     """The targets load on first use, since they import the store's block."""
-    for kind, block in BLOCKS.items():
+    for backend, block in BLOCKS.items():
         if block == name:
-            return block_of(kind)
+            return block_of(backend)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -10,7 +10,8 @@ def database(name: str) -> Any:
     """Return the SQLAlchemy engine of a saved block."""
     from prefect_sqlalchemy import SqlAlchemyConnector
 
-    if not (block := find(SqlAlchemyConnector, name)):
+    block = find(SqlAlchemyConnector, name)
+    if not block:
         raise InputError(f'data: there is no SQLAlchemy Connector block "{name}". Save one, or check the name.')
     try:
         return block.get_engine()

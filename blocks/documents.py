@@ -19,18 +19,18 @@ BlockT = TypeVar("BlockT", bound=Block)
 
 
 @contextmanager
-def _explained(kind: type[Block], name: str | None) -> Iterator[None]:
+def _explained(block_type: type[Block], name: str | None) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        slug = kind.get_block_type_slug()
-        raise InputError(f"The block {slug}/{name} is wrong: {explain(error, kind)} Edit it in the UI.") from None
+        slug = block_type.get_block_type_slug()
+        raise InputError(f"The block {slug}/{name} is wrong: {explain(error, block_type)} Edit it in the UI.") from None
 
 
-def find(kind: type[BlockT], name: str) -> BlockT | None:
+def find(block_type: type[BlockT], name: str) -> BlockT | None:
     try:
-        with _explained(kind, name):
-            return cast(BlockT, kind.load(name, _sync=True))  # type: ignore[call-arg]
+        with _explained(block_type, name):
+            return cast(BlockT, block_type.load(name, _sync=True))  # type: ignore[call-arg]
     except ValueError as error:
         if isinstance(error.__cause__, ObjectNotFound):
             return None
@@ -42,9 +42,9 @@ def save(block: BlockT, name: str) -> BlockT:
     return block
 
 
-def documents_of(kinds: Iterable[type[Block]]) -> list[BlockDocument]:
-    """All the saved blocks of several kinds, in one request."""
-    wanted = {"slug": {"any_": [kind.get_block_type_slug() for kind in kinds]}}
+def documents_of(block_types: Iterable[type[Block]]) -> list[BlockDocument]:
+    """All the saved blocks of several types, in one request."""
+    wanted = {"slug": {"any_": [block_type.get_block_type_slug() for block_type in block_types]}}
     with get_client(sync_client=True) as client:
         answer = client.request(
             "POST", "/block_documents/filter", json={"block_types": wanted, "include_secrets": True}
@@ -52,11 +52,11 @@ def documents_of(kinds: Iterable[type[Block]]) -> list[BlockDocument]:
     return BlockDocument.model_validate_list(answer.json())
 
 
-def blocks_in(documents: list[BlockDocument], kind: type[BlockT]) -> Iterator[BlockT]:
+def blocks_in(documents: list[BlockDocument], block_type: type[BlockT]) -> Iterator[BlockT]:
     for document in documents:
-        if document.block_type and document.block_type.slug == kind.get_block_type_slug():
-            with _explained(kind, document.name):
-                yield kind._from_block_document(document)
+        if document.block_type and document.block_type.slug == block_type.get_block_type_slug():
+            with _explained(block_type, document.name):
+                yield block_type._from_block_document(document)
 
 
 def name_of(block: Block) -> str:

@@ -25,11 +25,15 @@ def endpoint_at(url: str, model: str | None) -> Endpoint:
     """Only a block has a key."""
     key = None
     if url.startswith(_SCHEME):
-        if not (block := find(LlmEndpoint, name := url.removeprefix(_SCHEME))):
+        name = url.removeprefix(_SCHEME)
+        block = find(LlmEndpoint, name)
+        if not block:
             raise InputError(
                 f'judge_url: there is no Finetune LLM Endpoint block "{name}". Save one, or check the name.'
             )
-        url, model, key = block.url, model or block.model, block.api_key
+        url = block.url
+        model = model or block.model
+        key = block.api_key
     if not model:
         raise InputError("judge_model: the judge needs a model. Set it, here or in the endpoint's block.")
     return Endpoint(url, model, key.get_secret_value() if key else None)

@@ -70,12 +70,14 @@ class FinetuneStore(WritableFileSystem):
     @classmethod
     def current(cls) -> Self:
         """The store that runs use, as a saved block, so that other machines and Prefect can refer to it."""
-        wanted, default = cls.from_setting(), find(cls, DEFAULT_NAME)
+        wanted = cls.from_setting()
+        default = find(cls, DEFAULT_NAME)
         if default and (wanted is None or wanted.uri == default.uri):
             return default
         if wanted is None:
             return save(cls.in_home(), DEFAULT_NAME)
-        block = find(cls, name := f"at-{digest(wanted.uri)[:12]}")
+        name = f"at-{digest(wanted.uri)[:12]}"
+        block = find(cls, name)
         return block if block and block.uri == wanted.uri else save(wanted, name)
 
     @classmethod

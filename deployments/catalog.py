@@ -45,6 +45,7 @@ def find_deployment(name: str) -> Deployment:
 def with_parameters(name: str, values: dict[str, Any]) -> tuple[FormFlow, dict[str, Any]]:
     """Return the flow of a deployment or of a parameter file, and all its parameters, checked."""
     if name in bundled_presets() or name.endswith(SUFFIXES):
-        name, values = read_preset(name).deployment, values | {"preset": name}
+        values = values | {"preset": name}
+        name = read_preset(name).deployment
     deployment = find_deployment(name)
     return deployment.flow, deployment.flow.validate_parameters(deployment.parameters | values)

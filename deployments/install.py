@@ -23,7 +23,7 @@ from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.settings import prefect_environment
 from prefect_finetune.targets.base import LOCAL, LOCAL_POOL
 from prefect_finetune.targets.pool import JOB_FLOW, PoolTarget
-from prefect_finetune.targets.saved import KINDS, saved_targets
+from prefect_finetune.targets.saved import BACKENDS, saved_targets
 
 _RETIRED_WORKERS = ("finetune-slurm", "finetune-ssh", "finetune-sky")
 _RETIRED_FIELDS = {"store_only", "api_url", "work_pool"}
@@ -32,13 +32,14 @@ _RETIRED_FIELDS = {"store_only", "api_url", "work_pool"}
 def install_blocks() -> None:
     for name in blocks.__all__:
         getattr(blocks, name).register_type_and_schema(_sync=True)
-    if not find(KINDS[LOCAL], LOCAL):
-        save(KINDS[LOCAL](), LOCAL)
+    if not find(BACKENDS[LOCAL], LOCAL):
+        save(BACKENDS[LOCAL](), LOCAL)
 
 
 def install_store() -> FinetuneStore:
     """Make the configured store the default one."""
-    wanted, default = FinetuneStore.from_setting(), find(FinetuneStore, DEFAULT_NAME)
+    wanted = FinetuneStore.from_setting()
+    default = find(FinetuneStore, DEFAULT_NAME)
     if wanted and (default is None or default.uri != wanted.uri):
         return save(wanted, DEFAULT_NAME)
     return FinetuneStore.current()

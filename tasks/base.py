@@ -90,7 +90,9 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
 
 def _without_traceback(record: logging.LogRecord) -> bool:
     if record.exc_info and isinstance(record.exc_info[1], FinetuneError):
-        record.msg, record.args, record.exc_info = "%s", (record.exc_info[1],), None
+        record.msg = "%s"
+        record.args = (record.exc_info[1],)
+        record.exc_info = None
     return True
 
 

@@ -162,7 +162,8 @@ def report(
         place = output.place if output else None
         result.predictions = PredictionsResult(**predictions.model_dump(), output=place, guarded_cells=guarded)
     if run.advice:
-        result.choices, result.command = run.advice.choices, run.advice.command
+        result.choices = run.advice.choices
+        result.command = run.advice.command
         rows = [
             {"parameter": each.name, "value": show_value(each.value), "reason": each.reason} for each in result.choices
         ]

@@ -90,7 +90,10 @@ def test_the_on_demand_price_is_paged_and_kept_for_a_day(aws, catalog, monkeypat
     second_page = {"ServiceCode": "AmazonEC2", "Filters": ANY, "NextToken": "more"}
     aws.answers("pricing", "get_products", {"PriceList": [price_list_entry("g5.12xlarge", 5.5)]}, second_page)
     offer = catalog.offer("g5.12xlarge", False, [])
-    assert (offer.price, offer.gpus, offer.gpu, offer.gpu_memory_mib) == (5.5, 4, "A10G", 22888)
+    assert offer.price == 5.5
+    assert offer.gpus == 4
+    assert offer.gpu == "A10G"
+    assert offer.gpu_memory_mib == 22888
     assert Catalog(aws, catalog.store).offer("g5.12xlarge", False, []) == offer
 
     tomorrow = datetime.now(UTC).timestamp() + 86401
@@ -135,7 +138,8 @@ def test_throttling_is_waited_out(monkeypatch):
     ],
 )
 def test_quota_codes(instance, on_demand, spot):
-    assert (quota_code(instance, False), quota_code(instance, True)) == (on_demand, spot)
+    assert quota_code(instance, False) == on_demand
+    assert quota_code(instance, True) == spot
 
 
 @pytest.mark.parametrize(
@@ -279,7 +283,8 @@ def test_a_tracker_that_could_not_start_is_refused_before_renting():
 
     assert fit("wandb").startswith("failed: track: wandb needs WANDB_API_KEY in the target's secrets")
     assert fit("mlflow", 2).startswith("failed: track: a job of several nodes reaches only S3")
-    assert (fit("tensorboard", 2), fit("wandb", secrets={"WANDB_API_KEY": "arn"})) == ("ok: None", "ok: None")
+    assert fit("tensorboard", 2) == "ok: None"
+    assert fit("wandb", secrets={"WANDB_API_KEY": "arn"}) == "ok: None"
     extras = re.search(r"optional-dependencies'\].get, (\[.*\])", (ROOT / "Dockerfile").read_text())[1]
     assert {"mlflow", "tensorboard", "wandb"} < set(literal_eval(extras))
 
@@ -289,7 +294,8 @@ def test_the_quota_that_is_advised_covers_the_limits(aws, catalog):
     for value, machines in [(0, 0), (100, 2)]:
         aws.answers("service-quotas", "get_service_quota", {"Quota": {"QuotaName": "G", "Value": value}})
         count, advice = quota_of(catalog, capacity[0], capacity)
-        assert (count, advice.endswith("--desired-value 192`")) == (machines, True)
+        assert count == machines
+        assert advice.endswith("--desired-value 192`")
 
 
 def test_only_a_type_with_no_quota_at_all_fails_the_check(aws):
@@ -381,7 +387,8 @@ def test_a_job_gets_the_instance_storage_where_that_is_larger(aws, tmp_path, dis
     aws.refuses("service-quotas", "get_service_quota", "AccessDeniedException")
     group = Capacity(provider="a", instance_type="g5.12xlarge", limit=1, disk_gib=disk_gib, idle_minutes=5)
     (offer,) = scaling_offers(Catalog(aws, open_store(str(tmp_path))), [group])
-    assert (offer.disk_mib and offer.disk_mib // 1024, offer.idle_seconds) == (free_gib, 8 * 60)
+    assert (offer.disk_mib and offer.disk_mib // 1024) == free_gib
+    assert offer.idle_seconds == 8 * 60
 
 
 def test_a_failed_stack_change_names_its_first_cause(aws):

@@ -29,7 +29,8 @@ BUCKET = "finetune-aws-123456789012-us-east-1"
 
 def test_a_dry_run_prints_a_valid_template_even_without_aws():
     done = cli("aws", "up", "--dry-run", "--limit", "g5.12xlarge=2")
-    assert (done.status, lint(done.out, config=ManualArgs(regions=["us-east-1"]))) == (0, [])
+    assert done.status == 0
+    assert lint(done.out, config=ManualArgs(regions=["us-east-1"])) == []
     assert yaml.safe_load(done.out)["Resources"]["GroupG512XlargeSpot"]["Properties"]["MaxSize"] == "2"
     assert "placeholders" in done.err
 
@@ -77,7 +78,8 @@ def engine(tmp_path, account):
 )
 def test_up_refuses_before_it_creates_anything(account, options, status, message):
     done = cli("aws", "up", "--name", "refused", *options, AWS_ENDPOINT_URL=account.url)
-    assert (done.status, done.err.startswith(f"Error: {message}")) == (status, True), done.err
+    assert done.status == status, done.err
+    assert done.err.startswith(f"Error: {message}"), done.err
     assert "finetune-refused" not in str(account.client("cloudformation").list_stacks())
 
 
@@ -93,7 +95,8 @@ def test_a_prefect_plan_without_work_pools_is_found_before_the_stack_is_made(acc
 
     with serving(FreePlan) as url:
         done = cli("aws", "up", "--image", "mine", AWS_ENDPOINT_URL=account.url, PREFECT_API_URL=f"{url}/api")
-    assert (done.status, "Prefect Cloud's free plan has no pools" in done.err) == (1, True), done.err
+    assert done.status == 1, done.err
+    assert "Prefect Cloud's free plan has no pools" in done.err, done.err
     assert "finetune-aws" not in str(account.client("cloudformation").list_stacks())
 
 
@@ -150,7 +153,8 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         made = first.json
         assert "Step 1/1 : FROM scratch\nPushed 2 GiB." in first.err
 
-        assert (made["store"], made["limits"]) == (f"s3://{BUCKET}", {"g5.12xlarge": 2})
+        assert made["store"] == f"s3://{BUCKET}"
+        assert made["limits"] == {"g5.12xlarge": 2}
         assert engine.pushed == [made["image"]]
         assert made["image"].rpartition(":")[2].startswith(f"{__version__}-")
         assert engine.built[0]["platform"] == "linux/amd64"
@@ -181,7 +185,8 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         assert "PREFECT_API" not in str([task.environment.keys(), definition])
 
         again = site.cli("aws", "up", "--limit", "g5.xlarge=1", "--service", "--json").json
-        assert (again["limits"], len(engine.built)) == ({"g5.12xlarge": 2, "g5.xlarge": 1}, 1)
+        assert again["limits"] == {"g5.12xlarge": 2, "g5.xlarge": 1}
+        assert len(engine.built) == 1
         assert template()["Parameters"]["ServiceImage"]["Default"] == made["image"]
 
         # A key that has changed restarts the service, though not while that would end a run.
@@ -195,7 +200,8 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         assert "is in us-east-1" in site.cli("aws", "up", "--region", "us-west-2").err
 
         status = site.cli("aws", "status", "--json").json
-        assert ({machine["id"] for machine in status["machines"]}, status["dollars_per_hour"]) == (set(machines), 12)
+        assert {machine["id"] for machine in status["machines"]} == set(machines)
+        assert status["dollars_per_hour"] == 12
 
         account.fates = ["provisioning"]
         containers = definition["taskDefinition"]["containerDefinitions"]
@@ -203,13 +209,15 @@ def test_from_an_empty_account_to_a_finished_run_and_back(account, engine, tmp_p
         of_nodes = task.request | {"taskDefinition": "finetune-aws-nodes"}
         account.answer("RunTask", of_nodes, lambda: json.loads(json.dumps(ecs.run_task(**of_nodes), default=str)))
         refused = site.cli("aws", "down")
-        assert (refused.status, "Jobs are running" in refused.err) == (2, True)
+        assert refused.status == 2
+        assert "Jobs are running" in refused.err
 
         gone = site.cli("aws", "down", "--force", "--json").json
         assert gone["kept"] == f"s3://{BUCKET}"
         assert not any(task.alive for task in account.tasks)
         status = site.cli("aws", "status", "--json").json
-        assert (status["status"], status["machines"]) == ("absent", [])
+        assert status["status"] == "absent"
+        assert status["machines"] == []
         assert account.client("ssm").get_parameters_by_path(Path="/finetune-aws")["Parameters"] == []
         assert [target["name"] for target in site.cli("target", "ls", "--json").json["targets"]] == ["local"]
         assert site.cli("pull", done.json["model"]["id"], "-o", tmp_path / "pulled").status == 0
@@ -228,7 +236,10 @@ def test_an_existing_cluster_offers_its_own_instances(account, api, store, monke
     request = target.request("token", FinetuneStore.current(), compute=Compute(gpus=2), offer=offer)
     variables = target.job_variables(request, 0, FinetuneStore.current())
 
-    assert (offer.gpus, offer.gpu, offer.price, offer.idle_seconds) == (8, "A100", 36, 0)
+    assert offer.gpus == 8
+    assert offer.gpu == "A100"
+    assert offer.price == 36
+    assert offer.idle_seconds == 0
     assert variables["placement_constraints"][0]["expression"] == "ec2InstanceId in ['{}', '{}']".format(
         *sorted(machines)
     )

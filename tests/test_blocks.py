@@ -26,7 +26,7 @@ SLUGS = {"finetune-store", "huggingface-credentials", *(f"finetune-{k}-target" f
 
 def test_the_package_is_a_prefect_collection(api):
     collection = entry_points(group="prefect.collections")["prefect_finetune"].load()
-    assert set(collection.KINDS.values()) < {getattr(blocks, name) for name in blocks.__all__}
+    assert set(collection.BACKENDS.values()) < {getattr(blocks, name) for name in blocks.__all__}
     assert command("prefect", "block", "register", "-m", "prefect_finetune").status == 0
     assert {kind.slug for kind in api.read_block_types()} >= SLUGS
 
@@ -94,9 +94,9 @@ def test_the_saved_hub_token_is_used(api):
         HuggingFaceCredentials.delete("default")
 
 
-@pytest.mark.parametrize("kind", BLOCKS)
-def test_every_registered_target_is_held_to_the_contract(kind):
+@pytest.mark.parametrize("backend", BLOCKS)
+def test_every_registered_target_is_held_to_the_contract(backend):
     for file in ROOT.glob("tests/test_*.py"):
         if "(TargetContract):" in file.read_text() and file.name != "test_blocks.py":
             import_module(f"tests.{file.stem}")
-    assert kind in {each for suite in TargetContract.__subclasses__() for each in suite.kinds}
+    assert backend in {each for suite in TargetContract.__subclasses__() for each in suite.backends}

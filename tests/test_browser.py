@@ -74,14 +74,16 @@ def test_a_run_from_the_form_to_its_artifacts(site, page, s3_url, tmp_path, tiny
 
     result = site.result(run.id)
     accuracy = f"{result['metrics']['validation']['accuracy']:.3f}"
-    assert (result["run"], result["training"]["steps"]) == (f"rte_tiny_{given}", 40)
+    assert result["run"] == f"rte_tiny_{given}"
+    assert result["training"]["steps"] == 40
     assert httpx.get(result["report"].replace("s3:/", s3_url), trust_env=False).status_code == 403
 
     with page.expect_response(re.compile("/graph-v2")) as graph:
         page.goto(f"{ui}/runs/flow-run/{run.id}?tab=Artifacts")
     nodes = dict(graph.value.json()["nodes"])
     after = {node["label"]: {nodes[each["id"]]["label"] for each in node["parents"]} for node in nodes.values()}
-    assert (after["fine-tune"], after["evaluate"]) == ({"download"}, {"download", "fine-tune"})
+    assert after["fine-tune"] == {"download"}
+    assert after["evaluate"] == {"download", "fine-tune"}
     main = page.get_by_role("main")
     for shown in (main.locator("canvas"), main.get_by_text(result["run"]), main.get_by_text("Completed").first):
         expect(shown).to_be_visible()

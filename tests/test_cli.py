@@ -88,7 +88,8 @@ def test_pull_overwrites_nothing_and_hands_over_nothing_damaged(glue, tmp_path, 
     file = Path(model["uri"], "model.safetensors")
     file.write_bytes(file.read_bytes()[::-1])
     done = cli("pull", model["id"], "-o", tmp_path / "out")
-    assert (done.status, list((tmp_path / "out").iterdir())) == (1, [])
+    assert done.status == 1
+    assert list((tmp_path / "out").iterdir()) == []
     assert "does not match its checksum" in done.err
 
 
@@ -120,6 +121,7 @@ def test_bad_input_gets_one_line_and_status_2(small, store, pair, message):
 )
 def test_an_unreachable_server_gets_one_line_and_status_1(small, changes, message):
     done = cli("run", "glue", *small, **changes)
-    assert (done.status, done.out) == (1, "")
+    assert done.status == 1
+    assert done.out == ""
     assert done.err.splitlines()[-1].startswith(f"Error: {message}")
     assert "Traceback" not in done.err

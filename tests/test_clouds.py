@@ -61,7 +61,8 @@ def test_transfer_counts_against_the_cap_and_only_the_last_target_is_waited_for(
 
     assert policy.spend.estimated_dollars == pytest.approx(2, abs=0.001)
     assert policy.seconds_allowed(last) == pytest.approx(3600, abs=2)
-    assert (policy.patience(first), policy.patience(last)) == (1800, math.inf)
+    assert policy.patience(first) == 1800
+    assert policy.patience(last) == math.inf
 
 
 def test_cheapest_says_why_a_target_is_left_out(tmp_path, monkeypatch):
@@ -124,7 +125,8 @@ def test_what_becomes_of_a_launch_and_its_machine(made_up, tmp_path, output, sta
     wait_for(lambda: allocation._launch.poll() is not None, "the script's end")
 
     found = allocation.status()
-    assert (found.state, found.error and found.error.kind) == ("stopped" if error else "placed", error)
+    assert found.state == ("stopped" if error else "placed")
+    assert (found.error and found.error.kind) == error
     assert status != 100 or str(found.error).endswith(": No space left on device")
     assert allocation.release()
     assert (tmp_path / "calls").read_text().split() == (["launch", "down", "status"] if removed else ["launch"])
@@ -199,7 +201,8 @@ def test_a_pod_does_not_span_nodes(monkeypatch, gpus, pods):
     nodes = [{"metadata": {}, "status": {"allocatable": {"nvidia.com/gpu": count}}} for count in "331"]
     monkeypatch.setattr(KubernetesTarget, "_gpu_nodes", lambda _: nodes)
     (offer,) = named(KubernetesTarget(image="i")).offers(Compute(gpus=gpus), FinetuneStore())
-    assert (offer.gpus, offer.most_nodes) == (3, pods)
+    assert offer.gpus == 3
+    assert offer.most_nodes == pods
 
 
 def test_two_jobs_never_share_a_machine_and_a_later_one_takes_the_first(tmp_path):
@@ -239,7 +242,8 @@ def test_a_machines_keys_are_short_lived_and_only_for_the_stores_folder(sts, rol
     keys = issue_keys(FinetuneStore.at("s3://team/tuning"), role, 7200)
 
     ((called, asked),) = sts
-    assert (called, keys.expiry - time.time()) == (operation, pytest.approx(seconds, abs=60))
+    assert called == operation
+    assert keys.expiry - time.time() == pytest.approx(seconds, abs=60)
     allowed = {each["Resource"]: each["Action"] for each in json.loads(asked["Policy"])["Statement"]}
     assert allowed.keys() == {"arn:aws:s3:::team/tuning/*", "arn:aws:s3:::team"}
     assert allowed["arn:aws:s3:::team"] == "s3:ListBucket"
@@ -261,10 +265,8 @@ def test_another_server_lends_its_own_keys_only_if_the_target_says_so():
     with pytest.raises(TargetError, match="long_lived_keys=true"):
         issue_keys(store := FinetuneStore.at("s3://team"), None, 7200)
     keys = issue_keys(store, None, 7200, long_lived=True)
-    assert (keys.access.session["aws_access_key_id"], keys.access.client) == (
-        "testkey",
-        {"endpoint_url": "http://127.0.0.1:9"},
-    )
+    assert keys.access.session["aws_access_key_id"] == "testkey"
+    assert keys.access.client == {"endpoint_url": "http://127.0.0.1:9"}
     with pytest.raises(TargetError, match="No short-lived keys"):
         issue_keys(store, ROLE, 7200)
 
@@ -281,4 +283,5 @@ def test_another_server_lends_its_own_keys_only_if_the_target_says_so():
 def test_why_a_pod_ended(status, ending, error):
     containers = [{"name": "prefect-job", "state": {"terminated": ending}}]
     found = pod_status({"status": {"phase": "Failed", "containerStatuses": containers} | status})
-    assert (found.state, found.error and found.error.kind) == ("stopped", error)
+    assert found.state == "stopped"
+    assert (found.error and found.error.kind) == error

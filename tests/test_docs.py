@@ -9,7 +9,7 @@ from prefect_finetune.cli import main
 from prefect_finetune.cli.output import parse_parameters
 from prefect_finetune.coordinator.presets import bundled_presets, read_preset
 from prefect_finetune.deployments.catalog import find_deployment
-from prefect_finetune.targets.saved import KINDS
+from prefect_finetune.targets.saved import BACKENDS
 from tests.support.environment import ROOT
 from tests.support.processes import command as run
 from tests.support.reference import commands_of, reference
@@ -61,7 +61,7 @@ def test_every_command_in_the_manual_is_valid(release):
                 name, values = read_preset(name).deployment, values | {"preset": name}
             find_deployment(name).flow.validate_parameters(values)
         elif command.name == "add":
-            block = KINDS[given["kind"]]
+            block = BACKENDS[given["backend"]]
             block(**values)
             for gone in values.keys() - block.model_fields.keys():
                 assert release, gone
@@ -73,7 +73,7 @@ def test_every_field_of_a_target_is_in_the_manual():
         (ROOT / f"docs/{name}.md").read_text()
         for name in ("targets", "docker", "clusters", "aws", "clouds", "kubernetes")
     )
-    assert [field for kind in KINDS.values() for field in kind.model_fields if f"`{field}`" not in text] == []
+    assert [field for kind in BACKENDS.values() for field in kind.model_fields if f"`{field}`" not in text] == []
 
 
 def test_the_manual_shows_each_example():

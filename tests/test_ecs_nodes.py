@@ -35,7 +35,7 @@ def assert_idle(_cloud):
 
 
 class TestEcs(TargetContract):
-    kinds = ("ecs",)
+    backends = ("ecs",)
 
 
 @pytest.mark.slow

@@ -39,14 +39,18 @@ def test_the_cards_command(site, cloud, mrpc, tiny_model, tmp_path):
     result = site.result(run_id)
     (task,) = cloud.tasks
     assert task.override["resourceRequirements"] == [{"type": "GPU", "value": "2"}]
-    assert (task.override["cpu"], task.override["memory"]) == (24 * 1024, int(192 * 1024 * 0.85 / 2))
+    assert task.override["cpu"] == 24 * 1024
+    assert task.override["memory"] == int(192 * 1024 * 0.85 / 2)
     assert not any(str(site.folder) in value for value in task.environment.values())
     assert str(site.port) not in str(task.request), "a task cannot reach the Prefect API"
     assert site.password not in str(task.request)
     assert site.artifacts(run_id)["progress-fine-tune"] == 100
     training = site.store.load(f"models/{result['model']['id']}").details["training"]
-    assert (training["world_size"], training["emulated"], training["steps"]) == (2, True, 230)
-    assert (result["dataset"]["rows"]["train"], result["metrics"]["validation"]["rows"]) == (3668, 408)
+    assert training["world_size"] == 2
+    assert training["emulated"]
+    assert training["steps"] == 230
+    assert result["dataset"]["rows"]["train"] == 3668
+    assert result["metrics"]["validation"]["rows"] == 408
     assert [child.state_name for child in site.children(run_id)] == ["Completed"]
     assert "rents g5.12xlarge, a 4-GPU machine" in site.artifacts(run_id)["plan"]
     assert result["spend"]["gpu_seconds"] == pytest.approx(2 * result["spend"]["machine_seconds"], abs=0.2)
@@ -135,7 +139,8 @@ def test_no_worker_on_the_pool(site, cloud, job):
 
     assert run.state.is_failed()
     assert run.state.message == "No worker is polling the work pool unstaffed. Start one with `prefect-finetune up`."
-    assert (site.children(run.id), cloud.tasks) == ([], [])
+    assert site.children(run.id) == []
+    assert cloud.tasks == []
 
 
 @pytest.fixture
@@ -208,7 +213,8 @@ def test_confirm_waits_for_a_yes(site, cloud, job):
     for start, ending in [(False, "The plan was declined"), (True, "The ECS task stopped")]:
         run_id = site.start(confirm="true", **job)
         wait_for(lambda: site.api.read_flow_run(run_id).state.is_paused(), "the pause")  # noqa: B023
-        assert (cloud.tasks, "g5.12xlarge" in site.artifacts(run_id)["plan"]) == ([], True)
+        assert cloud.tasks == []
+        assert "g5.12xlarge" in site.artifacts(run_id)["plan"]
         wait_for(lambda: site.api.resume_flow_run(run_id, {"start": start}).status.value == "ACCEPT", "the form")  # noqa: B023
         assert site.finished(run_id).state.message.startswith(ending)
         assert len(cloud.tasks) == start
@@ -233,7 +239,8 @@ def test_plan_prices_the_offers_and_rents_nothing(site, cloud, job):
 
 def test_a_mistake_is_found_before_a_machine_is_rented(site, cloud, job):
     done = site.cli("run", "glue", *params(job | {"max_length": 999}))
-    assert (done.status, cloud.tasks) == (2, [])
+    assert done.status == 2
+    assert cloud.tasks == []
     assert "reads at most 128 tokens" in done.err
 
 
@@ -242,9 +249,11 @@ def test_target_check_finds_a_zero_quota(site, cloud):
         return {f["check"]: f["message"] for f in json.loads(done.out)["findings"] if f["status"] == "failed"}
 
     ready = site.cli("target", "check", "--json")
-    assert (ready.status, failed(ready)) == (0, {})
+    assert ready.status == 0
+    assert failed(ready) == {}
 
     cloud.quota = 0
     done = site.cli("target", "check", "aws", "--json")
-    assert (done.status, list(failed(done))) == (1, ["quotas"])
+    assert done.status == 1
+    assert list(failed(done)) == ["quotas"]
     assert "--quota-code L-DB2E81BA --desired-value 48" in failed(done)["quotas"]

@@ -67,7 +67,8 @@ def test_only_what_changed_is_done_again(glue, request, monkeypatch, caplog, whe
 
     again = glue(processes=3, micro_batch_tokens=50, checkpoint_steps=1)
     assert cached(again) == ["dataset", "model", "evaluation"]
-    assert (again["training"], again["metrics"]) == (first["training"], first["metrics"])
+    assert again["training"] == first["training"]
+    assert again["metrics"] == first["metrics"]
     assert "was made on 1 x CPU process in" in caplog.text
     assert "refresh=true trains again" in caplog.text
 
@@ -81,7 +82,8 @@ def test_one_changed_label_is_a_miss(glue, data):
     before = file.stat()
     file.write_text(file.read_text().replace('"label": 0', '"label": 1', 1))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (file.stat().st_size, file.stat().st_mtime_ns) == (before.st_size, before.st_mtime_ns)
+    assert file.stat().st_size == before.st_size
+    assert file.stat().st_mtime_ns == before.st_mtime_ns
 
     second = glue()
 
@@ -98,7 +100,8 @@ def test_deleted_and_truncated_artifacts_are_rebuilt(glue, caplog):
     second = glue()
 
     assert cached(second) == ["evaluation"]
-    assert (second["dataset"]["id"], second["model"]["id"]) == (first["dataset"]["id"], first["model"]["id"])
+    assert second["dataset"]["id"] == first["dataset"]["id"]
+    assert second["model"]["id"] == first["model"]["id"]
     assert caplog.text.count("cache miss: the stored copy is damaged") == 2
 
 
@@ -118,7 +121,8 @@ def test_a_rehearsal_says_so_and_never_serves_a_real_run(glue, monkeypatch, capl
 
     monkeypatch.delenv(EMULATE_GPUS)
     real = glue()
-    assert (real["model"]["cached"], real["training"]["emulated"]) == (False, False)
+    assert real["model"]["cached"] is False
+    assert real["training"]["emulated"] is False
     assert "a rehearsal on emulated GPUs, which never serves a real run" in caplog.text
 
 
@@ -138,7 +142,8 @@ def test_download_and_evaluate_run_alone(glue, data):
     with pytest.raises(InputError, match="each of the 35 rows of validation is a training row"):
         evaluate.model(model=f"@{trained['run']}", data=str(known), model_labels="0,1", gpus=0)
     published = evaluate.model(model=f"@{trained['run']}", data=str(known), task="mrpc", gpus=0)
-    assert (published["metrics"]["validation"]["rows"], published["rows_left_out"]) == (35, {})
+    assert published["metrics"]["validation"]["rows"] == 35
+    assert published["rows_left_out"] == {}
     assert published["headline"].startswith("Trained on these rows. ")
     assert "was trained on 35 of the 35 rows" in (warning := published["warnings"]["Trained on these rows"])
     assert warning.endswith(f"data=@{stored['id']}.")

@@ -99,7 +99,8 @@ def test_the_readmes_commands(desk):
                     said[line] = done.out + done.err
 
     score, baseline = re.search(r"accuracy +(\S+) +\S+ to \S+ .*\) +(\S+)", said["make demo"]).groups()
-    assert (float(score) > 0.6, baseline) == (True, "0.250")
+    assert float(score) > 0.6
+    assert baseline == "0.250"
     assert f"Model:       {desk.resolve()}/home/finetune/models/" in said["make demo"]
     assert not re.search(r"Traceback|LOAD REPORT|Warning\b(?!:)", "".join(said.values()))
     assert f"Prefect UI:   http://127.0.0.1:{port}\n" in log.read_text()

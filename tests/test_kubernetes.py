@@ -65,7 +65,7 @@ def newest_pod(cluster):
 
 
 class TestKubernetes(TargetContract):
-    kinds = ("kubernetes",)
+    backends = ("kubernetes",)
 
     @pytest.fixture
     def target(self):
@@ -83,14 +83,16 @@ def test_an_evicted_job_on_two_gpus_resumes(site, cluster, assert_idle, work, tm
 
     result = site.result(run_id)
     evicted, completed = attempts_of(site, run_id)
-    assert (evicted["ended"], completed["ended"]) == ("MachineLost", "Completed")
+    assert evicted["ended"] == "MachineLost"
+    assert completed["ended"] == "Completed"
     assert "evicted (EvictionByEvictionAPI" in evicted["reason"]
     assert "Resuming from step" in site.logs(run_id)
     assert_trained_as_one_process(site, result, work, tmp_path)
     assert_idle()
 
     (container,) = pod["spec"]["containers"]
-    assert (pod["spec"]["nodeName"], container["resources"]["limits"]) == ("large", {"nvidia.com/gpu": "2"})
+    assert pod["spec"]["nodeName"] == "large"
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"}
     assert pod["spec"]["volumes"] == [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}}]
     assert container["volumeMounts"] == [{"name": "shm", "mountPath": "/dev/shm"}]
     assert "testsecret" not in json.dumps(pod)

@@ -79,7 +79,8 @@ def test_a_batch_script(mpirun):
 
 def test_the_dockerfile():
     done = subprocess.run(["hadolint", "--no-color", ROOT / "Dockerfile"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "")
+    assert done.returncode == 0
+    assert done.stdout == ""
 
 
 def test_the_image_looks_where_gke_puts_the_driver():

@@ -96,7 +96,8 @@ def test_a_used_name_keeps_the_earlier_runs_report(glue, tmp_path, monkeypatch):
     first, second = glue(max_steps=1), glue(max_steps=2)
     for reference, result in {first["model"]["id"]: first, second["model"]["id"]: second, "nightly": second}.items():
         page = Path(save_report(reference, tmp_path / f"{reference}.html")["path"]).read_text()
-        assert (page, result["model"]["id"] in page) == (Path(result["report"]).read_text(), True)
+        assert page == Path(result["report"]).read_text()
+        assert result["model"]["id"] in page
 
 
 def test_a_models_tag_does_not_move_to_a_dataset(glue, data, store):
@@ -127,7 +128,9 @@ def test_no_output_has_a_urls_password_or_signature(glue, api, store, tiny_model
         result = auto.auto(data=address, model=str(tiny_model), gpus=0)
     stored = b"".join(file.read_bytes() for file in store.rglob("*") if file.is_file()).decode(errors="replace")
     said = json.dumps([result, artifacts(api, result)]) + caplog.text + stored
-    assert ("rows.csv?***" in caplog.text, "hunter2" in said, "opensesame" in said) == (True, False, False)
+    assert "rows.csv?***" in caplog.text
+    assert "hunter2" not in said
+    assert "opensesame" not in said
 
 
 def test_rows_go_into_the_report_and_not_to_prefect_cloud(glue, api, prefect_url, tiny_model, tmp_path):
@@ -137,7 +140,8 @@ def test_rows_go_into_the_report_and_not_to_prefect_cloud(glue, api, prefect_url
     sent = json.dumps(artifacts(api, result))
     texts = [line.partition(",")[0] for line in Path(data).read_text().splitlines()[1:]]
     assert any(text in Path(result["report"]).read_text() for text in texts)
-    assert ([text for text in texts if text in sent], "not sent to Prefect Cloud" in sent) == ([], True)
+    assert [text for text in texts if text in sent] == []
+    assert "not sent to Prefect Cloud" in sent
 
 
 @pytest.mark.parametrize(("mode", "expected"), [(None, 0o700), (0o755, 0o700), (0o2770, 0o2770)])

@@ -73,7 +73,8 @@ def test_a_second_job_takes_the_idle_machine_of_the_first(site, sky, slurm, asse
     first = site.start("finetune/glue", gpus=2, data=data, model=tiny_model, max_steps=3, tag="first")
     assert site.result(first)["training"]["world_size"] == 2
     (allocation,), (machine,) = slurm.jobs, machines(site)
-    assert (machine["cloud"], machine["status"]) == ("slurm", "up")
+    assert machine["cloud"] == "slurm"
+    assert machine["status"] == "up"
 
     second = site.start("evaluate/model", gpus=1, data=data, model="@first", refresh="true")
 
@@ -90,7 +91,7 @@ def test_a_second_job_takes_the_idle_machine_of_the_first(site, sky, slurm, asse
 
 
 class TestSky(TargetContract):
-    kinds = ("sky",)
+    backends = ("sky",)
 
     @pytest.fixture
     def target(self):

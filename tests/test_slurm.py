@@ -41,7 +41,8 @@ def site(tmp_path_factory, _slurm):
 @pytest.fixture
 def assert_idle(site, slurm):
     def check():
-        assert (slurm.jobs, nodes_of(site.store.uri)) == ([], [])
+        assert slurm.jobs == []
+        assert nodes_of(site.store.uri) == []
         assert not list(site.folder.rglob("pwned"))
 
     return check
@@ -58,7 +59,7 @@ def sibling(site, name, **fields):
 
 
 class TestSlurm(TargetContract):
-    kinds = ("slurm",)
+    backends = ("slurm",)
 
     @pytest.fixture
     def target(self):
@@ -134,7 +135,8 @@ def test_two_processes_on_each_of_two_nodes_through_ssh_and_mpirun(site, slurm, 
         sshd.stop()
 
     assert seen == [["yes", "a b", "29876"]] * 4
-    assert (result["training"]["world_size"], result["training"]["nodes"]) == (4, 2)
+    assert result["training"]["world_size"] == 4
+    assert result["training"]["nodes"] == 2
     assert_idle()
 
 
@@ -170,4 +172,5 @@ def test_target_check(site, slurm):
         'Slurm has no partition "gpu". Set partition to one of: test, urgent.',
     )
     unwritable = findings(sibling(site, "shut", log_folder="/proc/logs"))
-    assert (unwritable["log folder"][0], unwritable["nodes"][0]) == ("failed", "failed")
+    assert unwritable["log folder"][0] == "failed"
+    assert unwritable["nodes"][0] == "failed"

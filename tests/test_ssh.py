@@ -68,7 +68,7 @@ def sibling(site, sshd, name, **fields):
 
 
 class TestSsh(TargetContract):
-    kinds = ("ssh",)
+    backends = ("ssh",)
 
     @pytest.fixture
     def target(self):

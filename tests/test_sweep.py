@@ -10,10 +10,10 @@ from unittest.mock import PropertyMock
 import psutil
 import pytest
 
+from prefect_finetune.coordinator import trials
 from prefect_finetune.coordinator.form_flow import plan
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError, Interrupted, LimitReached
-from prefect_finetune.coordinator import trials
 from prefect_finetune.flows import finetune
 from prefect_finetune.flows import sweep as flows
 from prefect_finetune.kinds.sweeps import SweepForm
@@ -43,14 +43,17 @@ def test_a_failed_trial_ends_nothing_and_a_repeat_does_only_what_is_missing(swee
     caplog.set_level(logging.INFO)
     result = sweep(grid="lr=1e-6,3e-3,1e30", seeds="1,2", concurrency=2, max_steps=25, tag="best")
 
-    assert (statuses(result), result["complete"]) == (["trained", "trained", "failed"] * 2, False)
+    assert statuses(result) == ["trained", "trained", "failed"] * 2
+    assert result["complete"] is False
     assert caplog.text.count("download: cache") == 1
     assert "not finite" in result["trials"][2]["error"]
     assert [(row["rank"], row["values"]["lr"]) for row in result["leaderboard"]] == [(1, 3e-3), (2, 1e-6), (None, 1e30)]
     for row in result["leaderboard"][:2]:
         own = [trial for trial in result["trials"] if trial["values"]["lr"] == row["values"]["lr"]]
         scores = [trial["metrics"]["validation"]["accuracy"] for trial in own]
-        assert (row["mean"], row["std"], row["seeds"]) == (pytest.approx(mean(scores)), stdev(scores), 2)
+        assert row["mean"] == pytest.approx(mean(scores))
+        assert row["std"] == stdev(scores)
+        assert row["seeds"] == 2
     assert resolve(open_store(str(store)), "best").id == result["leaderboard"][0]["best_model"]
 
     more = {"grid": {"lr": [3e-3]}, "seeds": [1, 2, 3], "max_steps": 25}
@@ -63,10 +66,12 @@ def test_halving_stops_the_losers_and_resumes_the_others(shared, tmp_path, monke
     halving = values | {"deployment": "text", "grid": "lr=1e-6,3e-3,1e-7,3e-4", "search": "halving"}
     result = flows.grid(**halving)
 
-    assert (statuses(result), result["complete"]) == (["stopped early", "trained", *["stopped early"] * 2], True)
+    assert statuses(result) == ["stopped early", "trained", *["stopped early"] * 2]
+    assert result["complete"]
     assert sorted(trial["stopped_at"]["step"] for trial in result["trials"] if not trial["model"]) == [20, 20, 40]
     winner = finetune.text(**values, lr=3e-3)
-    assert (winner["model"]["id"], winner["training"]["resumed_from_step"]) == (result["best"], 40)
+    assert winner["model"]["id"] == result["best"]
+    assert winner["training"]["resumed_from_step"] == 40
     assert finetune.text(**values, lr=3e-3, refresh=True)["model"]["id"] == result["best"]
 
     monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", None)
@@ -81,7 +86,8 @@ def test_halving_compares_a_trial_that_is_past_its_pause_at_the_same_step(shared
 
     result = flows.grid(**values, deployment="text", grid="lr=3e-4,3e-3", search="halving")
 
-    assert (statuses(result), result["trials"][0]["stopped_at"]["step"]) == (["stopped early", "trained"], 40)
+    assert statuses(result) == ["stopped early", "trained"]
+    assert result["trials"][0]["stopped_at"]["step"] == 40
     assert finetune.text(**values, lr=3e-4)["training"]["resumed_from_step"] == 70
 
 

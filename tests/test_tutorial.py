@@ -49,7 +49,8 @@ def test_the_tutorial(folder, tmp_path):
         ) as api:
             (schedule,) = api.read_deployment_by_name("finetune/tickets").schedules
 
-    assert (schedule.active, schedule.schedule.cron) == (True, "0 3 * * 1")
+    assert schedule.active
+    assert schedule.schedule.cron == "0 3 * * 1"
     assert re.search(r"Promotion: +production moves to", "".join(said))
     assert "Neither the data nor the model has changed" in log.read_text()
     assert "all-MiniLM-L6-v2" in (folder / "report.html").read_text()

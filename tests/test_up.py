@@ -69,9 +69,9 @@ def assert_idle(engine):
 
 @pytest.mark.docker
 class TestLocalAndDocker(TargetContract):
-    kinds = ("local", "docker")
+    backends = ("local", "docker")
 
-    @pytest.fixture(params=kinds)
+    @pytest.fixture(params=backends)
     def target(self, request):
         return {"target": request.getfixturevalue("box") if request.param == "docker" else "local", "gpus": 0}
 
@@ -147,7 +147,8 @@ def test_prefect_deploy_gives_the_same_deployments_on_a_server_with_a_password(s
 
     with prefect_server(tmp_path / "server", PREFECT_SERVER_API_AUTH_STRING="team:secret") as url:
         refused = cli("up", PREFECT_API_URL=url)
-        assert (refused.status, "Set PREFECT_API_AUTH_STRING" in refused.err) == (1, True)
+        assert refused.status == 1
+        assert "Set PREFECT_API_AUTH_STRING" in refused.err
 
         own = {"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": "team:secret", STORE: tmp_path / "store"}
         must("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **own)
@@ -176,7 +177,9 @@ def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):
         glue = site.api.read_deployment_by_name("finetune/glue")
         site.api.create_deployment_schedules(glue.id, [(CronSchedule(cron="0 3 1 1 *"), False)])
         (weekly,) = glue.schedules
-        assert (weekly.slug, weekly.active, weekly.parameters["promote"]) == ("weekly", False, "mrpc-production")
+        assert weekly.slug == "weekly"
+        assert weekly.active is False
+        assert weekly.parameters["promote"] == "mrpc-production"
         site.api.update_deployment_schedule(glue.id, weekly.id, active=True, schedule=CronSchedule(cron="0 3 2 1 *"))
         site.wait_for_worker("finetune-local")
         stop(process, signal.SIGINT)
@@ -213,8 +216,10 @@ def test_a_schedule_starts_a_machine_only_when_the_data_has_changed(site, engine
     first, _ = fire()
     containers = len(engine.containers)
     second, run_id = fire()
-    assert (first["promotion"]["outcome"], second["promotion"]["outcome"]) == ("promoted", "unchanged")
-    assert (second["model"], second["attempts"]) == (first["model"] | {"cached": True}, [])
+    assert first["promotion"]["outcome"] == "promoted"
+    assert second["promotion"]["outcome"] == "unchanged"
+    assert second["model"] == first["model"] | {"cached": True}
+    assert second["attempts"] == []
     assert len(engine.containers) == containers
     idle = f"Neither the data nor the model has changed since the run {first['run']}, so no machine starts."
     wait_for(lambda: idle in site.logs(run_id), "the reason")
@@ -223,8 +228,10 @@ def test_a_schedule_starts_a_machine_only_when_the_data_has_changed(site, engine
     file.write_text(file.read_text().replace("cat", "dog", 1))
     third, _ = fire()
     assert third["changes"]["data"].endswith("rows: 1 new or edited, 1 removed or replaced")
-    assert (third["model"]["cached"], len(engine.containers)) == (False, containers + 1), "one machine scores both"
-    assert (third["promotion"]["holder"], third["promotion"]["rows"]) == (first["model"]["id"], 40)
+    assert third["model"]["cached"] is False, "one machine scores both"
+    assert len(engine.containers) == containers + 1, "one machine scores both"
+    assert third["promotion"]["holder"] == first["model"]["id"]
+    assert third["promotion"]["rows"] == 40
 
 
 @pytest.mark.docker
@@ -234,7 +241,8 @@ def test_the_docker_worker_asks_for_gpus_and_shared_memory(site, engine, box, da
 
     host = engine.created[-1]["HostConfig"]
     assert [(each["DeviceIDs"], each["Capabilities"]) for each in host["DeviceRequests"]] == [(["0", "1"], [["gpu"]])]
-    assert (host["ShmSize"], host["AutoRemove"]) == (8 * 2**30, True)
+    assert host["ShmSize"] == 8 * 2**30
+    assert host["AutoRemove"]
     assert host["Binds"] == [f"{site.store.uri}:{site.store.uri}"]
     assert result["training"]["world_size"] == 2
 

@@ -1,4 +1,4 @@
-"""What every kind of target must do. Each kind's tests inherit this, and supply `site`, `target` and `assert_idle`."""
+"""What every target must do. Each backend's tests inherit this, and supply `site`, `target` and `assert_idle`."""
 
 import itertools
 import os
@@ -60,8 +60,8 @@ def wait_for_steps(site, run_id, attempt=0, text="\nfine-tune: step"):
 
 
 class TargetContract:
-    kinds = ()
-    """Those that a suite stands for. Each registered kind must have one."""
+    backends = ()
+    """Those that a suite stands for. Each registered backend must have one."""
 
     def test_the_self_test_runs_there(self, site, target, assert_idle):
         """Only the checks that depend on the target, since test_selftest.py makes them all."""

@@ -12,11 +12,11 @@ def target() -> None:
 
 
 @target.command("add")
-@click.argument("kind", type=click.Choice(list(BLOCKS)))
+@click.argument("backend", type=click.Choice(list(BLOCKS)))
 @click.argument("name")
 @parameter_option
 @reported
-def target_add(kind: str, name: str, parameters: tuple[str, ...], output: Output) -> None:
+def target_add(backend: str, name: str, parameters: tuple[str, ...], output: Output) -> None:
     """Save a target, or change fields of one. Each -p sets a field of its block.
 
     \b
@@ -29,7 +29,7 @@ def target_add(kind: str, name: str, parameters: tuple[str, ...], output: Output
     """
     from prefect_finetune.cli.targets import add
 
-    add(kind, name, parse_parameters(parameters), output)
+    add(backend, name, parse_parameters(parameters), output)
 
 
 @target.command("ls")

@@ -21,31 +21,31 @@ from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import RentedMachine
 from prefect_finetune.targets.base import LOCAL, Target, finding
 from prefect_finetune.targets.pool import JOB_FLOW, PoolTarget
-from prefect_finetune.targets.saved import KINDS, choose_target, saved_targets
+from prefect_finetune.targets.saved import BACKENDS, choose_target, saved_targets
 
 TargetT = TypeVar("TargetT", bound=Target)
 
 
-def add(kind: str, name: str, values: dict[str, Any], output: Output) -> None:
-    block = KINDS[kind]
+def add(backend: str, name: str, values: dict[str, Any], output: Output) -> None:
+    block = BACKENDS[backend]
     if field := min(values.keys() - block.model_fields.keys(), default=None):
-        raise InputError(f'"{field}" is not a field of {kind} targets. {suggest(field, block.model_fields)}')
+        raise InputError(f'"{field}" is not a field of {backend} targets. {suggest(field, block.model_fields)}')
     with prefect_api():
         target = save_target(block, name, block.resolve_fields(values))
     output.line(
-        f"Saved the {kind} target {name}." + (" It takes the runs that ask for GPUs." if target.is_default else "")
+        f"Saved the {backend} target {name}." + (" It takes the runs that ask for GPUs." if target.is_default else "")
     )
     output.result(_describe(target))
 
 
 def require_free_name(block: type[Target], name: str) -> None:
-    if not re.fullmatch(r"[a-z0-9-]+", name) or (name == LOCAL and block.kind != LOCAL):
+    if not re.fullmatch(r"[a-z0-9-]+", name) or (name == LOCAL and block.backend != LOCAL):
         raise InputError(
             f'"{name}" cannot name this target. Use lower-case letters, digits and dashes, and not "local".'
         )
     for other in saved_targets():
         if other.name == name and type(other) is not block:
-            raise InputError(f'"{name}" is a {other.kind} target. Remove it first, or choose another name.')
+            raise InputError(f'"{name}" is a {other.backend} target. Remove it first, or choose another name.')
 
 
 def save_target(block: type[TargetT], name: str, values: dict[str, Any]) -> TargetT:
@@ -102,7 +102,8 @@ def _machine_row(machine: RentedMachine) -> dict[str, str]:
 
 def check(name: str | None, output: Output) -> None:
     with prefect_api():
-        target, store = choose_target(Compute(target=name, gpus=1)), FinetuneStore.current()
+        target = choose_target(Compute(target=name, gpus=1))
+        store = FinetuneStore.current()
 
         def write_and_read() -> str:
             path = f"checks/{uuid.uuid4().hex}.probe"
@@ -139,7 +140,7 @@ def remove_target(target: Target) -> None:
 def _describe(target: Target) -> dict[str, Any]:
     return {
         "name": target.name,
-        "kind": target.kind,
+        "kind": target.backend,
         "work_pool": target.pool,
         "max_gpus": target.max_gpus,
         "default_for_gpus": target.is_default,

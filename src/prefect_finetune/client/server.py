@@ -49,7 +49,8 @@ def wants_password(api_url: str) -> bool:
 
 def require_configured_api() -> None:
     url = get_current_settings().api.url
-    if is_loopback(url) and (port := urlsplit(str(url)).port):
+    port = urlsplit(str(url)).port
+    if is_loopback(url) and port:
         require_no_stranger(port)
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
@@ -83,7 +84,8 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
     """Run a server on the database in the Prefect home, and make it this process's API. Port 0 is any."""
     home = Path(get_current_settings().home)
     home.mkdir(parents=True, exist_ok=True)
-    log_file, password = home / "finetune-server.log", chosen_password() or new_password()
+    log_file = home / "finetune-server.log"
+    password = chosen_password() or new_password()
     database = get_current_settings().server.database.connection_url
     if not database or str(home / "prefect.db") in database.get_secret_value():  # with the blocks' secrets in it
         make_private(home / "prefect.db")

@@ -16,7 +16,8 @@ from prefect_finetune.store.tags import set_tag, undo_move
 
 def move_tag(name: str, reference: str | None, undo: bool = False) -> dict[str, Any]:
     """Point a tag at something, or at nothing, or take back its latest move."""
-    name, store = str(Outcome.parse({"tag": name}).tag), current_store()
+    name = str(Outcome.parse({"tag": name}).tag)
+    store = current_store()
     with mark_live(store):
         was_damaged = name in read_tags(store)[1]
         if undo:
@@ -31,7 +32,8 @@ def move_tag(name: str, reference: str | None, undo: bool = False) -> dict[str, 
 
 
 def list_tags() -> dict[str, Any]:
-    tags, damaged = read_tags(store := current_store())
+    store = current_store()
+    tags, damaged = read_tags(store)
     rows = [
         {"tag": name, "artifact": tag.artifact, "moves": len(tag.history), "moved": tag.history[-1].at}
         for name, tag in tags.items()
@@ -49,13 +51,15 @@ def _seconds(option: str, text: str) -> float:
 
 def remove_garbage(dry_run: bool, unused_for: str | None, abandoned_for: str) -> dict[str, Any]:
     unused = None if unused_for is None else _seconds("--unused-for", unused_for)
-    ages, store = Ages(_seconds("--abandoned-for", abandoned_for), unused), current_store()
+    ages = Ages(_seconds("--abandoned-for", abandoned_for), unused)
+    store = current_store()
     garbage = (find_garbage if dry_run else collect)(store, ages)
     removed = [{"path": each.path, "bytes": each.bytes, "reason": each.reason} for each in garbage]
     return {"store": store.uri, "dry_run": dry_run, "bytes": sum(each.bytes for each in garbage), "removed": removed}
 
 
 def find_damage() -> dict[str, Any]:
-    sound, problems = verify(store := current_store())
+    store = current_store()
+    sound, problems = verify(store)
     size = sum(entry.size for artifact in sound for entry in artifact.manifest.files.values())
     return {"store": store.uri, "sound": len(sound), "bytes": size, "damaged": problems}

@@ -30,7 +30,8 @@ def nvidia_smi(*options: str) -> str:
 
 def _torch_cuda() -> int | None:
     """The major version of CUDA that torch was built for."""
-    if not (package := find_spec("torch")) or not package.origin:
+    package = find_spec("torch")
+    if not package or not package.origin:
         return None
     found = re.search(r"^cuda\b.*= '(\d+)", Path(package.origin).with_name("version.py").read_text(), re.MULTILINE)
     return int(found[1]) if found else None
@@ -38,10 +39,12 @@ def _torch_cuda() -> int | None:
 
 def require_usable(gpus: list[str]) -> None:
     """Refuse GPUs that torch cannot use. What nvidia-smi does not say is left for the engine to find."""
-    if not gpus or not (needed := _torch_cuda()):
+    needed = _torch_cuda() if gpus else None
+    if not needed:
         return
     # The version of CUDA counts and not the driver's own, since NVIDIA's compatibility package raises the first.
-    if (offered := re.search(r"CUDA (?:UMD )?Version: *((\d+)\.\d+)", nvidia_smi())) and int(offered[2]) < needed:
+    offered = re.search(r"CUDA (?:UMD )?Version: *((\d+)\.\d+)", nvidia_smi())
+    if offered and int(offered[2]) < needed:
         driver = f"driver {_LEAST_DRIVER[needed]} or later" if needed in _LEAST_DRIVER else "a newer driver"
         raise InputError(
             f"gpus: torch is built for CUDA {needed}, which needs {driver}, and this machine's driver goes up to "

@@ -19,7 +19,8 @@ _EMULATED_GPUS = 64
 
 def _lock(name: str) -> bool:
     """The system holds it until this process ends, however that happens. All users share these files."""
-    folder, mask = Path(os.environ.get(LOCKS_VARIABLE, _LOCKS)), os.umask(0)
+    folder = Path(os.environ.get(LOCKS_VARIABLE, _LOCKS))
+    mask = os.umask(0)
     try:
         folder.mkdir(0o1777, exist_ok=True)
         with suppress(FileExistsError):

@@ -56,7 +56,8 @@ def stop_seconds(save_seconds: float) -> int:
 
 def command(job: Job, job_file: Path, rendezvous: Rendezvous | None = None) -> list[str]:
     # -P keeps the working folder off the module path, where a user's datasets/ or evaluate.py would be found.
-    python, engine = [sys.executable, "-P"], ["-m", "prefect_finetune.engine", str(job_file)]
+    python = [sys.executable, "-P"]
+    engine = ["-m", "prefect_finetune.engine", str(job_file)]
     if job.hardware.world_size == 1:  # torchrun would only add an import of torch
         return python + engine
     options = [f"--nproc-per-node={job.hardware.ranks_per_node}", f"--log-dir={job_file.parent / 'torchrun'}"]
@@ -163,7 +164,8 @@ class Engine:
         """Let a training engine checkpoint and end by itself."""
         if self.training and not self.failures:
             (self.folder / STOP_FILE).touch()
-            listen, began = self.listen, time.monotonic()
+            listen = self.listen
+            began = time.monotonic()
 
             def tolerant(event: Event) -> None:
                 with suppress(Exception):
@@ -197,7 +199,8 @@ def started_engine(
     job: Job, listen: Listen, extra_environment: Mapping[str, str], rendezvous: Rendezvous | None = None
 ) -> Iterator[Engine]:
     with tempfile.TemporaryDirectory(prefix="prefect-finetune-", ignore_cleanup_errors=True) as name:
-        (file := Path(name, "job.json")).write_text(job.model_dump_json())
+        file = Path(name, "job.json")
+        file.write_text(job.model_dump_json())
         process = subprocess.Popen(
             command(job, file, rendezvous),
             env=environment(job, extra_environment, rendezvous),

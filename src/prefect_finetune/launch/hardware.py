@@ -65,7 +65,8 @@ def local_gpus() -> list[str]:
 
 def usable_gpus() -> list[str]:
     """Return the names of this machine's GPUs, or raise if torch could not use them."""
-    require_usable(gpus := local_gpus())
+    gpus = local_gpus()
+    require_usable(gpus)
     return gpus
 
 
@@ -74,7 +75,8 @@ def visible_gpus() -> dict[str, str]:
     listing = nvidia_smi("-L")
     # Each GPU's line, with those of its MIG devices below it.
     installed = re.findall(r"^GPU \d+: (.*) \((UUID: .*(?:\n .*)*)", listing, re.MULTILINE)
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
         return {str(index): name for index, (name, _) in enumerate(installed)}
 
     def name_of(entry: str) -> str:
@@ -103,7 +105,8 @@ def asked_hardware(compute: Compute, emulated: bool, sharding: Sharding | None =
 def on_this_node(hardware: Hardware) -> Hardware:
     """Check that this machine has its part. A job never gets the CPU in place of a GPU unasked."""
     if hardware.device == "cuda":
-        gpus, found = hardware.ranks_per_node, local_gpus()
+        gpus = hardware.ranks_per_node
+        found = local_gpus()
         if gpus > len(found):
             raise InputError(
                 f"gpus: the job asks for {gpus} and this machine has {len(found)}. Lower gpus, choose a target that "
@@ -135,7 +138,8 @@ def topology() -> dict[int, Place]:
     """The processors that this process may use. Empty where the system does not say."""
     places = {}
     for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
-        folder, places[cpu] = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology"), (0, cpu)
+        folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        places[cpu] = (0, cpu)
         with suppress(OSError, ValueError):
             places[cpu] = int((folder / "physical_package_id").read_text()), int((folder / "core_id").read_text())
     return places
@@ -150,7 +154,8 @@ def share_cores(places: dict[int, Place], ranks: int) -> tuple[list[list[int]], 
     # Matrix products gain nothing from a core's second thread, but a small virtual machine reports one core.
     if len(cores) < max(ranks, 2):
         cores = [[cpu] for core in cores for cpu in core]
-    if not (each := len(cores) // ranks):
+    each = len(cores) // ranks
+    if not each:
         return [], 1 if places else max(1, (psutil.cpu_count(logical=False) or 1) // ranks)
     starts = (rank * len(cores) // ranks for rank in range(ranks))
     return [[cpu for core in cores[start : start + each] for cpu in core] for start in starts], each

@@ -28,7 +28,8 @@ def stop_trees(children: Sequence["subprocess.Popen[Any]"], grace: float) -> Non
 
     Descendants are listed by parentage, since torchrun and Prefect's workers start new process groups.
     """
-    roots, descendants = [], []
+    roots = []
+    descendants = []
     for child in children:
         if child.poll() is None:
             with suppress(psutil.NoSuchProcess):

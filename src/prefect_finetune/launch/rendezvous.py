@@ -33,7 +33,8 @@ class Rendezvous:
 
 def own_addresses(hint: str | None) -> list[str]:
     """`hint` is the name that a scheduler or a user has for this machine."""
-    chosen, interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(","), psutil.net_if_addrs()
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+    interfaces = psutil.net_if_addrs()
     names = [name for name in chosen if name in interfaces] or interfaces
     found = [each.address for name in names for each in interfaces[name] if each.family == socket.AF_INET]
     inner = [address for address in found if ipaddress.ip_address(address).is_loopback]
@@ -56,7 +57,8 @@ def accept(server: socket.socket, token: str, peers: int, keep_waiting: Callable
             peer.settimeout(_CONNECT_SECONDS)
             if peer.recv(len(token), socket.MSG_WAITALL) == token.encode():
                 peer.sendall(b"+")
-                address, peers = peer.getsockname()[0], peers - 1
+                address = peer.getsockname()[0]
+                peers -= 1
     return None if peers else Rendezvous(0, address, address)
 
 

@@ -29,9 +29,12 @@ class SelfTestRunner:
         if isinstance(event, CheckStarted | CheckResult) and event.name in self._results:  # every node reports
             return
         if isinstance(event, CheckStarted):
-            self._current, self._heard_at = event.name, time.monotonic()
+            self._current = event.name
+            self._heard_at = time.monotonic()
         elif isinstance(event, CheckResult):
-            self._results[event.name], self._current, self._heard_at = event, None, None
+            self._results[event.name] = event
+            self._current = None
+            self._heard_at = None
         self._listen(event)
 
     def _overdue(self) -> EngineCrash | None:

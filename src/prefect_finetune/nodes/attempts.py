@@ -79,12 +79,9 @@ class _Series:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Waiting here costs nothing, whereas a second run could come to wait for a key on a rented machine."""
-        if not self._run.target.is_remote:
-            yield
-            return
         store = self._run.store
         key = self._run.own_key.digest
-        waiting = "Another run has a job for the same work, so this one waits for it."
+        waiting = f"{self._run.own_key.stage}: another run is doing the same work, so this one waits for it."
         with store.opened.backend.lock(f"job-{key}", lambda: log(waiting)):
             for token, orders in open_attempts(store.opened).items():
                 if orders.key == key:

@@ -81,7 +81,8 @@ def _checkpointing(demand: Demand, asked: Sharding) -> bool | None:
 
 
 def _layouts(demand: Demand, machine: Machine, asked: Sharding, tokens: int) -> Iterator[Layout]:
-    longest, precision = demand.workload.longest_row, _precision(demand, machine)
+    longest = demand.workload.longest_row
+    precision = _precision(demand, machine)
     budgets = [min(tokens, _enough_tokens(demand, machine) or tokens)]
     while budgets[-1] > longest:
         budgets.append(max(budgets[-1] // 2, longest))
@@ -127,7 +128,8 @@ def _remedies(demand: Demand, machine: Machine, asked: Sharding, tokens: int) ->
     free = Sharding()
     if asked != free and fits(asked=free):
         yield "leaving strategy, offload and gradient_checkpointing unset"
-    nodes, here = machine.nodes, machine.ranks // machine.nodes
+    nodes = machine.nodes
+    here = machine.ranks // machine.nodes
     if machine.on_gpus:
         more = [(f"gpus={n}", replace(machine, ranks=n * nodes, ram_mib=None)) for n in (2, 4, 8) if n > here]
         more += [(f"gpus=8 with nodes={n}", replace(machine, ranks=8 * n, nodes=n, ram_mib=None)) for n in (2, 4, 8)]
@@ -156,15 +158,21 @@ def choose_layout(demand: Demand, machine: Machine, asked: Sharding, tokens: int
     """`tokens` is the most that a micro-batch may hold."""
     demand = replace(demand, quantized=demand.quantized or demand.workload.quantized)
     require_possible(asked, machine.ranks, demand.quantized, machine.deepspeed)
-    if not (layout := _best(demand, machine, asked, tokens)):
+    layout = _best(demand, machine, asked, tokens)
+    if not layout:
         raise InputError("optimizer: only adamw can be sharded or offloaded. Leave it out, or strategy and offload.")
     assert layout.memory
-    if _load(memory := layout.memory, machine) <= 1:
+    memory = layout.memory
+    if _load(memory, machine) <= 1:
         return layout
     if machine.on_gpus and machine.gpu_mib and memory.total_mib > machine.gpu_mib:
-        needed, there, where = memory.total_mib, machine.gpu_mib, "on each GPU"
+        needed = memory.total_mib
+        there = machine.gpu_mib
+        where = "on each GPU"
     else:
-        needed, there, where = memory.ram_mib, machine.ram_mib or 0, "of RAM"
+        needed = memory.ram_mib
+        there = machine.ram_mib or 0
+        where = "of RAM"
     remedies = [*_remedies(demand, machine, asked, tokens), f"a machine with {describe_mib(needed)} {where}"]
     raise InputError(
         f"{'Training' if demand.recipe else 'Running the model'} needs an estimated {describe_mib(needed)} {where} "
@@ -178,6 +186,7 @@ def leaner_layouts(layout: Layout, demand: Demand, machine: Machine, asked: Shar
     longest = demand.workload.longest_row
     while layout.micro_batch_tokens > longest:
         held = demand.tokens(layout.micro_batch_tokens, machine.ranks)  # halving more than that would change nothing
-        yield (layout := layout.model_copy(update={"micro_batch_tokens": max(longest, held // 2)}))
+        layout = layout.model_copy(update={"micro_batch_tokens": max(longest, held // 2)})
+        yield layout
     if _checkpointing(demand, asked) is None and not layout.gradient_checkpointing:
         yield layout.model_copy(update={"gradient_checkpointing": True})

@@ -89,7 +89,8 @@ def _weights(demand: Demand, width: int) -> float:
 
 def _optimizer(demand: Demand) -> float:
     """Return the bytes of an unsharded optimizer. Adafactor keeps next to nothing, but works on whole copies."""
-    name, shape = demand.recipe.optimizer if demand.recipe else None, demand.shape
+    name = demand.recipe.optimizer if demand.recipe else None
+    shape = demand.shape
     if name == "adafactor":
         return 8 * min(shape.largest_tensor, demand.trained)
     in_8_bits = min(shape.linear_parameters, demand.trained) if name == "adamw_8bit" else 0
@@ -98,7 +99,9 @@ def _optimizer(demand: Demand) -> float:
 
 def _states(demand: Demand, layout: Layout, ranks: int, width: int) -> tuple[dict[str, float], float]:
     """Bytes that do not depend on the rows: on the device by part, and offloaded from it."""
-    shape, trained, frozen = demand.shape, demand.trained, _weights(demand, width)
+    shape = demand.shape
+    trained = demand.trained
+    frozen = _weights(demand, width)
     outside_layers = demand.workload.parameters - shape.layers * shape.layer_parameters
     gathered = outside_layers + 2 * shape.layer_parameters
     if layout.strategy in ("single", "ddp"):
@@ -133,11 +136,9 @@ def _kept_attention(shape: Shape, length: int, width: int) -> int:
 
 def _logits(demand: Demand, tokens: int, width: int, device: str) -> float:
     # The fullest micro-batch has more answer tokens than the average one.
-    rows, copies, trace = (
-        tokens * min(1, 1.25 * demand.workload.answer_share),
-        1 + bool(demand.recipe),
-        demand.workload.trace,
-    )
+    rows = tokens * min(1, 1.25 * demand.workload.answer_share)
+    copies = 1 + bool(demand.recipe)
+    trace = demand.workload.trace
     if demand.recipe and demand.recipe.lora_rank and trace and not trace.padded:
         rows = min(rows, HEAD_ROWS[device])
     count = rows * demand.shape.vocabulary
@@ -146,7 +147,8 @@ def _logits(demand: Demand, tokens: int, width: int, device: str) -> float:
 
 def _kept_per_token(demand: Demand, layout: Layout, width: int) -> float:
     """Estimate the activations' bytes from the network's dimensions, for when there is no trace."""
-    shape, recipe = demand.shape, demand.recipe
+    shape = demand.shape
+    recipe = demand.recipe
     per_token = _KEPT * shape.activations * width
     if not recipe:
         return per_token / shape.layers + shape.cache * width
@@ -158,7 +160,8 @@ def _kept_per_token(demand: Demand, layout: Layout, width: int) -> float:
 
 
 def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -> dict[str, float]:
-    shape, trace = demand.shape, demand.workload.trace
+    shape = demand.shape
+    trace = demand.workload.trace
     tokens = demand.tokens(layout.micro_batch_tokens, machine.ranks)
     if demand.recipe and trace and trace.width == width:
         traced = [_logits(demand, each, width, "cuda") for each in trace.tokens]

@@ -36,8 +36,8 @@ def rejection_reason(offer: Offer, compute: Compute, budget: Budget) -> str | No
     if compute.gpu_type and offer.gpu and not (offer.scheduler_names_gpus or is_gpu(compute.gpu_type, offer.gpu)):
         return f"its GPU is {offer.gpu} and gpu_type is {compute.gpu_type}"
     if budget.spot != "auto" and offer.spot is not (budget.spot == "only"):
-        kind = "not known to be spot or not" if offer.spot is None else "spot" if offer.spot else "not spot"
-        return f"it is {kind} and spot is {budget.spot}"
+        market = {True: "spot", False: "not spot", None: "not known to be spot or not"}[offer.spot]
+        return f"it is {market} and spot is {budget.spot}"
     return _price_problem(offer, budget)
 
 
@@ -59,7 +59,8 @@ def _price_problem(offer: Offer, budget: Budget) -> str | None:
 
 def quote(offer: Offer, seconds: float | None, basis: str, **known: Any) -> Quote:
     made = Quote(**dict(offer), estimated_seconds=None if seconds is None else round(seconds), basis=basis, **known)
-    if seconds is None or (rent := offer.dollars(seconds + offer.idle_seconds)) is None:
+    rent = None if seconds is None else offer.dollars(seconds + offer.idle_seconds)
+    if rent is None:
         return made
     return made.model_copy(update={"estimated_dollars": round(rent + made.transfer_dollars, 4)})
 
@@ -83,7 +84,8 @@ def cheapest_first(quotes: list[Quote]) -> list[Quote]:
 
 def offer_notes(first: Quote, compute: Compute, budget: Budget, max_seconds: float | None) -> list[str]:
     """What a person might not expect of the offer that will be tried first."""
-    gpus, notes = compute.gpus or 0, []
+    gpus = compute.gpus or 0
+    notes = []
     if first.warm:
         notes.append(f"{first.instance} is idle and already paid for, so it is used before another is rented.")
     if first.may_cost_more:

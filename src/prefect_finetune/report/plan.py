@@ -64,7 +64,8 @@ def plan_facts(plan: Plan) -> dict[str, str]:
         lines["Disk"] = f"about {describe_mib(plan.offers[0].disk_needed_mib)} on a machine"
         if plan.steps:
             lines["Checkpoint"] = f"about {describe_seconds(plan.offers[0].save_seconds)} to write and upload"
-    if plan.offers and (first := plan.offers[0]).egress_price is not None:
+    if plan.offers and plan.offers[0].egress_price is not None:
+        first = plan.offers[0]
         lines["Transfer"] = (
             f"about {describe_mib(first.transfer_mib)} leaves the store, at an egress_price of "
             f"${first.egress_price:g} a GB: {describe_dollars(first.transfer_dollars)}"
@@ -128,7 +129,8 @@ def plan_notes(plan: Plan) -> list[str]:
 def cost_markdown(plan: Plan) -> str:
     """Return what a person needs to approve a plan, short enough for a dialog on a small screen."""
     first = plan.offers[0]
-    total, price = describe_dollars(first.estimated_dollars), describe_dollars(first.price)
+    total = describe_dollars(first.estimated_dollars)
+    price = describe_dollars(first.price)
     lines = {"Estimated total": total, "Estimated time": describe_seconds(first.estimated_seconds)}
     machine = f"{first.name}, price per hour {price}"
     return f"{bullets(lines | {'Machine': machine})}\n\nThe run's plan artifact has the details and the other offers."

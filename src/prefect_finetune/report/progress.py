@@ -79,9 +79,11 @@ class Monitor:
 
     def show(self, fraction: float, text: str) -> None:
         self._bar.update(self._line, completed=fraction, total=1, description=text)
-        now, tenth = time.monotonic(), int(fraction * 10)
+        now = time.monotonic()
+        tenth = int(fraction * 10)
         if tenth > self._logged_tenth or now - self._logged_at >= _LOG_SECONDS:
-            self._logged_at, self._logged_tenth = now, tenth
+            self._logged_at = now
+            self._logged_tenth = tenth
             log(f"{self.title}: {text}", bar_shows_it=True)
         if fraction == 1 or now - self._published_at >= _ARTIFACT_SECONDS:
             self._publish(round(100 * fraction, 1), text)

@@ -15,7 +15,8 @@ _SILENCE_SECONDS = 1800
 
 @contextmanager
 def mark_live(store: Store) -> Iterator[None]:
-    folder, ended = f"live/{uuid.uuid4().hex}", threading.Event()
+    folder = f"live/{uuid.uuid4().hex}"
+    ended = threading.Event()
 
     def beat() -> None:
         while not ended.wait(_BEAT_SECONDS):

@@ -1,4 +1,4 @@
-"""Where jobs run. Each kind of target is a folder, whose `block` module defines its Prefect block."""
+"""Where jobs run. Each backend is a folder, whose `block` module defines its Prefect block."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -18,6 +18,6 @@ BLOCKS = {
 """The name of each folder's block. The command line, the workers and the contract tests all go by this."""
 
 
-def block_of(kind: str) -> "type[Target]":
-    block: type[Target] = getattr(import_module(f"{__name__}.{kind}.block"), BLOCKS[kind])
+def block_of(backend: str) -> "type[Target]":
+    block: type[Target] = getattr(import_module(f"{__name__}.{backend}.block"), BLOCKS[backend])
     return block

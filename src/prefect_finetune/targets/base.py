@@ -26,7 +26,7 @@ LOCAL_POOL = "finetune-local"
 
 
 class Target(Block, ABC):
-    kind: ClassVar[str]
+    backend: ClassVar[str]
     spans_nodes: ClassVar[bool] = False
     is_remote: ClassVar[bool] = False
     """Whether its jobs may run on other machines than the coordinator's."""
@@ -41,7 +41,7 @@ class Target(Block, ABC):
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Give the UI's form the fields under the manual's names: first the required ones, then this kind's own."""
+        """Give the UI's form the fields under the manual's names: first the required ones, then this backend's own."""
         schema = super().model_json_schema(*args, **kwargs)
         inherited = [name for base in cls.__mro__ for name in inspect.get_annotations(base) if name in cls.model_fields]
         for position, name in enumerate(dict.fromkeys([*schema.get("required", ()), *inherited])):
@@ -136,7 +136,8 @@ class Target(Block, ABC):
                 paused = client.read_work_pool(self.pool).is_paused
                 workers = client.read_workers_for_work_pool(self.pool)
             except ObjectNotFound:
-                paused, workers = False, []
+                paused = False
+                workers = []
         if paused:
             raise TargetError(f"The work pool {self.pool} is paused. Resume it in the Prefect UI.")
         if online := [worker.name for worker in workers if worker.status == WorkerStatus.ONLINE]:

@@ -13,7 +13,7 @@ CHEAPEST = "cheapest"
 
 
 class Cheapest(Target, ABC):  # Prefect registers no block type for a class that names ABC
-    kind = CHEAPEST
+    backend = CHEAPEST
     is_remote = True
 
     members: dict[str, Target]

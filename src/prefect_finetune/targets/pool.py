@@ -135,7 +135,8 @@ class PoolAllocation(Allocation):
         return _as_one(list(statuses.values()))
 
     def _status_of(self, token: str, run: FlowRun) -> Status:
-        state, container = _state_of(run), self._containers[token]
+        state = _state_of(run)
+        container = self._containers[token]
         if state.type in (StateType.CANCELLING, StateType.CANCELLED):
             return Status("placed" if run.infrastructure_pid else "stopped", errors.Cancelled.by_a_person())
         if state.is_scheduled():
@@ -176,7 +177,8 @@ class PoolAllocation(Allocation):
         return _state_of(run).is_crashed() or time.monotonic() - released_at > _SUBMISSION_SECONDS
 
     def _close(self, token: str, run: FlowRun) -> None:
-        state, failure = _state_of(run), self._failures.get(token)
+        state = _state_of(run)
+        failure = self._failures.get(token)
         if state.is_final():
             return
         if failure and not isinstance(failure, errors.Cancelled) and not state.is_scheduled():

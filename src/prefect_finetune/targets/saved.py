@@ -9,22 +9,22 @@ from prefect_finetune.targets import BLOCKS, block_of
 from prefect_finetune.targets.base import LOCAL, Target
 from prefect_finetune.targets.cheapest import CHEAPEST, Cheapest
 
-KINDS = {kind: block_of(kind) for kind in BLOCKS}
+BACKENDS = {backend: block_of(backend) for backend in BLOCKS}
 
 
 def target_documents() -> list[BlockDocument]:
-    return documents_of(KINDS.values())
+    return documents_of(BACKENDS.values())
 
 
 def targets_in(documents: list[BlockDocument]) -> list[Target]:
-    return [target for kind in KINDS.values() for target in blocks_in(documents, kind)]
+    return [target for block in BACKENDS.values() for target in blocks_in(documents, block)]
 
 
 def saved_targets(with_local: bool = False) -> list[Target]:
     """`with_local` adds the target `local`, which exists whether or not it is saved."""
     targets = targets_in(target_documents())
     if with_local and not any(target.name == LOCAL for target in targets):
-        targets.insert(0, KINDS[LOCAL]())
+        targets.insert(0, BACKENDS[LOCAL]())
     return targets
 
 
@@ -41,6 +41,6 @@ def choose_target(compute: Compute) -> Target:
         names = [*(target.name for target in targets), CHEAPEST]
         raise InputError(f'target: there is none named "{compute.target}". {suggest(str(compute.target), names)}')
     if len(matches) > 1:
-        names = [f"{target.name} ({target.kind})" for target in matches]
+        names = [f"{target.name} ({target.backend})" for target in matches]
         raise InputError(f"target: {' and '.join(names)} both claim this run. Name one, or edit the other block.")
     return matches[0]

@@ -47,7 +47,9 @@ class Options:
 def api_secrets() -> dict[str, str]:
     """Return what this process shows the Prefect API, by the name of its variable."""
     settings = get_current_settings()
-    key, password, headers = settings.api.key, settings.api.auth_string, settings.client.custom_headers
+    key = settings.api.key
+    password = settings.api.auth_string
+    headers = settings.client.custom_headers
     held = {
         "PREFECT_API_KEY": key.get_secret_value() if key else None,
         "PREFECT_API_AUTH_STRING": password.get_secret_value() if password else None,
@@ -59,7 +61,8 @@ def api_secrets() -> dict[str, str]:
 def _limits(before: dict[str, int], pairs: tuple[str, ...]) -> dict[str, int]:
     limits = dict(before)
     for pair in pairs:
-        if not (match := re.fullmatch(r"([a-z][a-z0-9-]*\.[a-z0-9-]+)=(\d+)", pair)):
+        match = re.fullmatch(r"([a-z][a-z0-9-]*\.[a-z0-9-]+)=(\d+)", pair)
+        if not match:
             raise InputError(f'--limit: "{pair}" is not a limit. Write it as g5.12xlarge=2; 0 removes a type.')
         limits[match[1]] = int(match[2])
     limits = {name: count for name, count in (limits or DEFAULT_LIMITS).items() if count}
@@ -70,7 +73,8 @@ def _limits(before: dict[str, int], pairs: tuple[str, ...]) -> dict[str, int]:
 
 def _zones(aws: Aws, instance_type: str, own_image: bool) -> list[str]:
     catalog = Catalog(aws)
-    if not (zones := catalog.zones(instance_type)):
+    zones = catalog.zones(instance_type)
+    if not zones:
         raise InputError(f"--limit: AWS offers no {instance_type} in {aws.region}. Check the name, or the region.")
     shape = catalog.shape(instance_type)
     if shape.obstacle or (instance_type[0] in "gp" and not shape.gpus):

@@ -17,7 +17,8 @@ from prefect_finetune.targets.ecs.stack import Stack
 
 
 def _machine(catalog: Catalog, instance: dict[str, Any]) -> dict[str, Any]:
-    spot, zone = instance.get("InstanceLifecycle") == "spot", instance["Placement"]["AvailabilityZone"]
+    spot = instance.get("InstanceLifecycle") == "spot"
+    zone = instance["Placement"]["AvailabilityZone"]
     return {
         "id": instance["InstanceId"],
         "instance": instance["InstanceType"],
@@ -37,7 +38,9 @@ def _job(task: dict[str, Any]) -> dict[str, str]:
 def status(name: str, region: str | None, output: Output) -> None:
     aws = connect(name, region, output.aside)
     stack = Stack(aws, name, output.aside)
-    found, choices, catalog = stack.describe(), stack.choices(), Catalog(aws)
+    found = stack.describe()
+    choices = stack.choices()
+    catalog = Catalog(aws)
     machines = [_machine(catalog, instance) for instance in stack.machines()]
     jobs = [_job(task) for task in stack.jobs()]
     prices = [machine["price"] for machine in machines]
@@ -72,10 +75,12 @@ def status(name: str, region: str | None, output: Output) -> None:
 def down(name: str, region: str | None, force: bool, output: Output) -> None:
     aws = connect(name, region, output.aside)
     stack = Stack(aws, name, output.aside)
-    if (choices := stack.choices()) is None:
+    choices = stack.choices()
+    if choices is None:
         output.line(f"There is no stack {stack.name} in {aws.region}.")
     else:
-        if (jobs := stack.jobs()) and not force:
+        jobs = stack.jobs()
+        if jobs and not force:
             names = ", ".join(job["flow_run"] or job["task"] for job in map(_job, jobs))
             raise InputError(f"Jobs are running ({names}). Wait, or add --force to checkpoint and stop them.")
         stack.stop_jobs(LONGEST_STOP_SECONDS)

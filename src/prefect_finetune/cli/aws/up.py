@@ -35,7 +35,8 @@ def dry_run(options: Options, output: Output) -> None:
             raise
         output.aside(f"Warning: {error} The zones and the bucket's name below are placeholders.")
         choices = options.applied_to(None)
-        choices.zones, choices.bucket = {name: ["a", "b"] for name in choices.limits}, f"{choices.stack}-store"
+        choices.zones = {name: ["a", "b"] for name in choices.limits}
+        choices.bucket = f"{choices.stack}-store"
     if options.service is not None:
         choices.service_image = (
             (choices.service_image or options.image or "image-to-be-built") if options.service else ""

@@ -64,7 +64,8 @@ class Installation:
         with tarfile.open(fileobj=archive, mode="w:gz") as tar:
             for name, file in _sources().items():
                 tar.add(file, name)
-        venv, code = self._venv, self._code
+        venv = self._venv
+        code = self._code
         pip = f"{venv}/bin/python -m pip install --quiet --disable-pip-version-check"
         create = f"""python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("python3 is older than 3.11.")'
   python3 -m venv --clear {venv}"""

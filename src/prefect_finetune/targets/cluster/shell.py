@@ -68,7 +68,8 @@ class Login:
         with tempfile.TemporaryDirectory() as folder:
             for option, text in (("IdentityFile", self.private_key), ("UserKnownHostsFile", self.known_hosts)):
                 if text:
-                    (file := Path(folder, option)).touch(0o600)
+                    file = Path(folder, option)
+                    file.touch(0o600)
                     file.write_text(f"{text.strip()}\n")
                     options += ["-o", f'{option}="{file}"']
             yield [*options, "-o", "IdentitiesOnly=yes"] if self.private_key else options
@@ -116,7 +117,8 @@ class Shell:
 
     def run(self, script: str, seconds: float = 60, login_shell: bool = False) -> Finished:
         # In brackets, all of it is read before any runs: a cut connection runs nothing, and no command eats the rest.
-        script, bash = f"(\n{script}\n) </dev/null\n", ["bash", "-ls" if login_shell else "-s"]
+        script = f"(\n{script}\n) </dev/null\n"
+        bash = ["bash", "-ls" if login_shell else "-s"]
         if not self.host:
             return self._run(bash, script, seconds)
         with self.login.options() as options:

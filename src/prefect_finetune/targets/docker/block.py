@@ -33,7 +33,7 @@ class DockerTarget(FixedPriceTarget, PoolTarget):
 
     _block_type_name = "Finetune Docker Target"
     _block_type_slug = "finetune-docker-target"
-    kind = worker_type = "docker"
+    backend = worker_type = "docker"
 
     gpus: int | None = Field(
         default=None,

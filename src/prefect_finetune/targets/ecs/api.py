@@ -19,7 +19,8 @@ _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation")
 
 class Aws:
     def __init__(self, access: AwsAccess, region: str | None = None) -> None:
-        self.access, self._region = access, region
+        self.access = access
+        self._region = region
         self._clients: dict[str, Any] = {}
 
     @cached_property

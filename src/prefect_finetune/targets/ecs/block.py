@@ -32,7 +32,7 @@ class EcsTarget(PoolTarget):
 
     _block_type_name = "Finetune ECS Target"
     _block_type_slug = "finetune-ecs-target"
-    kind = worker_type = "ecs"
+    backend = worker_type = "ecs"
     spans_nodes = True
 
     cluster: str = Field(description="Jobs run on the cluster with this name or ARN.")

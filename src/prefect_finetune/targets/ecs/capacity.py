@@ -63,7 +63,9 @@ def _disk(group: Capacity, local_mib: int | None) -> dict[str, int | None]:
 def scaling_offers(catalog: Catalog, capacity: list[Capacity]) -> list[Offer]:
     offers = []
     for group in capacity:
-        offer, allowed, advice = catalog.offer(group.instance_type, group.spot, group.zones), group.limit, None
+        offer = catalog.offer(group.instance_type, group.spot, group.zones)
+        allowed = group.limit
+        advice = None
         with suppress(TargetError):  # `target check` reports a quota that cannot be read
             allowed, advice = quota_of(catalog, group, capacity)
         known = {
@@ -101,13 +103,13 @@ def instances(aws: Aws, **filters: list[str]) -> list[dict[str, Any]]:
 
 
 def standing_offers(catalog: Catalog, cluster: str) -> list[Offer]:
-    """The instances that someone else has registered with the cluster, by kind."""
+    """The instances that someone else has registered with the cluster, by type."""
     ids = [instance["ec2InstanceId"] for instance in registered(catalog.aws, cluster, "ACTIVE")]
-    kinds = defaultdict(list)
+    by_type = defaultdict(list)
     for instance in instances(catalog.aws, **{"instance-id": ids}) if ids else ():
-        kinds[instance["InstanceType"], instance.get("InstanceLifecycle") == "spot"].append(instance)
+        by_type[instance["InstanceType"], instance.get("InstanceLifecycle") == "spot"].append(instance)
     offers = []
-    for (instance_type, spot), members in kinds.items():
+    for (instance_type, spot), members in by_type.items():
         zones = sorted({member["Placement"]["AvailabilityZone"] for member in members})
         expression = f"ec2InstanceId in {sorted(member['InstanceId'] for member in members)}"
         offer = catalog.offer(instance_type, spot, zones)

@@ -12,7 +12,8 @@ from prefect_finetune.spec.plans import Offer
 from prefect_finetune.store import Store
 from prefect_finetune.targets.ecs.api import Aws
 
-_MINUTE, _DAY = 60, 86400
+_MINUTE = 60
+_DAY = 86400
 _SPOT_NOTICE_SECONDS = 120
 _SHARE_OF_MEMORY = 0.85
 """The rest is for the system and the ECS agent. A task that asks for all of it is never placed."""
@@ -38,17 +39,17 @@ class Catalog:
         self.store = store
         self._failures: dict[str, TargetError] = {}
 
-    def _cached(self, kind: str, name: str, seconds: float, ask: Callable[[], Any]) -> Any:
-        path = f"aws/{self.aws.region}/{kind}/{name}.json"
+    def _cached(self, topic: str, name: str, seconds: float, ask: Callable[[], Any]) -> Any:
+        path = f"aws/{self.aws.region}/{topic}/{name}.json"
         record = self.store.read_record(path) if self.store else None
         if record and 0 <= time.time() - record["asked"] < seconds:
             return record["answer"]
-        if kind in self._failures:  # an API that is down or denied is not asked once for each machine
-            raise self._failures[kind]
+        if topic in self._failures:  # an API that is down or denied is not asked once for each machine
+            raise self._failures[topic]
         try:
             answer = ask()
         except TargetError as error:
-            self._failures[kind] = error
+            self._failures[topic] = error
             raise
         if self.store and answer:
             self.store.write_record(path, {"asked": time.time(), "answer": answer})
@@ -136,7 +137,8 @@ class Catalog:
 
     def quota(self, offer: Offer, wanted: int) -> tuple[int, str | None]:
         """Return how many such machines the account may start, and what to do if that is under `wanted` vCPUs."""
-        if (code := quota_code(offer.instance, bool(offer.spot))) is None:
+        code = quota_code(offer.instance, bool(offer.spot))
+        if code is None:
             raise TargetError(f"The quota of {offer.instance} is not known to this version.")
         # Not kept: a quota that has just been raised should count at once.
         quota = self.aws.call("service-quotas", "get_service_quota", ServiceCode="ec2", QuotaCode=code)["Quota"]

@@ -29,7 +29,8 @@ def _is_far(aws: Aws) -> bool:
 
 def is_our_image(name: str) -> bool:
     """Whether `aws up` has built it."""
-    return bool((match := _ECR_IMAGE.fullmatch(name)) and _OUR_TAG.fullmatch(match[4] or ""))
+    match = _ECR_IMAGE.fullmatch(name)
+    return bool(match and _OUR_TAG.fullmatch(match[4] or ""))
 
 
 def api_from_the_service(aws: Aws, url: str | None, has_password: bool) -> str:
@@ -57,7 +58,8 @@ def store_from_a_task(aws: Aws, uri: str, access: AwsAccess) -> str:
         raise TargetError(f'The store\'s credentials name the profile "{profile}", which a container lacks. Clear it.')
     if "aws_secret_access_key" in access.session:
         raise TargetError("The store's block holds keys, which are never sent to a task. Clear them, and use its role.")
-    if is_loopback(endpoint := Aws(access).client("s3").meta.endpoint_url) and _is_far(aws):
+    endpoint = Aws(access).client("s3").meta.endpoint_url
+    if is_loopback(endpoint) and _is_far(aws):
         raise TargetError(f"A container on ECS cannot reach S3 on this machine ({endpoint}). Use a real bucket.")
     return uri
 
@@ -82,7 +84,8 @@ def image(aws: Aws, name: str) -> str:
         raise Unknown(f"{name} is not in this region's ECR, so it is first tried by a run.")
     account, _, repository, tag, digest = match.groups()
     remedy = "Run `prefect-finetune aws up` to build and push it."
-    if (ours := _OUR_TAG.fullmatch(tag or "")) and ours[1][0].isdigit() and ours[1] != __version__:
+    ours = _OUR_TAG.fullmatch(tag or "")
+    if ours and ours[1][0].isdigit() and ours[1] != __version__:
         raise TargetError(f"The image has prefect-finetune {ours[1]} and this is {__version__}. {remedy}")
     wanted = {"imageDigest": digest} if digest else {"imageTag": tag or "latest"}
     try:
@@ -156,7 +159,8 @@ def _require_allowed(aws: Aws, principal: str, needs: dict[str, list[str]], cont
 
 def launching(aws: Aws, name: str, families: list[str], roles: list[str]) -> str:
     """Check that these credentials allow what the worker needs."""
-    principal, cluster_arn = identity(aws), _cluster(aws, name)["clusterArn"]
+    principal = identity(aws)
+    cluster_arn = _cluster(aws, name)["clusterArn"]
     if principal.endswith(":root"):
         return "the account's root user may do anything"
     if role := re.search(r":assumed-role/([^/]+)/", principal):

@@ -89,7 +89,8 @@ def require_engine() -> None:
 
 def _follow(events: Iterable[dict[str, Any]], tell: Callable[[str], None]) -> None:
     """Show the build's steps and, now and then, how much has been pushed."""
-    sent, told_at = {}, -math.inf
+    sent = {}
+    told_at = -math.inf
     for event in events:
         if "error" in event:
             raise TargetError(event["error"])

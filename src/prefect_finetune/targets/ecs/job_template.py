@@ -25,7 +25,8 @@ def new() -> dict[str, Any]:
     from prefect_aws.workers.ecs_worker import ECSWorker
 
     template: dict[str, Any] = ECSWorker.get_default_base_job_template()
-    variables, job = template["variables"]["properties"], template["job_configuration"]
+    variables = template["variables"]["properties"]
+    job = template["job_configuration"]
     variables["launch_type"]["default"] = "EC2"
     variables["match_latest_revision_in_family"]["default"] = True
     variables |= deepcopy(OWN_VARIABLES)
@@ -47,9 +48,11 @@ def new() -> dict[str, Any]:
 
 def _add_network_mode(template: dict[str, Any]) -> None:
     """Make the network mode a variable. A mode that the pool's owners have set becomes its default."""
-    definition, variable = template["job_configuration"]["task_definition"], dict(OWN_VARIABLES["network_mode"])
+    definition = template["job_configuration"]["task_definition"]
+    variable = dict(OWN_VARIABLES["network_mode"])
     variable["default"] = definition.get("networkMode", variable["default"])
-    template["variables"]["properties"]["network_mode"], definition["networkMode"] = variable, "{{ network_mode }}"
+    template["variables"]["properties"]["network_mode"] = variable
+    definition["networkMode"] = "{{ network_mode }}"
 
 
 def updated(template: dict[str, Any]) -> dict[str, Any] | None:

@@ -26,7 +26,8 @@ def _regions_with(name: str, aws: Aws, tell: Callable[[str], None]) -> list[str]
     with ThreadPoolExecutor(len(stacks)) as threads:
         answers = {region: threads.submit(stack.describe) for region, stack in stacks.items()}
     unread = [region for region, answer in answers.items() if answer.exception()]
-    if not (found := [region for region in regions if region not in unread and answers[region].result()]) and unread:
+    found = [region for region in regions if region not in unread and answers[region].result()]
+    if not found and unread:
         tell(f"Warning: these regions could not be searched for the stack: {', '.join(unread)}.")
     return found
 

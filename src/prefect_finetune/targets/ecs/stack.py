@@ -47,10 +47,13 @@ class Stack:
         return self.aws.items("cloudformation", "describe_stack_events", "StackEvents", StackName=stack_id)
 
     def _settle(self, stack_id: str) -> dict[str, Any] | None:
-        while (stack := self.describe(stack_id)) and (status := stack["StackStatus"]).endswith("IN_PROGRESS"):
+        stack = self.describe(stack_id)
+        while stack and stack["StackStatus"].endswith("IN_PROGRESS"):
+            status = stack["StackStatus"]
             self.tell(f"{self.name}: {status}")
             change = {"UPDATE": "update", "DELETE": "delete"}.get(status.partition("_")[0], "create")
             self.aws.wait("cloudformation", f"stack_{change}_complete", _CHANGE_SECONDS, StackName=stack_id)
+            stack = self.describe(stack_id)
         return stack
 
     def _failure(self, stack: dict[str, Any]) -> TargetError:
@@ -64,7 +67,8 @@ class Stack:
 
     def settled(self) -> dict[str, Any] | None:
         """The stack once no change is under way. One whose creation failed holds nothing, and is cleared away."""
-        stack = self._settle(found["StackId"]) if (found := self.describe()) else None
+        found = self.describe()
+        stack = self._settle(found["StackId"]) if found else None
         if stack and stack["StackStatus"] == "ROLLBACK_COMPLETE":
             self.delete()
             return None
@@ -89,7 +93,8 @@ class Stack:
                 if "No updates are to be performed" in str(error):
                     return
                 raise
-        if (stack := self._settle(stack_id)) is None:
+        stack = self._settle(stack_id)
+        if stack is None:
             raise TargetError(f"The stack {self.name} was deleted meanwhile. Run this again.")
         if stack["StackStatus"] not in _GOOD:
             raise self._failure(stack)
@@ -121,7 +126,8 @@ class Stack:
             self.aws.wait("ecs", "tasks_stopped", seconds, cluster=self.name, tasks=arns[:100])
 
     def delete(self) -> None:
-        if (stack := self.describe()) is None:
+        stack = self.describe()
+        if stack is None:
             return
         # CloudFormation would wait for machines that are protected from scale-in.
         tagged = [{"Name": "tag:prefect-finetune", "Values": [self.name]}]
@@ -138,7 +144,8 @@ class Stack:
 
     def secrets(self, variables: Iterable[str]) -> dict[str, dict[str, Any]]:
         """Return the SSM parameters that exist, by variable."""
-        if not (names := [f"/{self.name}/{variable}" for variable in variables]):
+        names = [f"/{self.name}/{variable}" for variable in variables]
+        if not names:
             return {}
         found = self.aws.call("ssm", "get_parameters", Names=names, WithDecryption=True)["Parameters"]
         return {parameter["Name"].rpartition("/")[2]: parameter for parameter in found}

@@ -32,7 +32,7 @@ class KubernetesTarget(FixedPriceTarget, PoolTarget):
 
     _block_type_name = "Finetune Kubernetes Target"
     _block_type_slug = "finetune-kubernetes-target"
-    kind = worker_type = "kubernetes"
+    backend = worker_type = "kubernetes"
     spans_nodes = True
 
     namespace: Text = Field(

@@ -32,7 +32,7 @@ class LocalTarget(FixedPriceTarget):
 
     _block_type_name = "Finetune Local Target"
     _block_type_slug = "finetune-local-target"
-    kind = LOCAL
+    backend = LOCAL
 
     @property
     def name(self) -> str:

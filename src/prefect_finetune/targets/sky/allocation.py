@@ -19,7 +19,8 @@ from prefect_finetune.targets.sky.task import MachineSettings, launch_arguments
 
 SAVING_SECONDS = 900
 """Between a job's deadline and the end of its keys."""
-_FAILED, _CANCELLED = 100, 103
+_FAILED = 100
+_CANCELLED = 103
 _SUBMITTED = "Job submitted"
 _ADVICE = "📋 Useful Commands"
 _EXIT_SECONDS = 60

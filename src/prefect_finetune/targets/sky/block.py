@@ -33,7 +33,8 @@ _AVOID_SECONDS = 300
 _LOST_SECONDS = 900
 """Without a heartbeat for this long, a job has no claim to its machine."""
 _SLOTS = 100
-_S3_EGRESS, _S3_EGRESS_TO_AWS = 0.09, 0.02
+_S3_EGRESS = 0.09
+_S3_EGRESS_TO_AWS = 0.02
 """Dollars for a GB from Amazon S3 in the United States or Europe: to the internet, and to another region."""
 
 
@@ -42,7 +43,7 @@ class SkyTarget(RemoteTarget):
 
     _block_type_name = "Finetune Sky Target"
     _block_type_slug = "finetune-sky-target"
-    kind = "sky"
+    backend = "sky"
     spans_nodes = True
 
     clouds: Names = Field(
@@ -251,7 +252,8 @@ class SkyTarget(RemoteTarget):
                 raise TargetError(
                     f"A rented machine cannot reach {endpoint or store.uri}. Use a store on a public S3 server."
                 )
-            if not (keys := self._keys(store)):
+            keys = self._keys(store)
+            if not keys:
                 return "the nodes must share its folder"
             if endpoint and not self.role_arn:
                 return "the store's own keys"

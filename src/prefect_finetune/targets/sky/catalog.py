@@ -52,7 +52,8 @@ def _known(value: float | None) -> float | None:
 
 
 def _offers(cloud: str, row: dict[str, Any]) -> Iterator[Offer]:
-    gpu, count = row["accelerator_name"], row["accelerator_count"]
+    gpu = row["accelerator_name"]
+    count = row["accelerator_count"]
     gib = next((size for name, size in _GPU_GIB.items() if is_gpu(name, gpu)), None)
     if count % 1 or "MIG" in gpu or not (gib or cloud == SLURM):
         return
@@ -69,7 +70,8 @@ def _offers(cloud: str, row: dict[str, Any]) -> Iterator[Offer]:
             **shape,
         )
         return
-    vcpus, memory = _known(row["cpu_count"]), _known(row["memory"])
+    vcpus = _known(row["cpu_count"])
+    memory = _known(row["memory"])
     for spot, price in ((False, row["price"]), (True, row["spot_price"])):
         if _known(price):
             yield Offer(

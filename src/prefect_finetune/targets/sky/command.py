@@ -66,7 +66,8 @@ class Sky:
     def ask(self, *words: str) -> Any:
         """Return a command's JSON, which may stand among notices."""
         output = self.run(*words, "--output", "json")
-        if not (start := re.search(r"^(\[\]?|\{\}?)$", output, re.MULTILINE)):
+        start = re.search(r"^(\[\]?|\{\}?)$", output, re.MULTILINE)
+        if not start:
             raise TargetError(f"`sky {words[0]}` gave no JSON: {cause_in(output)}")
         return json.JSONDecoder().raw_decode(output, start.start())[0]
 

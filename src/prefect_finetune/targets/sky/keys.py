@@ -11,7 +11,8 @@ from prefect_finetune.store.access import AWS_ERRORS, AwsAccess, are_long_lived,
 
 _NAME = "prefect-finetune"
 _HOUR = 3600
-_ROLE_SECONDS, _FEDERATION_SECONDS = 12 * _HOUR, 36 * _HOUR
+_ROLE_SECONDS = 12 * _HOUR
+_FEDERATION_SECONDS = 36 * _HOUR
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,13 @@ def _assume(sts: Any, role_arn: str, limits: str, seconds: int) -> Any:
 
 def issue_keys(store: FinetuneStore, role_arn: str | None, seconds: float, long_lived: bool = False) -> Keys:
     """Return keys for the store's folder alone, or, if that is allowed, its own where it cannot issue any."""
-    access, limits = store.access, json.dumps(policy(store.uri))
+    access = store.access
+    limits = json.dumps(policy(store.uri))
     try:
-        if (endpoint := access.own_endpoint) and not role_arn:
-            if are_long_lived(own := access.own_keys()) and not long_lived:
+        endpoint = access.own_endpoint
+        if endpoint and not role_arn:
+            own = access.own_keys()
+            if are_long_lived(own) and not long_lived:
                 raise TargetError(
                     "The store's server issues no short-lived keys, so machines would get its own. Set the target's "
                     "role_arn if it has STS. Or limit those keys to the store, and set long_lived_keys=true."

@@ -141,7 +141,8 @@ def _seconds(clock: str) -> float:
 
 def why_ended(job: dict[str, str], warning_seconds: int, output: str) -> FinetuneError | None:
     """Return why a job ended, from what scontrol says of it, or None if it ended as it should."""
-    state, name = job["JobState"], f"Slurm job {job['JobId']}"
+    state = job["JobState"]
+    name = f"Slurm job {job['JobId']}"
     if job.get("Restarts", "0") != "0" or state.startswith("REQUEUE"):
         return MachineLost(f"{name} was requeued.")
     if state == "CANCELLED":
@@ -199,7 +200,8 @@ class SlurmAllocation(Allocation):
         if done.status:
             raise Unreachable(f"Slurm does not answer: {done.error_text}")
         job = dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", done.out)))  # the first wins: paths come later
-        state, reason = job["JobState"], job.get("Reason", "None")
+        state = job["JobState"]
+        reason = job.get("Reason", "None")
         detail = f"Slurm job {self._id} is {state}" + ("" if reason == "None" else f" ({reason})")
         if state in _WAITING and _NEVER.search(reason):
             return Status("stopped", TargetError(f"{detail}, and would never start. Check nodes and the target."))

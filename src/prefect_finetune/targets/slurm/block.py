@@ -24,7 +24,7 @@ class SlurmTarget(LoginTarget):
 
     _block_type_name = "Finetune Slurm Target"
     _block_type_slug = "finetune-slurm-target"
-    kind = "slurm"
+    backend = "slurm"
 
     login_host: str | None = Field(
         default=None,

@@ -24,8 +24,8 @@ class Node:
 def parse_gpus(resources: str) -> dict[str, int]:
     """Read generic resources such as `gpu:a100:4(S:0-1),shard:8`."""
     counts = Counter[str]()
-    for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?=[(,]|$)", resources):
-        counts[kind] += int(count)
+    for gpu_type, count in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)(?=[(,]|$)", resources):
+        counts[gpu_type] += int(count)
     return dict(counts)
 
 
@@ -42,25 +42,27 @@ def _squeezed(name: str) -> str:
 
 def gpu_type_for(compute: Compute, nodes: list[Node]) -> str | None:
     """Return the site's name for the GPUs that are asked for, or None if any will do or the site names none."""
-    known = sorted({kind for node in nodes for kind in node.gpus if kind})
-    if not (wanted := compute.gpu_type) or not known:
+    known = sorted({gpu_type for node in nodes for gpu_type in node.gpus if gpu_type})
+    wanted = compute.gpu_type
+    if not wanted or not known:
         return None
-    matches = [kind for kind in known if _squeezed(kind) == _squeezed(wanted)]
-    matches += [kind for kind in known if is_gpu(wanted, kind) and not _MIG_SLICE.search(kind)]
-    for kind in matches:
-        if sum(node.gpus.get(kind, 0) >= (compute.gpus or 0) for node in nodes) >= compute.nodes:
-            return kind
+    matches = [gpu_type for gpu_type in known if _squeezed(gpu_type) == _squeezed(wanted)]
+    matches += [gpu_type for gpu_type in known if is_gpu(wanted, gpu_type) and not _MIG_SLICE.search(gpu_type)]
+    for gpu_type in matches:
+        if sum(node.gpus.get(gpu_type, 0) >= (compute.gpus or 0) for node in nodes) >= compute.nodes:
+            return gpu_type
     if matches:
         return matches[0]  # Slurm says why it is too few
     raise TargetError(f'gpu_type: this partition has no "{wanted}". Slurm calls its GPUs: {", ".join(known)}.')
 
 
-def _share_of_cpus(compute: Compute, kind: str | None, nodes: list[Node]) -> int:
+def _share_of_cpus(compute: Compute, gpu_type: str | None, nodes: list[Node]) -> int:
     """The share of a node's CPUs that the job has of its GPUs, or all: the most that half of the fitting nodes give."""
-    gpus, shares = compute.gpus or 0, []
+    gpus = compute.gpus or 0
+    shares = []
     for node in nodes:
         installed = sum(node.gpus.values())
-        if (node.gpus.get(kind, 0) if kind else installed) >= gpus:
+        if (node.gpus.get(gpu_type, 0) if gpu_type else installed) >= gpus:
             shares.append(max(1, node.cpus * gpus // installed) if gpus else node.cpus)
     largest = sorted(shares, reverse=True)[: max(compute.nodes, (len(shares) + 1) // 2)]
     return min(largest, default=0)
@@ -68,8 +70,9 @@ def _share_of_cpus(compute: Compute, kind: str | None, nodes: list[Node]) -> int
 
 def resource_flags(compute: Compute, nodes: list[Node], cpus_per_process: int | None = None) -> list[str]:
     """Left to itself, Slurm would give a job one CPU."""
-    flags, kind = [f"--nodes={compute.nodes}", "--ntasks-per-node=1"], gpu_type_for(compute, nodes)
+    flags = [f"--nodes={compute.nodes}", "--ntasks-per-node=1"]
+    gpu_type = gpu_type_for(compute, nodes)
     if gpus := compute.gpus:
-        flags.append(f"--gres=gpu:{kind}:{gpus}" if kind else f"--gres=gpu:{gpus}")
-    cpus = (cpus_per_process or 0) * (gpus or compute.processes) or _share_of_cpus(compute, kind, nodes)
+        flags.append(f"--gres=gpu:{gpu_type}:{gpus}" if gpu_type else f"--gres=gpu:{gpus}")
+    cpus = (cpus_per_process or 0) * (gpus or compute.processes) or _share_of_cpus(compute, gpu_type, nodes)
     return [*flags, f"--cpus-per-task={cpus}"] if cpus else flags

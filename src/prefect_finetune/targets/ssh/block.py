@@ -20,7 +20,7 @@ class SshTarget(LoginTarget):
 
     _block_type_name = "Finetune SSH Target"
     _block_type_slug = "finetune-ssh-target"
-    kind = "ssh"
+    backend = "ssh"
 
     hosts: Names = Field(
         min_length=1, description="Give each host as [USER@]HOST[:PORT], or by its name in your SSH configuration."
