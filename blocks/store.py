@@ -18,7 +18,8 @@ from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
 from prefect_finetune.errors import InputError, StoreError
 from prefect_finetune.keys import digest
 from prefect_finetune.settings import PREFIX, current_settings
-from prefect_finetune.store import AwsAccess, Store, open_store
+from prefect_finetune.store import Store, open_store
+from prefect_finetune.store.access import AwsAccess
 
 # Without a decoder, a record cannot name a class for Prefect to import and build.
 PLAIN_JSON = JSONSerializer[object](object_encoder="pydantic_core.to_jsonable_python", object_decoder=None)

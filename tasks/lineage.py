@@ -5,7 +5,7 @@ from prefect.runtime import flow_run
 from prefect_finetune.data.audit import LEFT_OUT
 from prefect_finetune.lineage.baselines import tfidf_scores
 from prefect_finetune.lineage.details import intervals_of
-from prefect_finetune.lineage.notes import Origin, add_notes, read_notes, replace_notes
+from prefect_finetune.lineage.notes import FirstRun, add_notes, read_notes, replace_notes
 from prefect_finetune.planning.estimates import record_timing
 from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.report.warnings import warnings_of
@@ -41,7 +41,7 @@ def record(run: ScoredRun, plan: Plan, results: Results) -> Results:
     model = store.peek(f"models/{evaluation.as_evaluation.model}")
     remarks = {"findings": _findings(plan, evaluation, model, store), "warnings": warnings_of(store, evaluation)}
     is_new = replace_notes(store, evaluation.path, **remarks)
-    origin = Origin(
+    origin = FirstRun(
         run=flow_run.name,
         run_id=flow_run.id,
         spend=run.spend if trained and not trained.cached else None,

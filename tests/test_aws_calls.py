@@ -16,7 +16,8 @@ from prefect_finetune.cli.aws.options import api_secrets
 from prefect_finetune.errors import NoCapacity, TargetError
 from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute, Tracking
-from prefect_finetune.store import AwsAccess, open_store
+from prefect_finetune.store import open_store
+from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.targets.base import finding
 from prefect_finetune.targets.ecs import checks, network
 from prefect_finetune.targets.ecs.api import Aws

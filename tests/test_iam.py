@@ -4,7 +4,8 @@ import boto3
 import pytest
 
 from prefect_finetune.lineage.garbage import Ages, collect
-from prefect_finetune.store import AwsAccess, open_store
+from prefect_finetune.store import open_store
+from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.targets.ecs.stack_template import Choices
 from prefect_finetune.targets.sky.keys import policy
 from tests.support.aws import Outage

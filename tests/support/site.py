@@ -9,7 +9,8 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, LogFilter
 
 from prefect_finetune.formatting import parse_value
-from prefect_finetune.store import AwsAccess, open_store
+from prefect_finetune.store import open_store
+from prefect_finetune.store.access import AwsAccess
 from tests.support.environment import STORE
 from tests.support.processes import cli, free_ports, params, running, wait_for
 from tests.support.servers import prepare_home

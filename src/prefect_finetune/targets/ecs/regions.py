@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from prefect_finetune.errors import InputError, TargetError
-from prefect_finetune.store import AwsAccess
+from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.targets.ecs.api import Aws, is_denied
 from prefect_finetune.targets.ecs.stack import Stack
 
