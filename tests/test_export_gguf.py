@@ -5,8 +5,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from prefect_finetune import api as finetune
 from prefect_finetune.engine import lora
@@ -18,11 +17,10 @@ from prefect_finetune.flows.export import model as export
 from prefect_finetune.spec.exports import Exporting, ExportScores, Measured
 from tests.support import missing
 from tests.support.bench import Bench
-from tests.support.language import FACT_ROWS
+from tests.support.language import FACT_ROWS, SMOL, make_small_smollm
 from tests.support.processes import command, free_ports, responds, running, wait_for
 
 pytestmark = [pytest.mark.llama, pytest.mark.xdist_group("llama")]
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [
     {"role": "user", "content": "cat"},
     {"role": "assistant", "content": "purrs"},
@@ -39,17 +37,16 @@ def bench(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(bench):
-    """SmolLM2's tokenizer and template on two small layers, whose adapter has learned eight answers."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
-    config = AutoConfig.from_pretrained(SMOL, num_attention_heads=2, num_key_value_heads=1, **sizes)
-    config.tie_word_embeddings = False
-    torch.manual_seed(0)
-    network = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    torch.nn.init.normal_(network.lm_head.weight, std=0.5)  # an adapter cannot make a frozen head surer than it is
-    network.save_pretrained(folder := bench.scratch())
-    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    """A small SmolLM2, whose adapter has learned eight answers."""
     rows = [*FACT_ROWS, {"prompt": "elk", "completion": "says 🦌"}]
-    return bench.train(bench.conversations(rows), folder, max_steps=100, lr=3e-3, lora_rank=16, batch_size=9)
+    return bench.train(
+        bench.conversations(rows),
+        make_small_smollm(bench.scratch()),
+        max_steps=100,
+        lr=3e-3,
+        lora_rank=16,
+        batch_size=9,
+    )
 
 
 def through_llama_server(file, messages, folder):

@@ -1,22 +1,44 @@
 """What every kind of training must do. A kind is tested by being registered, and needs only a line in `SAMPLES`."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
+import mlflow
+import pandas as pd
 import pytest
 import torch
 import transformers
 
+from prefect_finetune import api as finetune
 from prefect_finetune.deployments.catalog import find_deployment
-from prefect_finetune.errors import Interrupted
+from prefect_finetune.engine.export import gguf
+from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.kinds import REGISTRY, kind_of
 from prefect_finetune.launch import run_engine
+from prefect_finetune.report.card import model_card
+from tests.support import missing
 from tests.support.bench import assert_same_steps, history, run_here, signal_ranks_at, weights
-from tests.support.kinds import SAMPLES
+from tests.support.environment import STORE
+from tests.support.kinds import SAMPLES, mlflow_registry
+from tests.support.language import make_small_smollm
 from tests.support.samples import write_rows
 
-pytestmark = pytest.mark.parametrize("task", [parts.task for parts in REGISTRY])
+TASKS = [parts.task for parts in REGISTRY]
+TEXTS = ["the red cat", "green blue dog sat"]
+_EXPORT_MARKS = {"gguf": [pytest.mark.llama, pytest.mark.xdist_group("llama")]}
+
+
+@pytest.fixture(params=TASKS)
+def task(request):
+    return request.param
+
+
+@pytest.fixture
+def registry(tmp_path_factory):
+    with mlflow_registry(tmp_path_factory.getbasetemp()) as uri:
+        yield uri
 
 
 @pytest.fixture
@@ -63,9 +85,9 @@ def test_cache_gate_sweep_report_predictions_and_stock_loading(task, api, store,
     assert sweep["best"] == good["model"]["id"]
 
     generation = {"max_new_tokens": 4} if kind.generates else {}
-    generation |= {"text_columns": "positive"} if task == "embeddings" else {}
-    unseen, output = str(rows / "validation.jsonl"), tmp_path / "out.jsonl"
-    find_deployment("predict").flow(model="@best", data=unseen, output=str(output), gpus=0, **generation)
+    output = tmp_path / "out.jsonl"
+    unseen = {"data": str(rows / "validation.jsonl"), "text_columns": SAMPLES[task].text_column}
+    find_deployment("predict").flow(model="@best", output=str(output), gpus=0, **unseen, **generation)
     predicted = [json.loads(line) for line in output.read_text().splitlines()]
     assert [row["model_id"] for row in predicted if row["prediction"] is not None] == [good["model"]["id"]] * 30
 
@@ -77,19 +99,82 @@ def test_cache_gate_sweep_report_predictions_and_stock_loading(task, api, store,
         assert names["model"]("red cat", **generation)
 
 
+def _roughly(row):
+    return json.loads(json.dumps(row), parse_float=lambda text: pytest.approx(float(text), abs=1e-5))
+
+
 def test_an_adapter_is_checked_trained_scored_and_merged(task, bench, rows, base):
-    dataset, scoring = bench.dataset(rows, task=None), {"max_new_tokens": 3} if kind_of(task).generates else {}
+    kind = kind_of(task)
+    dataset = bench.dataset(rows, task=None)
+    options = {"max_new_tokens": 3} if kind.generates else {}
     workload = bench.check(dataset, base, lora_rank=2)
     adapter = bench.train(dataset, base, lora_rank=2, max_steps=6, lr=1e-2)
 
     merged = bench.merge(adapter)
 
     assert workload.untraced_because is None
-    if task != "preference":  # whose scores need a model's base
-        found = (
-            bench.evaluate(dataset, each, **scoring).details["metrics"]["validation"] for each in (adapter, merged)
+    records = [kind.question([text], [], None) for text in TEXTS]
+    found, wanted = (
+        [row["prediction"] for row in bench.predict(records, each, **options)] for each in (merged, adapter)
+    )
+    assert found == _roughly(wanted)
+    scores = bench.evaluate(dataset, adapter, **options).as_evaluation.metrics["validation"]
+    if kind.depends_on_base(SAMPLES[task].metric):
+        with pytest.raises(InputError, match="measured against a model's base"):
+            bench.evaluate(dataset, merged, **options)
+    else:
+        assert bench.evaluate(dataset, merged, **options).as_evaluation.metrics["validation"] == pytest.approx(
+            scores, abs=1e-4
         )
-        assert next(found) == pytest.approx(next(found), abs=1e-4)
+
+
+def test_try_and_mlflow_answer_as_batch_prediction_does(task, bench, base, registry, monkeypatch):
+    kind = kind_of(task)
+    model = bench.train(bench.of_rows(SAMPLES[task].rows(40, 0)), base, max_steps=30, lr=5e-3, lora_rank=4)
+    options = {"max_new_tokens": 6} if kind.generates else {}
+    records = [kind.question([text], [], None) for text in TEXTS]
+    wanted = [bench.predict([record], model, **options)[0] for record in records]
+    monkeypatch.setenv(STORE, bench.store.uri)
+
+    with finetune.try_model(model.id, finetune.Predicting(**options), gpus=0) as ask:
+        for text, row in zip(TEXTS, wanted, strict=True):
+            ask.history.clear()
+            pieces = []
+            found = ask(text, on_text=pieces.append)
+            assert list(found) == list(row)
+            assert found == _roughly(row)
+            assert "".join(pieces).strip() == (row["prediction"].strip() if kind.generates else "")
+            assert kind.generates or kind.describe_prediction(found, [])
+
+    made = finetune.register(model.id, "ours", alias="live", mlflow_uri=registry)
+    served = mlflow.pyfunc.load_model(made["uri"]).predict(pd.DataFrame(records), params=options or None)
+    assert list(served["prediction"]) == [SAMPLES[task].as_served(row["prediction"]) for row in wanted]
+
+
+@pytest.mark.parametrize(
+    "task", [pytest.param(task, marks=_EXPORT_MARKS.get(kind_of(task).export_format, ())) for task in TASKS]
+)
+def test_an_export_scores_as_its_model_does_or_the_card_names_another_way(task, here, base, monkeypatch):
+    own_format = kind_of(task).export_format
+    if own_format == "gguf":
+        if not shutil.which("llama-server"):
+            missing("needs llama.cpp")
+        base = make_small_smollm(here.scratch())  # llama.cpp converts only tokenizers that it knows
+        monkeypatch.setattr(gguf, "_require_known", lambda *_: None)  # it takes seconds, and has its own test
+    model = here.train(here.of_rows(SAMPLES[task].rows(12, 0)), base, max_steps=6, lr=5e-3, lora_rank=4)
+    export = find_deployment("export").flow
+    card = model_card(here.store, model)
+
+    if own_format is None:
+        with pytest.raises(InputError, match="has no export"):
+            export(model=model.id)
+        assert f"prefect-finetune register {model.id}" in card
+        return
+    scores = export(model=model.id, max_eval_rows=8)["export"]["scores"]
+    assert f"prefect-finetune export {model.id} --format {own_format}" in card
+    assert scores["rows"] == 8
+    assert scores["rows_changed"] == 0
+    assert scores["export"]["scores"] == pytest.approx(scores["original"]["scores"], abs=0.02)
 
 
 @pytest.mark.sharded

@@ -3,6 +3,9 @@
 import json
 import os
 import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
 
 import mlflow
 import numpy as np
@@ -14,60 +17,48 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from prefect_finetune import api as finetune
+from prefect_finetune import kinds
 from prefect_finetune.cli import main
 from prefect_finetune.errors import InputError
-from prefect_finetune.kinds import REGISTRY, kind_of
+from prefect_finetune.kinds import kind_of
+from prefect_finetune.spec.reading import GlueTask
 from tests.support.environment import STORE
-from tests.support.kinds import SAMPLES, labelled_texts
+from tests.support.kinds import labelled_texts, mlflow_registry
 from tests.support.language import FACT_ROWS, make_language_model
 from tests.support.processes import cli
 from tests.support.samples import write_rows
+from tests.support.shelf import Shelf
 
 
 @pytest.fixture
-def registry(tmp_path_factory, monkeypatch):
-    """One database for all tests, since making its tables takes seconds."""
-    monkeypatch.chdir(folder := tmp_path_factory.getbasetemp())
-    yield f"sqlite:///{folder}/mlflow.db"
-    mlflow.set_tracking_uri(None)
+def registry(tmp_path_factory):
+    with mlflow_registry(tmp_path_factory.getbasetemp()) as uri:
+        yield uri
+
+
+def test_a_task_of_a_later_release_is_not_taken_for_a_classifier(here):
+    shelf = Shelf(here.store)
+    model = shelf.model("weights", shelf.dataset(), task="ranking")
+    with pytest.raises(InputError, match='"ranking" is no kind of training'), finetune.try_model(model.id):
+        pass
+    assert {kind_of(task).task for task in (*get_args(GlueTask), "tickets", "regression")} == {"text"}
+
+
+def test_no_kind_loads_torch_outside_the_engine():
+    scripts = [str(each) for each in Path(kinds.__file__).parent.glob("*/mlflow_model.py")]
+    code = (
+        "import runpy, sys; from prefect_finetune import kinds; kinds.training_forms()\n"
+        f"for script in {scripts}: runpy.run_path(script)\n"
+        "print(sorted({'torch', 'transformers', 'prefect_finetune.engine'} & sys.modules.keys()))"
+    )
+    assert scripts
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 def test_the_api_has_every_command_but_those_for_machines():
     spelled = {"try": "try_model", "report": "save_report"}
     missing = {name for name in main.commands if spelled.get(name, name) not in finetune.__all__}
     assert missing == {"up", "aws", "target", "parameters"}
-
-
-@pytest.mark.parametrize("task", sorted([parts.task for parts in REGISTRY]))
-def test_try_and_mlflow_answer_as_batch_prediction_does(task, bench, registry, request, monkeypatch):
-    sample, kind, texts = SAMPLES[task], kind_of(task), ["the red cat", "green blue dog sat"]
-    recipe = {"max_steps": 30, "lr": 5e-3, "lora_rank": 4}
-    model = bench.train(bench.of_rows(sample.rows(40, 0)), request.getfixturevalue(sample.base), **recipe)
-    options = {"max_new_tokens": 6} if kind.generates else {}
-    records = [kind.question([text], [], None) for text in texts]
-    wanted = [bench.predict([record], model, **options)[0] for record in records]
-    monkeypatch.setenv(STORE, bench.store.uri)
-
-    with finetune.try_model(model.id, finetune.Predicting(**options), gpus=0) as ask:
-        for text, row in zip(texts, wanted, strict=True):
-            ask.history.clear()
-            found = ask(text, on_text=(pieces := []).append)
-            assert list(found) == list(row)
-            assert found == _roughly(row)
-            assert "".join(pieces).strip() == (row["prediction"].strip() if kind.generates else "")
-            assert kind.generates or kind.describe_prediction(found, [])
-
-    made = finetune.register(model.id, "ours", alias="live", mlflow_uri=registry)
-    served = mlflow.pyfunc.load_model(made["uri"]).predict(pd.DataFrame(records), params=options or None)
-    for found, row in zip(served["prediction"], wanted, strict=True):
-        if task == "tokens":
-            assert json.loads(found) == [{n: each[n] for n in ("start", "end", "label")} for each in row["prediction"]]
-        else:
-            assert found == (pytest.approx(row["prediction"], abs=1e-4) if task == "embeddings" else row["prediction"])
-
-
-def _roughly(row):
-    return json.loads(json.dumps(row), parse_float=lambda text: pytest.approx(float(text), abs=1e-5))
 
 
 def test_registering_again_moves_the_alias_and_adds_no_version(here, tiny_model, registry):

@@ -1,8 +1,13 @@
 """For each kind of training, made-up rows that a tiny model can learn, and how stock libraries load its models."""
 
+import json
 import random
 from collections.abc import Callable
+from contextlib import chdir, contextmanager
+from functools import partial
 from typing import NamedTuple
+
+import pytest
 
 from tests.support.language import make_pairs
 from tests.support.samples import CUES, FILLERS, make_rows
@@ -18,6 +23,14 @@ class Sample(NamedTuple):
     """One that goes on improving for 40 steps."""
     options: dict
     """Of the deployment, besides the recipe."""
+    text_column: str | None = None
+    """What to predict from, where the rows leave a choice."""
+    as_served: Callable = lambda prediction: prediction
+    """What MLflow's answer equals, from the prediction that predict/batch gives."""
+
+
+def _as_json_spans(spans):
+    return json.dumps([{name: each[name] for name in ("start", "end", "label")} for each in spans])
 
 
 def labelled_texts(count, seed):
@@ -58,18 +71,18 @@ def searches(count, seed=0):
     return [{"query": " ".join(each), "positive": " ".join(chance.choices(CUES, k=6) + each)} for each in queries]
 
 
-def make_seq2seq_model(folder, kind="t5", tokenizer=None):
+def make_seq2seq_model(folder, family="t5", tokenizer=None):
     import torch
     from transformers import AutoConfig, AutoModelForSeq2SeqLM, ByT5Tokenizer
 
     tokenizer = tokenizer or ByT5Tokenizer(extra_ids=0)
-    sizes = {"d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 2} if kind == "t5" else {}
-    for side in () if kind == "t5" else ("encoder", "decoder"):
+    sizes = {"d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 2} if family == "t5" else {}
+    for side in () if family == "t5" else ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64, f"{side}_layerdrop": 0}
     ends = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
-    start = ends["pad_token_id" if kind == "t5" else "eos_token_id"]
+    start = ends["pad_token_id" if family == "t5" else "eos_token_id"]
     config = AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer), d_model=32, decoder_start_token_id=start, **sizes | ends
+        family, vocab_size=len(tokenizer), d_model=32, decoder_start_token_id=start, **sizes | ends
     )
     torch.manual_seed(0)
     AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
@@ -82,7 +95,32 @@ SAMPLES = {
     "text": Sample(labelled_texts, "tiny_model", "AutoModelForSequenceClassification", "accuracy", {}),
     "instruct": Sample(make_pairs, "tiny_lm", "AutoModelForCausalLM", "loss", _SHORT_ANSWERS),
     "preference": Sample(preferences, "tiny_lm", "AutoModelForCausalLM", "loss", _SHORT_ANSWERS),
-    "tokens": Sample(tagged_tokens, "tiny_model", "AutoModelForTokenClassification", "f1", {"max_length": 12}),
+    "tokens": Sample(
+        tagged_tokens,
+        "tiny_model",
+        "AutoModelForTokenClassification",
+        "f1",
+        {"max_length": 12},
+        as_served=_as_json_spans,
+    ),
     "seq2seq": Sample(rewrites, "tiny_t5", "AutoModelForSeq2SeqLM", "loss", {"max_new_tokens": 4}),
-    "embeddings": Sample(searches, "tiny_model", "AutoModel", "ndcg_at_10", {"batch_size": 16}),
+    "embeddings": Sample(
+        searches,
+        "tiny_model",
+        "AutoModel",
+        "ndcg_at_10",
+        {"batch_size": 16},
+        "positive",
+        partial(pytest.approx, abs=1e-4),
+    ),
 }
+
+
+@contextmanager
+def mlflow_registry(folder):
+    """Yield its address. Tests share a folder, since making the database's tables takes seconds."""
+    import mlflow
+
+    with chdir(folder):
+        yield f"sqlite:///{folder}/mlflow.db"
+    mlflow.set_tracking_uri(None)

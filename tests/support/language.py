@@ -21,6 +21,7 @@ FACTS = {
     "hen": "lays an egg",
     "fox": "hides",
 }
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACT_ROWS = [{"prompt": prompt, "completion": answer} for prompt, answer in FACTS.items()]
 
 
@@ -84,3 +85,19 @@ def plain_training(folder, rows, steps, batch_size, lr, max_grad_norm=1.0):
         optimizer.step()
         optimizer.zero_grad()
     return records, network
+
+
+def make_small_smollm(folder):
+    """SmolLM2's tokenizer and template on two small layers."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+    config = AutoConfig.from_pretrained(SMOL, num_attention_heads=2, num_key_value_heads=1, **sizes)
+    config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    network = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    torch.nn.init.normal_(network.lm_head.weight, std=0.5)  # an adapter cannot make a frozen head surer than it is
+    network.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
