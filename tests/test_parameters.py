@@ -6,8 +6,8 @@ from prefect_finetune import keys
 from prefect_finetune.cli.output import parse_parameters
 from prefect_finetune.deployments.catalog import deployments, find_deployment
 from prefect_finetune.errors import InputError
-from prefect_finetune.kinds.chat.forms import InstructParameters
-from prefect_finetune.kinds.classify.forms import GlueParameters
+from prefect_finetune.kinds.chat.kind import InstructParameters
+from prefect_finetune.kinds.classify.kind import GlueParameters
 from prefect_finetune.spec.forms import EvaluateParameters
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.references import ModelSource

@@ -10,7 +10,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune.engine import train
-from prefect_finetune.engine.reference import attach_references
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import FinetuneError, InputError
 from prefect_finetune.flows import evaluate, finetune

@@ -28,7 +28,8 @@ from prefect_finetune.spec.references import DatasetSchema, ModelSource
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve, suggesting_at
 
-_DEMO_TASK, _DEMO_FOLDER = "tickets", Path(__file__).with_name("data")
+_DEMO_TASK = "tickets"
+_DEMO_FOLDER = Path(__file__).with_name("data")
 _OWN_TASK = "text"
 """In the key of any data whose task is not named, since its kind is known only once it has been read."""
 _DEFAULT_FRACTION = 0.1
@@ -86,7 +87,8 @@ def _hold_out(source: DataSource) -> HoldOut:
         raise InputError("time_column: the newest rows are held out, so leave split_by and split_seed out.")
     if source.group_column and source.split_by == "order":
         raise InputError("split_by: groups are split by content. Leave it out.")
-    fraction, seed = source.validation_fraction or _DEFAULT_FRACTION, source.split_seed or 0
+    fraction = source.validation_fraction or _DEFAULT_FRACTION
+    seed = source.split_seed or 0
     return HoldOut(fraction, seed, source.split_by == "order", source.group_column, source.time_column)
 
 
@@ -112,7 +114,8 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
         elif not for_training and list(splits) == ["train"]:
             splits = {"validation": splits["train"]}
         splits_itself = for_training and "train" in splits and not any(name.startswith("validation") for name in splits)
-        if not splits_itself and (idle := _HOLDING_OUT & options.keys()):
+        idle = _HOLDING_OUT & options.keys()
+        if idle and not splits_itself:
             raise InputError(
                 f"{min(idle)}: no rows are held out, since there are already rows to score on. Leave it out."
             )

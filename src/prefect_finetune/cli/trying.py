@@ -34,7 +34,8 @@ def _typed(count: int, is_chat: bool, output: Output) -> Iterator[list[str]]:
 
 
 def _answer(model: LoadedModel, texts: list[str], output: Output) -> dict[str, Any]:
-    earlier, pieces = list(model.history), []
+    earlier = list(model.history)
+    pieces = []
 
     def show(piece: str) -> None:
         pieces.append(piece)
@@ -44,7 +45,8 @@ def _answer(model: LoadedModel, texts: list[str], output: Output) -> dict[str, A
         return model(*texts)
     row = model(*texts, on_text=show)
     print(spelled_out("" if pieces else model.kind.describe_prediction(row, earlier)), file=output.stream, flush=True)
-    if (reason := row.get("finish_reason")) == "length":
+    reason = row.get("finish_reason")
+    if reason == "length":
         output.aside("The answer was cut. Allow more with -p max_new_tokens=1024.")
     elif reason == "prompt_too_long":
         output.aside(f"The conversation is too long. Type {_NEW}, or raise the limit with -p max_length=8192.")
@@ -54,7 +56,8 @@ def _answer(model: LoadedModel, texts: list[str], output: Output) -> dict[str, A
 def try_models(
     reference: str, texts: list[str], against: str | None, values: dict[str, Any], output: Output, **options: Any
 ) -> None:
-    store, predicting = current_store(), Predicting.parse(values)
+    store = current_store()
+    predicting = Predicting.parse(values)
     artifacts = [resolve(store, reference, "model")]
     if against:
         artifacts.append(artifacts[0] if against == _BASE else resolve(store, against, "model"))

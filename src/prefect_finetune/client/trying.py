@@ -29,10 +29,14 @@ class LoadedModel:
     """Call it with a text, or with two for a model of pairs. It returns the row that predict/batch would write."""
 
     def __init__(self, store: Store, artifact: Artifact, engine: Engine, system: str | None) -> None:
-        self.kind, self.texts = kind_of(artifact.as_model.task), artifact.as_model.texts or 1
+        self.kind = kind_of(artifact.as_model.task)
+        self.texts = artifact.as_model.texts or 1
         self.history: list[dict[str, Any]] = []
         """The rows so far. A language model reads them as the conversation, until the list is cleared."""
-        self._store, self._engine, self._listen, self._system = store, engine, engine.listen, system
+        self._store = store
+        self._engine = engine
+        self._listen = engine.listen
+        self._system = system
 
     def __call__(self, *texts: str, on_text: Callable[[str], object] = lambda _: None) -> dict[str, Any]:
         """`on_text` gets each piece of a reply as it is written."""
@@ -40,7 +44,8 @@ class LoadedModel:
             raise InputError(f"This model reads {counted(self.texts, 'text')} at a time, in quotes and not empty.")
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as folder:
             record = self.kind.question(texts, self.history, self._system)
-            (file := Path(scratch, "text.jsonl")).write_text(json.dumps(record))
+            file = Path(scratch, "text.jsonl")
+            file.write_text(json.dumps(record))
             columns = None if self.kind.is_conversational else list(record)
             data = pin_unlabelled(
                 DataSource(data=str(file), text_columns=columns), Access(), self._store, reader_of(self.kind.inputs)
@@ -53,7 +58,8 @@ class LoadedModel:
         return row
 
     def _send(self, dataset: DatasetRef, on_text: Callable[[str], object]) -> None:
-        engine, answered = self._engine, []
+        engine = self._engine
+        answered = []
 
         def listen(event: Event) -> None:
             if isinstance(event, Written):
@@ -83,7 +89,8 @@ def loaded(
     trust_remote_code: bool = False,
     listen: Listen = lambda _: None,
 ) -> Iterator[LoadedModel]:
-    kind, model = kind_of(artifact.as_model.task), stored_model(artifact, trust_remote_code)
+    kind = kind_of(artifact.as_model.task)
+    model = stored_model(artifact, trust_remote_code)
     kind.require_applicable(predicting, model.name)
     if predicting.samples > 1:
         raise InputError("samples: one answer is shown at a time. Change seed, or use predict/batch.")

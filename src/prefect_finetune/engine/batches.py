@@ -54,12 +54,15 @@ class Schedule:
 
     def batch(self, step: int) -> Indices:
         """The global batch. An epoch's last one may be short."""
-        (epoch, position), size = divmod(step, self.steps_per_epoch), self.recipe.batch_size
+        epoch, position = divmod(step, self.steps_per_epoch)
+        size = self.recipe.batch_size
         return self.rows[_order(len(self.rows), self.recipe.seed, epoch)[position * size :][:size]]
 
     def lr(self, step: int) -> float:
         """Linear up, and then as the scheduler says. It is never zero, so no step is wasted."""
-        peak, left, span = self.recipe.lr, self.steps - step, self.steps - self.warmup_steps
+        peak = self.recipe.lr
+        left = self.steps - step
+        span = self.steps - self.warmup_steps
         if step < self.warmup_steps:
             return peak * (step + 1) / self.warmup_steps
         if self.recipe.scheduler == "cosine":
@@ -81,7 +84,8 @@ def split_batch(
     A micro-batch stays within the budget, with its padding if it has any, unless one row alone exceeds it.
     """
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
-    loads, filled = [0] * ranks, [0] * ranks
+    loads = [0] * ranks
+    filled = [0] * ranks
     for row in rows[np.argsort(-lengths[rows], kind="stable")].tolist():
         rank = loads.index(min(loads))
         loads[rank] += max(1, int(lengths[row]))

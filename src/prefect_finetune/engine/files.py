@@ -79,7 +79,8 @@ class ModelFiles(ABC, Generic[R]):
 
     def _read_quantization(self) -> bool:
         """Whether the weights stay quantised once they are loaded."""
-        if not (settings := getattr(self.config, "quantization_config", None)):
+        settings = getattr(self.config, "quantization_config", None)
+        if not settings:
             return False
         settings = {"quant_method": "bitsandbytes"} | settings  # the first such files name none
         expanded = settings["quant_method"] in _EXPANDED
@@ -92,7 +93,8 @@ class ModelFiles(ABC, Generic[R]):
         return int(getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer))
 
     def require_embeddings(self, tokens: Tokens) -> None:
-        if (highest := tokens.highest_id) >= self.vocabulary:
+        highest = tokens.highest_id
+        if highest >= self.vocabulary:
             raise self._refusal(
                 f'has no embedding for "{self.tokenizer.convert_ids_to_tokens(highest)}", which its tokenizer makes '
                 "of these rows. Call resize_token_embeddings on it and save it again, or use its original tokenizer."
@@ -100,12 +102,14 @@ class ModelFiles(ABC, Generic[R]):
 
     def treat_as_merged(self) -> None:
         """Check an adapter as training will find it: merged with its base into ordinary weights."""
-        self.source, self.is_quantized = self.source.model_copy(update={"adapter": False}), False
+        self.source = self.source.model_copy(update={"adapter": False})
+        self.is_quantized = False
 
     def require_trainable(self, recipe: Recipe) -> None:
         if not self.is_quantized:
             return
-        if (method := self.config.quantization_config["quant_method"]) != "bitsandbytes":
+        method = self.config.quantization_config["quant_method"]
+        if method != "bitsandbytes":
             raise self._refusal(f"is quantised with {method}, which cannot be trained here. Choose its original.")
         if not recipe.lora_rank:
             raise self._refusal("is already quantised, so only an adapter can be trained. Set lora_rank, such as 16.")
@@ -187,7 +191,8 @@ class ModelFiles(ABC, Generic[R]):
         return []
 
     def generation_config(self) -> Any:
-        if (file := self.folder / "generation_config.json").exists():
+        file = self.folder / "generation_config.json"
+        if file.exists():
             with self._explained():
                 return _without_idle_settings(json.loads(file.read_bytes()))
         return _without_idle_settings(GenerationConfig.from_model_config(self.config).to_diff_dict())
@@ -200,7 +205,9 @@ class ModelFiles(ABC, Generic[R]):
         """Take the options that change how rows are tokenised."""
 
     def set_dropout(self, rate: float | None) -> None:
-        for config in (self.config, self.config.get_text_config()) if rate is not None else ():
+        if rate is None:
+            return
+        for config in (self.config, self.config.get_text_config()):
             for name, value in config.to_dict().items():
                 if ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float):
                     setattr(config, name, rate)
@@ -208,7 +215,8 @@ class ModelFiles(ABC, Generic[R]):
     def _network(self, loading: Loading) -> tuple[Any, list[str]]:
         """The network, and the names of the weights that its files did not supply."""
         if loading.empty:
-            vars(config := copy.deepcopy(self.config)).pop("quantization_config", None)
+            config = copy.deepcopy(self.config)
+            vars(config).pop("quantization_config", None)
             with no_init_weights():
                 network = self.auto_class.from_config(config, dtype=loading.dtype, **self._trust)
             network.tie_weights()
@@ -273,7 +281,8 @@ class ModelFiles(ABC, Generic[R]):
     def save_beside_weights(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         for file in (file for pattern in self.own_files for file in self.folder.glob(pattern)):
-            (copy := folder / file.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+            copy = folder / file.relative_to(self.folder)
+            copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(file.read_bytes())
 
     def base_dtype(self) -> torch.dtype:

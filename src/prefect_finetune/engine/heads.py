@@ -8,8 +8,9 @@ import torch
 
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.networks import Loading, head_of
-from prefect_finetune.engine.objective import R
+from prefect_finetune.engine.objective import Objective, R
 from prefect_finetune.spec.parameters import Recipe
+from prefect_finetune.spec.references import ModelSource
 
 
 class HeadedFiles(ModelFiles[R]):
@@ -30,13 +31,26 @@ class HeadedFiles(ModelFiles[R]):
         if self.is_quantized:
             raise self._refusal("is already quantised, and its head would be too. Use its original, with quantize=nf4.")
 
-    def headed_network(self, recipe: Recipe, loading: Loading, keeps_head: bool) -> Any:
-        """A new head is drawn on the CPU, so that it is the same on any devices, whatever their number."""
+    def headed_network(self, names: list[str], keeps_head: bool, recipe: Recipe, loading: Loading) -> tuple[Any, Any]:
+        """Return the network to train, with an output for each name, and its adapter.
+
+        A new head is drawn on the CPU, so that it is the same on any devices, whatever their number.
+        """
+        has_other_head = bool(self.head_labels) and not keeps_head
+        self.config.id2label = dict(enumerate(names))
+        self.config.label2id = {name: output for output, name in enumerate(names)}
+        self.set_dropout(recipe.dropout)
         torch.manual_seed(recipe.seed)
         network, missing = self._network(loading if loading.quantized else replace(loading, device=None))
         body = f"{network.base_model_prefix}."
         self._require([name for name in missing if keeps_head or (name.startswith(body) and "pooler" not in name)])
-        return network
+        adapter = self._new_adapter(network, recipe)
+        if has_other_head:
+            layer = output_layer(network, len(names))
+            torch.nn.init.normal_(layer.weight, std=getattr(network.config, "initializer_range", 0.02))
+            if layer.bias is not None:
+                torch.nn.init.zeros_(layer.bias)
+        return network, adapter
 
 
 def output_layer(network: Any, outputs: int) -> Any:
@@ -45,16 +59,14 @@ def output_layer(network: Any, outputs: int) -> Any:
     return next(layer for layer in reversed(layers) if layer.out_features == outputs)
 
 
-def renew_output_layer(network: Any, outputs: int) -> None:
-    layer = output_layer(network, outputs)
-    torch.nn.init.normal_(layer.weight, std=getattr(network.config, "initializer_range", 0.02))
-    if layer.bias is not None:
-        torch.nn.init.zeros_(layer.bias)
-
-
-def save_label_names(network: Any, folder: Path) -> None:
-    """Write a config.json beside an adapter, since peft keeps no names."""
-    config = network.config
-    config.architectures, config.dtype = [type(network).__name__], torch.float32
-    vars(config).pop("quantization_config", None)
-    config.save_pretrained(folder)
+class HeadedObjective(Objective[R]):
+    def export(self, folder: Path, base: ModelSource) -> None:
+        # With this, `truncation=True` in plain transformers cuts rows where training did.
+        self.tokenizer.model_max_length = self.max_length
+        super().export(folder, base)
+        if self.adapter:  # peft keeps no names of labels, so a config.json goes beside it
+            config = self.network.config
+            config.architectures = [type(self.network).__name__]
+            config.dtype = torch.float32
+            vars(config).pop("quantization_config", None)
+            config.save_pretrained(folder)

@@ -69,14 +69,16 @@ def stored_tokens(
     store: Store, dataset: DatasetRef, files: ModelFiles[Any], max_length: int, session: Session
 ) -> Artifact:
     """A dataset is tokenised once per tokenizer and length."""
-    key, info = tokens_key(dataset.id, files.identity, max_length), dataset.info
+    key = tokens_key(dataset.id, files.identity, max_length)
+    info = dataset.info
     if found := look_up(store, [key]).artifact:
         return found
     with store.backend.lock(key.digest, lambda: session.note("Another run is tokenising these rows.")):
         if found := look_up(store, [key]).artifact:
             return found
         rows = store.fetch(store.load(f"datasets/{dataset.id}"), session.folder / "texts")
-        (folder := session.folder / "tokenised").mkdir()
+        folder = session.folder / "tokenised"
+        folder.mkdir()
         session.note(f"Tokenising {sum(split.rows for split in info.splits.values()):,} rows.")
         counts = _tokenise(files, rows, info, max_length, folder)
         artifact = store.publish("encoding", files_in(folder), counts)
@@ -100,7 +102,8 @@ class Inputs:
         self, accelerator: Accelerator, machine: Machine, recipe: Recipe | None = None, precision: str = "auto"
     ) -> Strategy:
         """The simplest that fits this machine. The launcher is told what to try if memory runs out even so."""
-        job, hardware = self.job, self.job.hardware
+        job = self.job
+        hardware = self.job.hardware
         workload = measure(self.files, job.dataset.info, self.tokens, self.max_length, recipe)
         if recipe:
             path = check_path(job.dataset.id, job.model, recipe.model_copy(update={"precision": precision}))
@@ -115,7 +118,8 @@ class Inputs:
 
 
 def fetch_inputs(job: DataJob, store: Store, session: Session, accelerator: Accelerator) -> Inputs:
-    dataset, tokens = session.folder / "dataset", session.folder / "tokens"
+    dataset = session.folder / "dataset"
+    tokens = session.folder / "tokens"
     if accelerator.is_local_main_process:
         store.fetch(store.load(f"datasets/{job.dataset.id}"), dataset)
         fetch_model(job.model, store, session)

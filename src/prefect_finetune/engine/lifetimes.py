@@ -33,7 +33,8 @@ class Lifetimes(TorchDispatchMode):
 
     def __init__(self, weights: Iterable[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._weights, self._clock = set(map(id, weights)), count()
+        self._weights = set(map(id, weights))
+        self._clock = count()
         self._lives: list[_Life] = []
         self._alive: dict[int, _Life] = {}
         self._layer_start = 0
@@ -51,7 +52,8 @@ class Lifetimes(TorchDispatchMode):
         if operator is not torch.ops.aten._to_copy.default or id(arguments[0]) not in self._weights:
             given = set(map(id, _storages(arguments)))
             for storage in _storages(result):
-                if (key := id(storage)) not in given and key not in self._alive:
+                key = id(storage)
+                if key not in given and key not in self._alive:
                     self._alive[key] = _Life(storage.nbytes(), next(self._clock))
                     self._lives.append(self._alive[key])
                     weakref.finalize(storage, self._end, key)
@@ -76,7 +78,8 @@ class Lifetimes(TorchDispatchMode):
     @property
     def checkpointed_peak(self) -> int:
         """If each layer kept its input alone, and made the rest again when the backward pass reaches it."""
-        lives, last = list(self._lives), self._kept_by_layer[-1][0] if self._kept_by_layer else inf
+        lives = list(self._lives)
+        last = self._kept_by_layer[-1][0] if self._kept_by_layer else inf
         for left, given, kept in self._kept_by_layer:
             if saved := [life for life in kept if life.end > last]:
                 ends = [life.end for life in saved]

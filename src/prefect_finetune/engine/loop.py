@@ -12,12 +12,12 @@ import torch
 from accelerate import Accelerator
 
 from prefect_finetune.engine.batches import Indices, Schedule
-from prefect_finetune.engine.fast.transfer import Readout, send
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.saving import Checkpointer
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import Readout, send
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
 from prefect_finetune.errors import Diverged, Interrupted, NonFiniteLoss, is_out_of_memory
@@ -71,7 +71,8 @@ class Loop:
 
     @property
     def is_out_of_patience(self) -> bool:
-        position, patience = self.state.position, self.job.recipe.patience
+        position = self.state.position
+        patience = self.job.recipe.patience
         return bool(patience and sum(each.step > (position.best_step or 0) for each in position.epochs) >= patience)
 
     def run(self) -> None:
@@ -87,7 +88,8 @@ class Loop:
             self.checkpointer.finish()
 
     def _take_steps(self) -> None:
-        total, every = self.schedule.steps, self.job.checkpointing
+        total = self.schedule.steps
+        every = self.job.checkpointing
         self._mark = time.monotonic()
         unread: deque[Readout] = deque()
         for step in range(self.state.done + 1, self.last_step + 1):
@@ -100,7 +102,8 @@ class Loop:
             pausing = numbered or self.schedule.evaluates_after(step) or step == self.last_step
             while len(unread) > (0 if pausing or save or stop else STEPS_AHEAD[self.strategy.device.type]):
                 loss, wants_save, wants_stop, grad_norm = unread.popleft().wait()
-                save, stop = save or wants_save > 0, stop or wants_stop > 0
+                save = save or wants_save > 0
+                stop = stop or wants_stop > 0
                 self._record(loss, grad_norm)
             if unread:
                 continue
@@ -123,12 +126,15 @@ class Loop:
         return Readout(torch.cat([sums, self.strategy.update(self.schedule.lr(step), sums[0])[None]]))
 
     def _record(self, loss: float, grad_norm: float) -> None:
-        state, total, now = self.state, self.schedule.steps, time.monotonic()
+        state = self.state
+        total = self.schedule.steps
+        now = time.monotonic()
         lr = self.schedule.lr(state.done)
         record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
         state.position.steps.append(record)
         self._durations.append(now - self._mark)
-        state.position.seconds, self._mark = state.position.seconds + self._durations[-1], now
+        state.position.seconds = state.position.seconds + self._durations[-1]
+        self._mark = now
         speed = len(self._durations) / sum(self._durations)
         self.session.report(Progress(unit="step", done=state.done, total=total, per_second=speed, loss=record.loss))
         self.trackers.log(record)
@@ -179,7 +185,9 @@ class Loop:
 
     def _accumulate(self, step: int) -> torch.Tensor:
         """Leave the global batch's mean gradient on every rank. Returns this rank's part of the mean loss: [1]."""
-        strategy, model, batch = self.strategy, self.model, self.train.sequences(self.schedule.batch(step))
+        strategy = self.strategy
+        model = self.model
+        batch = self.train.sequences(self.schedule.batch(step))
         global_targets = model.targets(self.train, batch)
         own = strategy.share_of(batch, self.train.lengths, model.padded, training=True)
 
@@ -208,7 +216,9 @@ class Loop:
         return figures
 
     def _evaluate_if_due(self) -> None:
-        done, position, recipe = self.state.done, self.state.position, self.job.recipe
+        done = self.state.done
+        position = self.state.position
+        recipe = self.job.recipe
         if not self.schedule.evaluates_after(done) or (position.epochs and position.epochs[-1].step == done):
             return
         if len(self.set_aside):

@@ -63,13 +63,15 @@ def _names_by_file(network: Any) -> Iterator[list[str]]:
     names = [name for name, _ in (*network.named_parameters(), *network.named_buffers()) if name in stored]
     layers = set(layers_of(network))
     places = [f"{place}." for place, module in network.named_modules() if module in layers]
-    held, size = list[str](), 0
+    held = list[str]()
+    size = 0
     for _, group in groupby(sorted(names), lambda name: next(filter(name.startswith, places), name)):
         together = list(group)
         added = sum(stored[name].nbytes for name in together)
         if held and size + added > _FILE_BYTES:
             yield held
-            held, size = [], 0
+            held = []
+            size = 0
         held += together
         size += added
     yield held
@@ -78,7 +80,8 @@ def _names_by_file(network: Any) -> Iterator[list[str]]:
 @torch.no_grad()
 def write_merged(files: ModelFiles[Any], folder: Path, dtype: torch.dtype) -> None:
     """Write the model's configuration and weights as save_pretrained would."""
-    merger, plain = _Merger(files), files.empty_network(dtype)
+    merger = _Merger(files)
+    plain = files.empty_network(dtype)
     plain.save_pretrained(folder, state_dict={})
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
     parts = list(_names_by_file(plain))

@@ -35,7 +35,8 @@ def _body_name(network: Any) -> str:
 
 def head_of(network: Any) -> list[str]:
     """The names of the modules that belong to the task. A base model's files may lack its pooler too."""
-    body = network.get_submodule(prefix := _body_name(network))
+    prefix = _body_name(network)
+    body = network.get_submodule(prefix)
     outside = {name: child for name, child in network.named_children() if child is not body}
     modules = {name: child for name, child in outside.items() if prefix or name in ("lm_head", "pooler")}
     modules |= {f"{prefix}.{name}": child for name, child in body.named_children() if prefix and name == "pooler"}
@@ -44,7 +45,9 @@ def head_of(network: Any) -> list[str]:
 
 def towers_of(network: Any) -> list[str]:
     """The names of the modules that only images or sound pass through."""
-    body, text = network.get_submodule(prefix := _body_name(network)), type(network.config.get_text_config())
+    prefix = _body_name(network)
+    body = network.get_submodule(prefix)
+    text = type(network.config.get_text_config())
     others = {name: child for name, child in body.named_children() if type(getattr(child, "config", None)) is not text}
     is_multimodal = type(network.config) is not text and len(others) < len(list(body.children()))
     return [f"{prefix}.{name}" for name in others] if is_multimodal else []

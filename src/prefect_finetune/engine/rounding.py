@@ -26,7 +26,8 @@ class _CastWeights(TorchFunctionMode):
     """Casts each weight as it is used, so that the device needs room for neither the network nor a wider copy."""
 
     def __init__(self, network: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self._weights = {id(each) for each in (*network.parameters(), *network.buffers()) if each.dtype != torch.uint8}
 
     def _cast(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 from transformers import LogitsProcessor, TopPLogitsWarper
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.spec.parameters import Generation
 
 
@@ -22,7 +22,8 @@ class Sampler(LogitsProcessor):
     """A token for each row. transformers would draw for the whole batch from one stream of numbers."""
 
     def __init__(self, prompts: list[Prompt], options: Generation, device: torch.device) -> None:
-        self._options, self._step = options, 0
+        self._options = options
+        self._step = 0
         self.finite = torch.tensor(True, device=device)
         self._draws = np.stack(
             [np.random.RandomState([options.seed, p.row, p.sample]).random(options.max_new_tokens) for p in prompts]
@@ -36,7 +37,8 @@ class Sampler(LogitsProcessor):
         scores = scores.float() / self._options.temperature
         if self._options.top_p < 1:
             scores = TopPLogitsWarper(self._options.top_p)(likeliest, scores)
-        cumulative, draws = scores.double().softmax(dim=1).cumsum(dim=1), self._draws[rows, self._step, None]
+        cumulative = scores.double().softmax(dim=1).cumsum(dim=1)
+        draws = self._draws[rows, self._step, None]
         self._step += 1
         return (cumulative <= send(draws, scores.device) * cumulative[:, -1:]).sum(dim=1)
 

@@ -34,13 +34,16 @@ class Checkpointer:
     """Every rank must make one, and call `save` and `resume`."""
 
     def __init__(self, state: TrainingState, checkpoints: Checkpoints, session: Session) -> None:
-        self.state, self.checkpoints, self.session = state, checkpoints, session
+        self.state = state
+        self.checkpoints = checkpoints
+        self.session = session
         self._accelerator = state.strategy.accelerator
         self._group = _upload_group() if self._accelerator.num_processes > 1 else None
         (checkpoints.writer,) = broadcast_object_list([checkpoints.writer])
         self._thread = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
-        self._saved_at, self._write_seconds = time.monotonic(), 0.0
+        self._saved_at = time.monotonic()
+        self._write_seconds = 0.0
         self._saved_step = 0
         self._best_steps: deque[int | None] = deque(maxlen=2)
         """Those that the two newest checkpoints would go back to."""
@@ -57,9 +60,11 @@ class Checkpointer:
         if self._saved_step == self.state.done:
             return
         self.finish()  # so the disk holds one checkpoint at most
-        began, self._saved_step = time.monotonic(), self.state.done
+        began = time.monotonic()
+        self._saved_step = self.state.done
         self._best_steps.append(self.state.position.best_step)
-        self.state.write(folder := self.session.folder / f"saving-{self.session.rank}")
+        folder = self.session.folder / f"saving-{self.session.rank}"
+        self.state.write(folder)
         self._saved_at = time.monotonic()
         self._upload = self._thread.submit(self._publish, self.state.done, folder, began)
 
@@ -72,7 +77,8 @@ class Checkpointer:
         if self._accelerator.is_main_process:
             entries = {name: entry for files, _ in reports for name, entry in files.items()}
             self.checkpoints.commit(step, entries, keep=self._best_steps)
-        self._write_seconds, seconds = max(each for _, each in reports), time.monotonic() - began
+        self._write_seconds = max(each for _, each in reports)
+        seconds = time.monotonic() - began
         self.session.report(SaveTime(seconds=seconds))
         self.session.note(
             f"Saved a checkpoint at step {step}. It took {describe_seconds(seconds)}, "
@@ -81,12 +87,14 @@ class Checkpointer:
 
     def finish(self, wait: bool = True) -> None:
         """Raise what went wrong in the upload, if it has ended."""
-        if (upload := self._upload) and (wait or upload.done()):
+        upload = self._upload
+        if upload and (wait or upload.done()):
             self._upload = None
             upload.result()
 
     def _restore(self, wanted: int | None) -> int | None:
-        folder, step = self.session.folder / "resuming", None
+        folder = self.session.folder / "resuming"
+        step = None
         self._accelerator.wait_for_everyone()  # for the first rank to list the last upload
         if fetches := self._accelerator.is_local_main_process:
             step = self.checkpoints.fetch_newest(folder, self.session.warn, wanted)
@@ -105,11 +113,13 @@ class Checkpointer:
         if step := self._restore(None):
             self.session.note(f"Resuming from the checkpoint of step {step}.")
             self._best_steps.append(self.state.position.best_step)
-        self._saved_at, self._saved_step = time.monotonic(), step or 0
+        self._saved_at = time.monotonic()
+        self._saved_step = step or 0
         return step
 
     def go_back_to(self, step: int) -> bool:
         """Take an earlier step's weights, and keep the history since. Returns whether its checkpoint was there."""
-        position, found = self.state.position, self._restore(step)
+        position = self.state.position
+        found = self._restore(step)
         self.state.position = position
         return bool(found)

@@ -63,11 +63,13 @@ class Session:
 
     def counting(self, total: int, done: int = 0) -> Advance:
         """Reports progress through `total` rows. Call it with each number that has been done."""
-        first, started = done, time.monotonic()
+        first = done
+        started = time.monotonic()
 
         def count(rows: int) -> None:
             nonlocal done
-            if (done := min(total, done + rows)) > first:
+            done = min(total, done + rows)
+            if done > first:
                 speed = (done - first) / (time.monotonic() - started)
                 self.report(Progress(unit="row", done=done, total=total, per_second=speed))
 

@@ -59,7 +59,8 @@ class TrainingState:
             # Where every rank has everything, they divide the writing.
             size = math.ceil(len(shard.values) / (1 if self.strategy.sharded else accelerator.num_processes))
             skipped = 0 if self.strategy.sharded else size * accelerator.process_index
-            if len(values := shard.values[skipped:][:size]):
+            values = shard.values[skipped:][:size]
+            if len(values):
                 yield shard._replace(start=shard.start + skipped, values=values)
         if accelerator.is_main_process:
             yield from (Shard(name, WEIGHT, 0, buffer.flatten()) for name, buffer in self._buffers.items())
@@ -68,12 +69,15 @@ class TrainingState:
         """Write this rank's files. It waits for no other rank."""
         folder.mkdir(exist_ok=True)
         files = (folder / f"rank-{self.strategy.accelerator.process_index}-{number}.safetensors" for number in count())
-        held, size = {}, 0
+        held = {}
+        size = 0
         for name, part, start, values in self._own_part():
-            held[f"{name}:{part}:{start}"], size = values.to("cpu", copy=True), size + values.nbytes
+            held[f"{name}:{part}:{start}"] = values.to("cpu", copy=True)
+            size = size + values.nbytes
             if size >= _FILE_BYTES:
                 save_file(held, next(files))
-                held, size = {}, 0
+                held = {}
+                size = 0
         save_file(held, next(files))
         if self.strategy.accelerator.is_main_process:
             self.position.scaler = self.strategy.loss_scale()
@@ -95,7 +99,8 @@ class TrainingState:
         with self.strategy.restoring({each.name for file in files for each in self._stored_in(file) if each.part}):
             held = {(shard.name, shard.part): shard for shard in self.strategy.shards()}
             for stored in chain.from_iterable(map(self._stored_in, files)):
-                if (buffer := self._buffers.get(stored.name)) is None:
+                buffer = self._buffers.get(stored.name)
+                if buffer is None:
                     _copy_overlap(stored, held[stored.name, stored.part])
                 else:
                     buffer.copy_(stored.values.view_as(buffer))
@@ -106,6 +111,7 @@ class TrainingState:
 
 def _copy_overlap(source: Shard, target: Shard) -> None:
     start = max(source.start, target.start)
-    old, new = target.values[start - target.start :], source.values[start - source.start :]
+    old = target.values[start - target.start :]
+    new = source.values[start - source.start :]
     size = min(len(old), len(new))
     old[:size].copy_(new[:size])

@@ -44,8 +44,8 @@ class Tokens:
         self._arrays: dict[str, NDArray[Any]] = {}
         for file in folder.glob(f"{split}-*"):
             name = file.name.removeprefix(f"{split}-")
-            kind = _type_of(name)
-            self._arrays[name] = np.memmap(file, kind, "r") if file.stat().st_size else np.zeros(0, kind)
+            dtype = _type_of(name)
+            self._arrays[name] = np.memmap(file, dtype, "r") if file.stat().st_size else np.zeros(0, dtype)
         # Row i is tokens[starts[i] : starts[i] + lengths[i]].
         self.lengths: Indices = np.array(self._arrays.pop("lengths"), dtype=np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths
@@ -82,7 +82,8 @@ class Tokens:
     def cut(self, sequences: Indices, tokens: int) -> Self:
         """A copy in which these sequences have at most so many tokens, and still a loss."""
         cut = copy.copy(self)
-        cut.lengths, cut._starts = self.lengths.copy(), self._starts.copy()
+        cut.lengths = self.lengths.copy()
+        cut._starts = self._starts.copy()
         for index in sequences[self.lengths[sequences] > tokens]:
             cut._starts[index] += min(self._start_of_cut(index, tokens), self.lengths[index] - tokens)
             cut.lengths[index] = tokens

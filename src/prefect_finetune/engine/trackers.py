@@ -18,7 +18,9 @@ class Trackers:
     """A tracker that cannot start fails the job. One that fails later is dropped, with a warning."""
 
     def __init__(self, job: TrainJob, store: Store, session: Session) -> None:
-        self._job, self._store, self._session = job, store, session
+        self._job = job
+        self._store = store
+        self._session = session
         self._name = job.flow_run or job.key.digest
         self._folder = session.folder / "tensorboard"
         self._active: dict[str, Any] = {}
@@ -33,7 +35,8 @@ class Trackers:
 
         options = self._job.tracking
         if name == "mlflow":
-            os.environ.update({"MLFLOW_TRACKING_URI": options.mlflow_uri} if options.mlflow_uri else {})
+            if options.mlflow_uri:
+                os.environ["MLFLOW_TRACKING_URI"] = options.mlflow_uri
             return tracking.MLflowTracker(options.track_project, run_name=self._name)
         if name == "wandb":
             return tracking.WandBTracker(options.track_project, name=self._name)
@@ -44,7 +47,8 @@ class Trackers:
         settings = job.recipe.model_dump() | {"model": job.model.name, "revision": job.model.version}
         settings["dataset"] = job.dataset.id
         try:
-            (tracker := self._new(name)).start()
+            tracker = self._new(name)
+            tracker.start()
             tracker.store_init_configuration(
                 {
                     key: ",".join(each) if isinstance(each, list) else each
@@ -80,8 +84,9 @@ class Trackers:
         """TensorBoard writes files, and this machine's disk goes away with it."""
 
         def upload(name: str, _: Any) -> None:
-            for path, file in files_in(self._folder).items() if name == "tensorboard" else ():
-                self._store.backend.upload(file, f"tensorboard/{path}")
+            if name == "tensorboard":
+                for path, file in files_in(self._folder).items():
+                    self._store.backend.upload(file, f"tensorboard/{path}")
 
         self._each(upload)
 

@@ -7,14 +7,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from accelerate.utils import gather_object
+from accelerate.utils import broadcast_object_list, gather_object
 
 from prefect_finetune import __version__
 from prefect_finetune.engine.batches import Indices, Schedule, set_aside
 from prefect_finetune.engine.inputs import Inputs, fetch_inputs
 from prefect_finetune.engine.loop import Loop
 from prefect_finetune.engine.objective import Objective
-from prefect_finetune.engine.reference import attach_references
 from prefect_finetune.engine.rounding import harm_of_rounding
 from prefect_finetune.engine.saving import Checkpointer
 from prefect_finetune.engine.session import Session
@@ -22,9 +21,9 @@ from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import Strategy, ranks
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
-from prefect_finetune.errors import InputError
+from prefect_finetune.errors import InputError, NonFiniteLoss
 from prefect_finetune.formatting import counted
-from prefect_finetune.keys import pause_key, pause_path
+from prefect_finetune.keys import pause_key, pause_path, reference_key, tokens_key
 from prefect_finetune.kinds import parts_of
 from prefect_finetune.planning.layout import choose_precision
 from prefect_finetune.planning.memory import Machine
@@ -35,9 +34,11 @@ from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.records import PauseRecord
 from prefect_finetune.spec.references import TRAINING_FILE, Training
 from prefect_finetune.store import Artifact, Store, open_store
-from prefect_finetune.store.artifacts import files_in
+from prefect_finetune.store.artifacts import fetched, files_in
 from prefect_finetune.store.checkpoints import Checkpoints
-from prefect_finetune.store.index import point
+from prefect_finetune.store.index import look_up, point
+
+_REFERENCE_FILE = "reference.npy"
 
 
 def _set_aside(train: Tokens, groups: Groups | None, recipe: Recipe) -> Indices:
@@ -78,7 +79,9 @@ def _checkpoints(job: TrainJob, schedule: Schedule, store: Store) -> Checkpoints
 
 def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs, int]:
     """The loop, its inputs, and the number of parameters that it trains."""
-    recipe, info, machine = job.recipe, job.dataset.info, ranks.claim_machine(job.hardware)
+    recipe = job.recipe
+    info = job.dataset.info
+    machine = ranks.claim_machine(job.hardware)
     takes_fp16 = parts_of(info.task).load_engine().files.takes_fp16
     precision = choose_precision(recipe.precision, job.hardware.device, machine.bf16, takes_fp16)
     accelerator = ranks.join(job.hardware, precision)
@@ -86,7 +89,8 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
         raise InputError("precision: some of these devices have bf16 and some do not. Set it, or choose like machines.")
     inputs = fetch_inputs(job, store, session, accelerator)
     strategy = inputs.strategy(accelerator, machine, recipe, precision)
-    train, validation = inputs.rows("train"), {split: inputs.rows(split) for split in info.validation}
+    train = inputs.rows("train")
+    validation = {split: inputs.rows(split) for split in info.validation}
     model = _load(job, inputs, train, strategy)
     harm = None if precision == "fp32" else harm_of_rounding(model, train, strategy)
     if harm and recipe.precision == "auto":
@@ -99,11 +103,46 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
     trained = model.network.num_parameters(only_trainable=True)
     strategy.prepare(model.network, recipe)
     aside = _set_aside(train, Groups.read(inputs.dataset), recipe)
-    state, schedule = TrainingState(strategy), Schedule.of(recipe, len(train), aside)
+    state = TrainingState(strategy)
+    schedule = Schedule.of(recipe, len(train), aside)
     checkpointer = Checkpointer(state, _checkpoints(job, schedule, store), session)
     trackers = Trackers(job, store, session)
     loop = Loop(job, session, strategy, model, state, schedule, train, validation, aside, checkpointer, trackers)
     return loop, inputs, trained
+
+
+def _attach_references(loop: Loop, inputs: Inputs, store: Store) -> None:
+    """Give the rows the untrained network's outputs, which are stored for later runs.
+
+    Every rank must call this, before a checkpoint changes the weights.
+    """
+    job = loop.job
+    strategy = loop.strategy
+    session = loop.session
+    tokens = tokens_key(job.dataset.id, inputs.files.identity, inputs.max_length)
+    # Rounding differs with each of these, and the first step's rewards should be zero.
+    arithmetic = {"device": strategy.device.type, "precision": strategy.layout.precision}
+    arithmetic |= {"quantize": job.recipe.quantize, "frozen": str(bool(job.recipe.lora_rank))}
+    for split, rows in {"train": loop.train, **loop.validation}.items():
+        key = reference_key(tokens, job.model, split, **arithmetic)
+        first = strategy.accelerator.is_main_process
+        values = None
+        stored = look_up(store, [key]).artifact if first else None
+        if stored:
+            with fetched(store, stored, _REFERENCE_FILE) as file:
+                values = np.load(file)
+        (rows.reference,) = broadcast_object_list([values])
+        if rows.reference is not None:
+            session.note(f"Using the stored reference outputs for {split}.")
+            continue
+        session.note(f"Running the base model over the {counted(len(rows), 'row')} of {split}, as the reference.")
+        rows.reference = loop.model.row_outputs(strategy, rows, session.counting(len(rows))).numpy()
+        if not np.isfinite(rows.reference).all():
+            raise NonFiniteLoss.in_outputs("The base model")
+        if first:
+            file = session.folder / _REFERENCE_FILE
+            np.save(file, rows.reference)
+            point(store, key, store.publish("encoding", {_REFERENCE_FILE: file}, {}))
 
 
 def run(job: TrainJob, session: Session) -> dict[str, Any]:
@@ -118,11 +157,13 @@ def run(job: TrainJob, session: Session) -> dict[str, Any]:
 
 
 def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) -> dict[str, Any]:
-    job, session = loop.job, loop.session
-    accelerator, layout = loop.accelerator, loop.strategy.layout
+    job = loop.job
+    session = loop.session
+    accelerator = loop.accelerator
+    layout = loop.strategy.layout
     loop.model.enable_packing(loop.strategy, [loop.train, *loop.validation.values()], session)
     if loop.model.needs_reference:
-        attach_references(loop, inputs, store)
+        _attach_references(loop, inputs, store)
     resumed = loop.checkpointer.resume()
     training = Training(
         steps=loop.schedule.steps,
@@ -181,7 +222,8 @@ def _pause(loop: Loop, share: float, store: Store) -> dict[str, Any]:
 
 
 def _take_best_step(loop: Loop) -> int | None:
-    best, done = loop.state.position.best_step, loop.state.done
+    best = loop.state.position.best_step
+    done = loop.state.done
     if done < loop.schedule.steps:
         loop.session.note(f"Stopped early after step {done}, since the score had stopped improving.")
     if best and best != done and not loop.checkpointer.go_back_to(best):

@@ -25,8 +25,10 @@ def _count(module: Any) -> int:
 
 
 def shape_of(files: ModelFiles[Any], recipe: Recipe | None) -> Shape:
-    network, config = files.skeleton, files.config.get_text_config()
-    layers, linear = layers_of(network) or [network], linear_layers(network).values()
+    network = files.skeleton
+    config = files.config.get_text_config()
+    layers = layers_of(network) or [network]
+    linear = linear_layers(network).values()
     adapted = lora.adapted_sizes(network, recipe.lora_targets if recipe else None)
     vocabulary, hidden = network.get_input_embeddings().weight.shape
     heads = getattr(config, "num_attention_heads", 0)

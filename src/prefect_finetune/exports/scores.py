@@ -91,8 +91,11 @@ def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, result: dict[s
 def require_faithful(scores: ExportScores, options: Exporting) -> None:
     """Refuse an export that scores worse than allowed, or that differs from its model in more than rounding."""
     (metric, paired), *_ = scores.differences.items()
-    own, other, runtime = scores.export.scores[metric], scores.original.scores[metric], RUNTIMES[str(options.format)]
-    changed, remedy = f"{scores.rows_changed:,} of {scores.rows:,} rows", "Serve what `pull --merge` writes instead."
+    own = scores.export.scores[metric]
+    other = scores.original.scores[metric]
+    runtime = RUNTIMES[str(options.format)]
+    changed = f"{scores.rows_changed:,} of {scores.rows:,} rows"
+    remedy = "Serve what `pull --merge` writes instead."
     if options.quantize != "none":
         remedy = "Quantise it less or not at all, or raise max_loss."
     if own is None and other is not None:
@@ -106,7 +109,8 @@ def require_faithful(scores: ExportScores, options: Exporting) -> None:
         )
     # A model that has learned little scores much the same when it is broken, so these two look at the rows.
     elif options.format == "gguf" and scores.rows_changed - scores.rows_with_tools > scores.rows / 2:
-        problem, remedy = f"{changed} get other prompt tokens than in training", "Upgrade llama.cpp, or use vLLM."
+        problem = f"{changed} get other prompt tokens than in training"
+        remedy = "Upgrade llama.cpp, or use vLLM."
     elif options.format == "onnx" and options.quantize == "none" and scores.rows_changed > scores.rows / 50 + 1:
         problem = f"{changed} come out otherwise than with the model, which rounding does not explain"
     else:

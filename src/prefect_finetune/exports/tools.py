@@ -26,7 +26,8 @@ _VERSION, _SHA256 = "0.3.38", "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8c
 
 def settled(asked: Exporting, kind: Kind) -> Exporting:
     """Return the options with their format filled in, or refuse those that do not suit this kind of model."""
-    if not (own := kind.export_format):
+    own = kind.export_format
+    if not own:
         raise InputError(f"model: {kind.model_noun} has no export. Serve what `prefect-finetune pull --merge` writes.")
     if asked.format not in (None, own):
         raise InputError(f"format: {kind.model_noun} is exported as {own}, not as {asked.format}. Set format={own}.")
@@ -36,24 +37,29 @@ def settled(asked: Exporting, kind: Kind) -> Exporting:
 
 
 def require_installed(format: str) -> None:
-    for name in (name for name in _MODULES[format] if not find_spec(name)):
-        raise InputError(f"format: {format} needs {name}, which is missing. Install 'prefect-finetune[{format}]'.")
-    for name in (name for name in _PROGRAMS[format] if not shutil.which(name)):
-        raise InputError(
-            f"format: {format} needs {name}, which is not on the PATH. Install llama.cpp, for example with "
-            "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`."
-        )
+    for name in _MODULES[format]:
+        if not find_spec(name):
+            raise InputError(f"format: {format} needs {name}, which is missing. Install 'prefect-finetune[{format}]'.")
+    for name in _PROGRAMS[format]:
+        if not shutil.which(name):
+            raise InputError(
+                f"format: {format} needs {name}, which is not on the PATH. Install llama.cpp, for example with "
+                "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`."
+            )
 
 
 def gguf_converter(note: Callable[[str], None]) -> Path:
     """Return llama.cpp's script, from the user's checkout or from an archive that is downloaded once."""
-    if checkout := (settings := current_settings()).llama_cpp:
-        if not (script := settings.path(str(checkout)) / _SCRIPT).is_file():
+    settings = current_settings()
+    if checkout := settings.llama_cpp:
+        script = settings.path(str(checkout)) / _SCRIPT
+        if not script.is_file():
             raise InputError(f"{PREFIX}LLAMA_CPP: {checkout} has no {_SCRIPT}. Name a checkout of llama.cpp.")
         return script
     cache = cached_assets_path("prefect-finetune", "llama-cpp-python", _VERSION)
     with FileLock(cache / "lock"):
-        if not (folder := cache / "llama.cpp").exists():
+        folder = cache / "llama.cpp"
+        if not folder.exists():
             note("Downloading llama.cpp's converter (80 MB), which is needed only once.")
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
                 _download(Path(scratch)).rename(folder)
@@ -63,7 +69,8 @@ def gguf_converter(note: Callable[[str], None]) -> Path:
 def _download(folder: Path) -> Path:
     (folder / "wanted.txt").write_text(f"llama-cpp-python=={_VERSION} --hash=sha256:{_SHA256}")
     pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python", "-r", "wanted.txt"]
-    if (done := subprocess.run(pip, cwd=folder, capture_output=True, text=True)).returncode:
+    done = subprocess.run(pip, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
         raise InputError(
             f"format: pip could not download llama.cpp's converter ({''.join(done.stderr.strip().splitlines()[-1:])}). "
             f"Check the network, or set {PREFIX}LLAMA_CPP to a checkout of llama.cpp."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from pydantic import create_model
 
@@ -67,15 +67,9 @@ def with_each_kinds(group_of: Callable[[Parts], type[Group] | None]) -> Callable
     """Make a class decorator that adds one group of each kind's parameters. A kind reads its own with `part`."""
 
     def extend(shared: type[GroupT]) -> type[GroupT]:
-        own = dict.fromkeys(group for parts in REGISTRY if (group := group_of(parts)))
+        own = dict.fromkeys(group for group in map(group_of, REGISTRY) if group)  # kinds may share one
         bases: tuple[type[Group], ...] = (*own, shared)
         whole = create_model(shared.__name__, __base__=bases, __module__=shared.__module__, __doc__=shared.__doc__)
         return cast("type[GroupT]", whole)
 
     return extend
-
-
-def scored_task(evaluation: dict[str, Any]) -> str:
-    """Return the task of an evaluation's manifest. Up to 0.3.0 it named none, and only conversations had tokens."""
-    counts_tokens = any("tokens" in figures for figures in evaluation["metrics"].values())
-    return str(evaluation.get("task", "instruct" if counts_tokens else "text"))

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from prefect_finetune.spec.fields import Group
 
 if TYPE_CHECKING:
     from prefect_finetune.engine.running import EngineParts
     from prefect_finetune.kinds.base import Kind
+
+
+KindClass: TypeAlias = "type[Kind]"
+Engine: TypeAlias = "EngineParts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +28,9 @@ class Parts:
     scored_beside_base: bool = False
     """Whether scoring a model takes its base too, which is then kept in the store."""
 
-    load_kind: "Callable[[], type[Kind]]"
+    load_kind: Callable[[], KindClass]
     """Its forms, layouts, advice, metrics, report and serving code. They need the file readers, and no torch."""
-    load_engine: "Callable[[], EngineParts]"
+    load_engine: Callable[[], Engine]
     """How its models are opened, trained, scored and run. Only the engine may call this, since it loads torch."""
 
     reading: type[Group] | None = None

@@ -84,7 +84,8 @@ class SweepParameters(Preset, Outcome, Sweep):
 
     @model_validator(mode="after")
     def _makes_trials(self) -> Self:
-        form, axes = _FORMS[self.deployment], self.axes
+        form = _FORMS[self.deployment]
+        axes = self.axes
         allowed = [name for name in _IN_A_KEY if name in form.model_fields]
         if not axes:
             raise InputError("grid: there is nothing to sweep over. Set grid, seeds or tasks.")
@@ -97,14 +98,16 @@ class SweepParameters(Preset, Outcome, Sweep):
                 raise InputError(f"{name}: it is both set and swept. Leave one out.")
             if not values or any(value in values[:index] for index, value in enumerate(values)):
                 raise InputError(f"grid: {name} needs at least one value, and each only once.")
-        if (count := math.prod(map(len, axes.values()))) > _MOST_TRIALS:
+        count = math.prod(map(len, axes.values()))
+        if count > _MOST_TRIALS:
             raise InputError(f"grid: it makes {count:,} trials, and a sweep takes {_MOST_TRIALS:,}. Split it.")
         self.trials()
         return self
 
     def trials(self) -> list[tuple[dict[str, Any], FinetuneParameters]]:
         """Return, for each trial, the values that it varies and all its parameters."""
-        common, axes = self.shared | {"refresh": self.refresh, "max_cost": self.max_cost}, self.axes
+        common = self.shared | {"refresh": self.refresh, "max_cost": self.max_cost}
+        axes = self.axes
         combinations = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
         return [(values, _FORMS[self.deployment].parse(common | values)) for values in combinations]
 

@@ -9,7 +9,8 @@ from prefect_finetune.spec.references import Figures, Record, Reference
 
 ONNX_FILE, GGUF_FILE, MODELFILE = "model.onnx", "model.gguf", "Modelfile"
 RUNTIMES = {"onnx": "onnxruntime", "gguf": "llama.cpp"}
-_MAX_LOSS, _MAX_ROWS = {"onnx": 0.02, "gguf": 0.05}, {"onnx": 2000, "gguf": 32}
+_MAX_LOSS = {"onnx": 0.02, "gguf": 0.05}
+_MAX_ROWS = {"onnx": 2000, "gguf": 32}
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 

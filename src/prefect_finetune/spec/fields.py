@@ -51,7 +51,8 @@ def is_tag(name: str) -> bool:
 
 
 def _tag(name: str) -> str:
-    if not is_tag(name := name.removeprefix("@")):
+    name = name.removeprefix("@")
+    if not is_tag(name):
         raise ValueError(TAG_RULE)
     return name
 
@@ -82,7 +83,9 @@ class Group(Spec):
     @model_validator(mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, values: Any) -> Any:
-        for name, value in values.items() if isinstance(values, Mapping) else ():
+        if not isinstance(values, Mapping):
+            return values
+        for name, value in values.items():
             field = cls.model_fields.get(name)
             if isinstance(value, bool) and field is not None and field.annotation not in (bool, bool | None):
                 raise ValueError(f"{name}: {json.dumps(value)} is not valid here. {field.description}")

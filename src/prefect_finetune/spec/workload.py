@@ -46,7 +46,8 @@ class Trace(Record):
 
     def at(self, tokens: int, sizes: Sequence[float]) -> float:
         """Return a size for this many tokens, on the line through its two traced values."""
-        (few, many), (low, high) = self.tokens, sizes
+        few, many = self.tokens
+        low, high = sizes
         return low + (high - low) * (tokens - few) / max(1, many - few)
 
     def peak(self, tokens: int, checkpointed: bool) -> float:

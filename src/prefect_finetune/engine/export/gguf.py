@@ -56,8 +56,10 @@ def _rows(file: Path, files: ChatFiles, max_length: int) -> Iterator[Row]:
         label = row["label"]
         *messages, last = files.conversation(row["prompt"], label)
         transcript = chat.transcripts([*messages, last])[-1] if label else chat.plain(messages[0]["content"])
-        (tokens,), start = chat.encode([transcript.text]), transcript.answers[-1][0]
-        ids, count = [token for token, _ in tokens], max(1, sum(end <= start for _, (_, end) in tokens))
+        (tokens,) = chat.encode([transcript.text])
+        start = transcript.answers[-1][0]
+        ids = [token for token, _ in tokens]
+        count = max(1, sum(end <= start for _, (_, end) in tokens))
         written = ids[count:max_length]
         # The server refuses to write part of a character.
         whole = [place for place, token in enumerate(written) if "\ufffd" not in files.tokenizer.decode([token])]
@@ -74,13 +76,15 @@ def _describe(job: ExportJob, files: ChatFiles, session: Session, folder: Path) 
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(files.chat.end_token_id)
     tokenizer.chat_template = with_fixed_date(tokenizer.get_chat_template())
     tokenizer.save_pretrained(folder)
-    for file in folder_of(job.model.base, session).glob("tokenizer.model") if job.model.base else ():
-        shutil.copyfile(file, folder / file.name)  # transformers no longer writes it, and some families need it
+    if job.model.base:
+        for file in folder_of(job.model.base, session).glob("tokenizer.model"):
+            shutil.copyfile(file, folder / file.name)  # transformers no longer writes it, and some families need it
 
 
 def _require_known(job: ExportJob, files: ChatFiles, folder: Path) -> None:
     """Convert and load the vocabulary alone, which shows in seconds whether the family and the tokenizer are known."""
-    file, family = folder.with_suffix(".gguf"), files.config.model_type
+    file = folder.with_suffix(".gguf")
+    family = files.config.model_type
     if cause := failure_of(sys.executable, job.converter, folder, "--vocab-only", "--outfile", file):
         raise InputError(
             f"format: llama.cpp's converter does not know this {family} model or its tokenizer ({cause}). Set "
@@ -98,13 +102,16 @@ def convert(job: ExportJob, files: ChatFiles, merged: Path, file: Path) -> None:
     name = job.model.version
     cause = failure_of(sys.executable, job.converter, merged, "--outtype=f16", "--outfile", plain, "--model-name", name)
     shutil.rmtree(merged)
-    if cause or (plain != file and (cause := failure_of("llama-quantize", plain, file, quantize))):
+    if not cause and plain != file:
+        cause = failure_of("llama-quantize", plain, file, quantize)
+    if cause:
         raise ExportRefused(f"llama.cpp could not convert the model: {cause}")
 
 
 def _speed(write: Callable[[list[int]], object], rows: list[Row]) -> float:
     """`write` reads a prompt and writes `_TIMED_TOKENS` tokens."""
-    started, timed = time.perf_counter(), rows[:_TIMED_ROWS]
+    started = time.perf_counter()
+    timed = rows[:_TIMED_ROWS]
     for row in timed:
         write(row.prompt)
     return _TIMED_TOKENS * len(timed) / (time.perf_counter() - started)
@@ -158,7 +165,8 @@ def _run_original(inputs: Inputs, rows: list[Row], file: Path) -> Measured:
     losses = []
     model.network.eval()
     for row in rows:
-        ids, places = np.array(row.prompt + row.answer), torch.tensor(row.scored) + len(row.prompt)
+        ids = np.array(row.prompt + row.answer)
+        places = torch.tensor(row.scored) + len(row.prompt)
         with strategy.autocast():
             logits = padded_logits(model.network, [ids], places - 1)
         losses.append(token_losses(logits, torch.from_numpy(ids)[places]).tolist())
@@ -171,21 +179,26 @@ def _run_original(inputs: Inputs, rows: list[Row], file: Path) -> Measured:
 
 
 def export(job: ExportJob, session: Session) -> Exported:
-    store, (split,), merged = open_store(job.store), job.dataset.info.splits, session.folder / "merged"
+    store = open_store(job.store)
+    (split,) = job.dataset.info.splits
+    merged = session.folder / "merged"
     for model in filter(None, [job.model, job.model.base]):
         fetch_model(model, store, session, weights=False)
     files, max_length = open_for(job, session)
     assert isinstance(files, ChatFiles)
     _describe(job, files, session, merged)
     _require_known(job, files, merged)
-    if not (rows := list(_rows(Path(job.dataset.uri, f"{split}.parquet"), files, max_length))):
+    rows = list(_rows(Path(job.dataset.uri, f"{split}.parquet"), files, max_length))
+    if not rows:
         raise InputError("max_eval_rows: none of these rows has an answer within the model's max_length. Raise it.")
 
     session.note("Converting to GGUF.")
     fetch_model(job.model, store, session)
-    (folder := Path(job.folder, "files")).mkdir()
+    folder = Path(job.folder, "files")
+    folder.mkdir()
     convert(job, files, merged, folder / GGUF_FILE)
-    ends, context = files.end_tokens(), min(files.limit, max(max_length, _CONTEXT))
+    ends = files.end_tokens()
+    context = min(files.limit, max(max_length, _CONTEXT))
     (folder / MODELFILE).write_text(modelfile(files.tokenizer, job.model.name, ends, context), encoding="utf-8")
 
     session.note(f"Scoring {len(rows):,} rows with llama-server, and then with torch.")

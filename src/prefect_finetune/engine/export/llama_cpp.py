@@ -37,7 +37,8 @@ class Server:
         self._client = client
 
     def _post(self, path: str, **body: Any) -> Any:
-        if (response := self._client.post(path, json=body)).is_error:
+        response = self._client.post(path, json=body)
+        if response.is_error:
             raise ExportRefused(f"llama-server cannot use the export: {response.text[:300]}")
         return response.json()
 
@@ -66,7 +67,8 @@ class Server:
 @contextmanager
 def serving(file: Path, context: int, threads: int, log_file: Path) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, key = probe.getsockname()[1], secrets.token_hex()
+        port = probe.getsockname()[1]
+        key = secrets.token_hex()
     options = {"model": file, "host": "127.0.0.1", "port": port, "ctx-size": context, "parallel": 1, "device": "none"}
     words = [word for name, value in (options | {"threads": threads}).items() for word in (f"--{name}", str(value))]
     with log_file.open("w") as log:

@@ -34,7 +34,8 @@ def modelfile(tokenizer: Any, name: str, ends: list[int], context: int) -> str:
     try:
         before_system, after_system, *_ = _between(template, tokenizer, "system", *_TURNS)
     except InputError:  # it has no such role, so a system prompt opens the first question
-        before_system, after_system = start, "\n\n"
+        before_system = start
+        after_system = "\n\n"
     pieces = before_system, after_system, start, prompt, after_user, after_answer
     text = _GO_TEMPLATE % tuple(f"{{{{ {json.dumps(each, ensure_ascii=False)} }}}}" for each in pieces)
     stops = [each for each in tokenizer.convert_ids_to_tokens(ends) if not re.search(r'["\s]', each)]

@@ -42,7 +42,8 @@ class OnnxNetwork(torch.nn.Module):
         super().__init__()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        self.config, self._session = config, onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        self.config = config
+        self._session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
 
     def forward(self, **inputs: Any) -> Any:
         inputs.setdefault("token_type_ids", torch.zeros_like(inputs["input_ids"]))
@@ -69,7 +70,8 @@ def _graph(network: Any, tokenizer: Any) -> Any:
 
 def _merged(job: ExportJob, files: ModelFiles[Any], session: Session) -> Any:
     if job.model.adapter:
-        write_merged(files, folder := session.folder / "merged", torch.float32)
+        folder = session.folder / "merged"
+        write_merged(files, folder, torch.float32)
         files.save_beside_weights(folder)
         files = open_model(_as_whole(job.model, folder), job.dataset.info.task, session)
     network, _ = files.stored_network(Loading())
@@ -82,16 +84,17 @@ def _as_whole(model: ModelSource, folder: Path) -> ModelSource:
 
 def convert(job: ExportJob, session: Session, folder: Path) -> None:
     files, max_length = open_for(job, session)
-    network, tokenizer, file = _merged(job, files, session), files.tokenizer, folder / ONNX_FILE
+    network = _merged(job, files, session)
+    tokenizer = files.tokenizer
+    file = folder / ONNX_FILE
     quantized = job.exporting.quantize != "none"
     large = 4 * network.num_parameters() > _LARGEST_FILE
     plain = folder.parent / ONNX_FILE if quantized else file
     graph = _graph(network, tokenizer)
-    for node in graph.graph if quantized else ():  # the quantiser infers the shapes again, and refuses others
-        for value in set(node.outputs) - set(graph.graph.outputs):
+    if quantized:  # the quantiser infers the shapes again, and refuses others
+        inner = {value for node in graph.graph for value in node.outputs} - set(graph.graph.outputs)
+        for value in (*inner, *graph.graph.initializers.values()):
             value.shape = None
-    for value in graph.graph.initializers.values() if quantized else ():
-        value.shape = None
     onnx_ir.save(graph, plain, external_data=f"{ONNX_FILE}.data" if large else None)
     if quantized:
         # Seven bits, since processors without VNNI overflow on eight, and the score must hold on those too.
@@ -124,7 +127,8 @@ def _score(job: ExportJob, model: ModelSource, session: Session, output: Path) -
 
 def export(job: ExportJob, session: Session) -> Exported:
     fetch_model(job.model, open_store(job.store), session)
-    (folder := Path(job.folder, "files")).mkdir()
+    folder = Path(job.folder, "files")
+    folder.mkdir()
     session.note("Converting to ONNX.")
     convert(job, session, folder)
     session.note(f"Scoring {job.dataset.info.rows:,} rows with torch, and then with onnxruntime.")

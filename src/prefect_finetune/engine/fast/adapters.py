@@ -28,7 +28,8 @@ class _AddProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, addend: torch.Tensor, rows: torch.Tensor, layer: Any) -> torch.Tensor:
         context.layer = layer
-        rows, matrix = rows.to(addend.dtype), _matrix(layer).to(addend.dtype)
+        rows = rows.to(addend.dtype)
+        matrix = _matrix(layer).to(addend.dtype)
         if suits_onednn(rows, matrix):
             result: torch.Tensor = product(rows, matrix.T).add_(addend)
         else:
@@ -54,7 +55,8 @@ def frozen_forward(layer: Any, rows: torch.Tensor, addend: torch.Tensor | None =
 def _adapted_forward(layer: Any, x: torch.Tensor) -> Any:
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, x)
-    (name,), rows = layer.active_adapters, x.flatten(0, -2)
+    (name,) = layer.active_adapters
+    rows = x.flatten(0, -2)
     # Each part is called as a module, which is when ZeRO-3 gathers its weight.
     addend = layer.lora_B[name](layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name])
     return layer.base_layer(rows, addend).unflatten(0, x.shape[:-1])

@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.dropout import drop
-from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.planning.memory import KEPT_ATTENTION_TOKENS
 
 PACKED = "packed_rows"
@@ -28,7 +28,9 @@ class Pack:
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths: Indices = np.array(lengths, dtype=np.int64)
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.longest, self.tokens, self.device = int(max(lengths)), int(sum(lengths)), device
+        self.longest = int(max(lengths))
+        self.tokens = int(sum(lengths))
+        self.device = device
         self.owners = np.arange(len(lengths)).repeat(self.lengths)
         self.positions = np.arange(self.tokens) - self.starts[self.owners]
         self.windows: set[int | None] = set()
@@ -83,9 +85,11 @@ class Rule:
             allowed = near if allowed is None else (allowed & near) | (distance == 0)  # padding must see something
         if by_products:
             return self._by_products(query, key, value, allowed)
-        if (groups := query.shape[1] // key.shape[1]) > 1 and query.is_cuda:
+        groups = query.shape[1] // key.shape[1]
+        if groups > 1 and query.is_cuda:
             key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
-        causal, shared = self.causal and allowed is None, query.shape[1] != key.shape[1]
+        causal = self.causal and allowed is None
+        shared = query.shape[1] != key.shape[1]
         return functional.scaled_dot_product_attention(
             query, key, value, allowed, self.dropout, causal, scale=self.scale, enable_gqa=shared
         )
@@ -152,7 +156,8 @@ def _attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, pack: Pack | None = None, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """query, key, value: [1, heads, tokens, size]. One mask over all rows would cost the square of their sum."""
-    pack, window = pack or Pack([query.shape[2]], query.device), options.get("sliding_window")
+    pack = pack or Pack([query.shape[2]], query.device)
+    window = options.get("sliding_window")
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     pack.windows.add(window)
     reach = window - 1 if window and window < pack.longest else None

@@ -10,7 +10,8 @@ _LEVELS = 2**16
 
 def drop(values: torch.Tensor, rate: float) -> torch.Tensor:
     """The rate is rounded to a multiple of 1/65,536, and the scale is that of the rounded rate."""
-    if not (dropped := min(round(rate * _LEVELS), _LEVELS - 1)):
+    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
+    if not dropped:
         return values
     # numpy's generator is the faster one. Seeded from torch's, it repeats a mask whenever torch would.
     draws = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-values.numel() // 4))

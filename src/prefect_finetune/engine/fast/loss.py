@@ -48,7 +48,9 @@ class _HeadAndCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, states: torch.Tensor, weight: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-        rows, losses, slopes = HEAD_ROWS["cuda" if is_fake(states) else states.device.type], [], []
+        rows = HEAD_ROWS["cuda" if is_fake(states) else states.device.type]
+        losses = []
+        slopes = []
         for some, truths in zip(states.split(rows), truth.split(rows), strict=True):
             logits = linear(some, weight)
             for part, own in _parts(logits, truths):
@@ -76,7 +78,8 @@ def losses_for_logits(head: Any, truth: torch.Tensor) -> Iterator[None]:
         arguments = states.squeeze(0).to(dtype), head.weight.to(dtype), truth[:, None]
         return _HeadAndCrossEntropy.apply(*arguments)[None]  # type: ignore[no-untyped-call]
 
-    before, head.forward = head.forward, forward
+    before = head.forward
+    head.forward = forward
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.attention import Pack, Rule
-from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.strategy.ranks import send
 
 _LEAST_SHARED = 0.05
 """Below this share of the tokens, gathering them for the attention costs more than sharing saves."""
@@ -35,12 +35,15 @@ def _numbered(rows: Sequence[NDArray[Any]]) -> Indices:
     found = []
     for row in rows:
         number = -1
-        found += [number := numbers.setdefault((number, token), len(numbers)) for token in row.tolist()]
+        for token in row.tolist():
+            number = numbers.setdefault((number, token), len(numbers))
+            found.append(number)
     return np.array(found, dtype=np.int64)
 
 
 def pack_sharing_prefixes(rows: Sequence[NDArray[Any]], device: torch.device) -> Pack:
-    lengths, sources = list(map(len, rows)), _numbered(rows)
+    lengths = list(map(len, rows))
+    sources = _numbered(rows)
     if sources.max() >= (1 - _LEAST_SHARED) * len(sources):
         return Pack(lengths, device)
     return _Gathered(lengths, device, sources)

@@ -42,7 +42,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        (rows, weight), (to_rows, to_weight, to_bias) = context.saved_tensors, context.needs_input_grad
+        rows, weight = context.saved_tensors
+        to_rows, to_weight, to_bias = context.needs_input_grad
         return (
             product(gradient, weight.T) if to_rows else None,
             product(gradient.T, rows.contiguous().T) if to_weight else None,
@@ -58,7 +59,9 @@ def _forward(layer: torch.nn.Linear, states: torch.Tensor) -> Any:
 
 
 def use_fast_products(network: Any) -> None:
-    for layer in network.modules() if _mkl_is_slow() else ():
+    if not _mkl_is_slow():
+        return
+    for layer in network.modules():
         stock = type(layer) is torch.nn.Linear and "forward" not in vars(layer)
         if stock and layer.in_features * layer.out_features >= _FEWEST_WEIGHTS:
             layer.forward = partial(_forward, layer)

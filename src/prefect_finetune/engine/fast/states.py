@@ -8,8 +8,8 @@ import torch
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import PACKED, Pack
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import send
 
 _FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert", "modernbert", "llama", "qwen3")
 _TRIAL_TOKENS = 80
@@ -17,9 +17,11 @@ _TRIAL_TOKENS = 80
 
 def positions_in(pack: Pack, ids: Indices, body: Any) -> Indices:
     """RoBERTa's positions start after its padding index, and pass over a padding token in the text."""
-    if (pad := getattr(getattr(body, "embeddings", None), "padding_idx", None)) is None:
+    pad = getattr(getattr(body, "embeddings", None), "padding_idx", None)
+    if pad is None:
         return pack.positions
-    before = np.cumsum(counted := ids != pad) - counted
+    counted = ids != pad
+    before = np.cumsum(counted) - counted
     return np.asarray((before - before[pack.starts][pack.owners] + 1) * counted + pad)
 
 
@@ -60,7 +62,8 @@ def start_packing(network: Any, strategy: Strategy, longest: int) -> str | None:
     """Switch the network to packed rows, or say why it cannot take them. Every rank must call this."""
     if network.config._attn_implementation == PACKED:  # a base model is scored in its adapter's network
         return None
-    if (family := network.config.model_type) not in _FAMILIES or "transformers_modules" in type(network).__module__:
+    family = network.config.model_type
+    if family not in _FAMILIES or "transformers_modules" in type(network).__module__:
         return f"packing is not known to suit {family} models"
 
     def second(rows: list[Indices]) -> torch.Tensor:

@@ -38,10 +38,12 @@ def start_packing(network: Any, strategy: Strategy, length: int, stock: Forward,
 @torch.no_grad()
 def _try_packing(network: Any, strategy: Strategy, length: int, stock: Forward, packed: Forward) -> str | None:
     network.eval()
-    vocabulary, shared = network.config.get_text_config().vocab_size, length // 4
+    vocabulary = network.config.get_text_config().vocab_size
+    shared = length // 4
     tokens = np.random.RandomState(0).randint(vocabulary, size=(3, length))
     # The rows start alike, and then all part at the same token.
-    tokens[:, :shared], tokens[:, shared] = tokens[0, :shared], (tokens[0, shared] + np.arange(3)) % vocabulary
+    tokens[:, :shared] = tokens[0, :shared]
+    tokens[:, shared] = (tokens[0, shared] + np.arange(3)) % vocabulary
     row, neighbours = tokens[0], tokens[1:, : max(1, length * 3 // 4)]
     with strategy.autocast():
         expected = stock([neighbours[0], row]).float()

@@ -18,7 +18,8 @@ def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
     checks = checks_for(job.quick and not job.only)
     if name := min(set(job.only) - set(checks), default=None):
         raise InputError(f'There is no check named "{name}". {suggest(name, checks)}')
-    harness, names = Harness(job, session), [name for name in checks if name in (job.only or checks)]
+    harness = Harness(job, session)
+    names = [name for name in checks if name in (job.only or checks)]
     jobs = {}
     for name in (name for name in names if name not in job.done):
         session.report(CheckStarted(name=name, fraction_done=names.index(name) / len(names)))

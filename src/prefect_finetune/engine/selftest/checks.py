@@ -52,15 +52,19 @@ def _errors_of_training(harness: Harness, name: str, **values: Any) -> dict[str,
     """Train as the product does and as stock transformers does. The first rank gets how far they differ."""
     family = FAMILIES[name]
     # Clipping would hide a gradient of the wrong size.
-    run = harness.start(job := harness.job(family, max_grad_norm=0, **values))
-    loop, initial, stored = run.loop, _weights(run), run.finish()
+    job = harness.job(family, max_grad_norm=0, **values)
+    run = harness.start(job)
+    loop = run.loop
+    initial = _weights(run)
+    stored = run.finish()
     means = {name: value.cpu() for name, value in loop.strategy.mean_gradients()}
     if loop.model.padded == family.fast:
         raise Failed(f"{name} {'was refused' if family.fast else 'took'} the fast path")
     if not stored:
         return {}
 
-    network, folder = stock.load(family.auto_class, str(job.model.folder), loop), loop.session.folder / "stored"
+    network = stock.load(family.auto_class, str(job.model.folder), loop)
+    folder = loop.session.folder / "stored"
     harness.store.fetch(stored, folder)
     if job.recipe.lora_rank:
         from peft import LoraConfig, PeftModel, get_peft_model
@@ -73,7 +77,8 @@ def _errors_of_training(harness: Harness, name: str, **values: Any) -> dict[str,
     losses, expected = stock.train(network.eval(), loop)
     if not expected:
         raise Failed(f"{name} skipped every step")
-    row, found = stock.inputs_of(loop, 0), [step.loss or torch.nan for step in loop.state.position.steps]
+    row = stock.inputs_of(loop, 0)
+    found = [step.loss or torch.nan for step in loop.state.position.steps]
     return {
         "loss": _error([torch.tensor(found)], [torch.tensor(losses)]),
         "gradients": _error((means.get(name, 0 * value) for name, value in expected.items()), expected.values()),
@@ -105,7 +110,8 @@ def training(harness: Harness, families: Iterable[str] = (_WRITER,), **values: A
     precision = values.get("precision", "fp32")
     if precision == "16":
         precision = "fp16" if harness.machine.on_gpus and not harness.machine.bf16 else "bf16"
-    _require_machine(harness, values := values | {"precision": precision})
+    values = values | {"precision": precision}
+    _require_machine(harness, values)
     found = [_errors_of_training(harness, name, **values) for name in families]
     worst = {part: float(torch.tensor([each[part] for each in found]).max()) for part in found[0]}
     return _judge(worst, _TOLERANCES[precision], "stock transformers")
@@ -122,7 +128,8 @@ def devices(harness: Harness) -> str:
 
 
 def collectives(harness: Harness) -> str:
-    count, distributed = harness.hardware.world_size, torch.distributed
+    count = harness.hardware.world_size
+    distributed = torch.distributed
     if count == 1 and not harness.machine.on_gpus:
         raise Skipped("one CPU process exchanges nothing")
     if lone := not distributed.is_initialized():
@@ -132,7 +139,9 @@ def collectives(harness: Harness) -> str:
     values[0].item()  # the first exchange sets the connections up, and is not timed
     began = time.perf_counter()
     distributed.all_reduce(values)
-    right, seconds, backend = bool((values == count**2).all()), time.perf_counter() - began, distributed.get_backend()
+    right = bool((values == count**2).all())
+    seconds = time.perf_counter() - began
+    backend = distributed.get_backend()
     if lone:
         distributed.destroy_process_group()
     if not right:
@@ -143,16 +152,20 @@ def collectives(harness: Harness) -> str:
 
 def resume(harness: Harness) -> str:
     job = harness.job(FAMILIES[_WRITER], max_steps=8, dropout=0.1)
-    (unbroken := harness.start(job)).take_steps()
+    unbroken = harness.start(job)
+    unbroken.take_steps()
 
     def stop_early(event: Event) -> None:
         if isinstance(event, Progress) and event.done == 2:
             (stopped.loop.session.folder / STOP_FILE).touch()
 
     with suppress(Interrupted):
-        (stopped := harness.start(job, stop_early)).finish()
-    step, before = stopped.loop.state.done, _weights(stopped)
-    stored = (resumed := harness.start(job)).finish()
+        stopped = harness.start(job, stop_early)
+        stopped.finish()
+    step = stopped.loop.state.done
+    before = _weights(stopped)
+    resumed = harness.start(job)
+    stored = resumed.finish()
     if stored and not 0 < step == stored.as_model.training.resumed_from_step:
         raise Failed(f"the checkpoint of step {step} was not resumed")
     found, expected = ([each[name] - before[name] for name in before] for each in map(_weights, (resumed, unbroken)))
@@ -162,10 +175,13 @@ def resume(harness: Harness) -> str:
 @torch.no_grad()
 def generation(harness: Harness, families: Iterable[str] = ("llama-3", _WRITER)) -> str:
     """Rounding may settle a near tie either way, so each token need only be about the stock model's likeliest."""
-    errors, written = [], 0
+    errors = []
+    written = 0
     for name in families:
-        run = harness.start(job := harness.job(FAMILIES[name]))
-        loop, model = run.loop, run.loop.model
+        job = harness.job(FAMILIES[name])
+        run = harness.start(job)
+        loop = run.loop
+        model = run.loop.model
         assert isinstance(model, ChatObjective)
         loop.model.enable_packing(loop.strategy, [loop.train], loop.session)
         prompts = [Prompt(loop.train.row(row)[: 5 + 3 * row].tolist()) for row in range(6)]
@@ -196,9 +212,10 @@ def checks_for(quick: bool) -> dict[str, Check]:
         "speed": resources.speed,
         "kernels": kernels,
     }
-    for name in () if quick else FAMILIES:
-        checks[name] = partial(training, families=[name])
-        checks[f"{name}-lora"] = partial(training, families=[name], lora_rank=4)
+    if not quick:
+        for name in FAMILIES:
+            checks[name] = partial(training, families=[name])
+            checks[f"{name}-lora"] = partial(training, families=[name], lora_rank=4)
     for strategy in ("ddp", "fsdp", "zero2", "zero3"):
         way: dict[str, Any] = {"strategy": strategy, "offload": "none"}
         checks[strategy] = partial(training, **way)

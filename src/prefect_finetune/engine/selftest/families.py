@@ -28,7 +28,8 @@ def byte_tokenizer(template: str | None = None) -> Any:
     """Make a tokenizer with a token for each byte. Its end token is its padding token too."""
     letters = [END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     inner = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=END, pad_token=END)
     tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
     tokenizer.chat_template = template

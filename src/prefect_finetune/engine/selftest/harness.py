@@ -87,19 +87,24 @@ class Harness:
     """Every rank must call each method."""
 
     def __init__(self, job: SelfTestJob, session: Session) -> None:
-        self.hardware, self.quick, self.store = job.hardware, job.quick, open_store(job.store)
+        self.hardware = job.hardware
+        self.quick = job.quick
+        self.store = open_store(job.store)
         self.machine = ranks.claim_machine(job.hardware)
         ranks.join(job.hardware)
         self.ranks = PartialState()  # it outlasts each job's accelerator
         self.is_first = self.ranks.is_main_process
-        self._folder, self._numbers = session.folder, count()
+        self._folder = session.folder
+        self._numbers = count()
 
     def session(self, listen: Callable[[Event], object] = lambda _: None) -> Session:
-        (folder := self._folder / f"job-{next(self._numbers)}").mkdir(exist_ok=True)
+        folder = self._folder / f"job-{next(self._numbers)}"
+        folder.mkdir(exist_ok=True)
         return _InnerSession(folder, listen, self.ranks.process_index, self.ranks.local_process_index)
 
     def _model(self, family: Family) -> ModelSource:
-        folder = self._folder / (version := digest(repr(family))[:20])
+        version = digest(repr(family))[:20]
+        folder = self._folder / version
         path = f"bases/{version}"
         if self.is_first and not folder.exists():
             family.save(folder)
@@ -121,7 +126,8 @@ class Harness:
         )
         dataset = None
         if self.is_first:
-            (folder := Path(self._folder, "rows")).mkdir()
+            folder = Path(self._folder, "rows")
+            folder.mkdir()
             for split in splits:
                 pq.write_table(pa.table(_rows(chat, rows, longest) | {"idx": range(rows)}), folder / f"{split}.parquet")
             artifact = self.store.publish("dataset", files_in(folder), DatasetDetails(info=info))
@@ -133,11 +139,9 @@ class Harness:
         """`values` are of the recipe or the sharding. The small `tokens` gives each rank several micro-batches."""
         sharding = Sharding(**{name: values.pop(name) for name in Sharding.model_fields if name in values})
         usual = {"max_steps": 3, "lr": 1e-3, "batch_size": 7, "max_length": None, "dropout": 0, "precision": "fp32"}
-        recipe, model, dataset = (
-            Recipe(**usual | values),
-            self._model(family),
-            self._dataset(family.chat, rows, longest),
-        )
+        recipe = Recipe(**usual | values)
+        model = self._model(family)
+        dataset = self._dataset(family.chat, rows, longest)
         return TrainJob(
             store=self.store.uri,
             key=finetune_key(dataset.id, model, recipe),

@@ -27,7 +27,8 @@ def _timed(operation: Operation, values: torch.Tensor) -> tuple[float, torch.Ten
 
 def _compare(name: str, fast: Operation, plain: Operation, values: torch.Tensor) -> str:
     (own, found), (other, expected) = (_timed(each, values.requires_grad_()) for each in (fast, plain))
-    if not (error := (found - expected).norm() / expected.norm()) < 0.05:
+    error = (found - expected).norm() / expected.norm()
+    if not error < 0.05:
         raise Failed(f"the gradient of {name} is off by {error:.0%}")
     return f"{name} {other / own:.2f}x"
 
@@ -41,10 +42,12 @@ def _in_tf32(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def kernels(harness: Harness) -> str:
-    device, scale = harness.ranks.device, 8 if harness.machine.on_gpus else 1
+    device = harness.ranks.device
+    scale = 8 if harness.machine.on_gpus else 1
     dtype = torch.bfloat16 if harness.machine.on_gpus and harness.machine.bf16 else torch.float32
     random = partial(torch.randn, device=device, dtype=dtype)
-    pack, rule = Pack([scale * length for length in (200, 100, 50, 25, 25)], device), Rule(True, None, 0.125, 0)
+    pack = Pack([scale * length for length in (200, 100, 50, 25, 25)], device)
+    rule = Rule(True, None, 0.125, 0)
     head = torch.nn.Linear(128 * scale, 4096 * scale, bias=False, device=device, dtype=dtype).requires_grad_(False)
     truth = torch.arange(pack.tokens, device=device)
 
@@ -56,7 +59,12 @@ def kernels(harness: Harness) -> str:
     def whole(states: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(head(states).squeeze(0).float(), truth, reduction="none")
 
-    packed, padded = (lambda each: pack.attend(rule, *each)), (lambda each: on_a_grid(rule, pack, *each))
+    def packed(inputs: torch.Tensor) -> torch.Tensor:
+        return pack.attend(rule, *inputs)
+
+    def padded(inputs: torch.Tensor) -> torch.Tensor:
+        return on_a_grid(rule, pack, *inputs)
+
     seen = [
         _compare("variable-length attention", packed, padded, random(3, pack.tokens, 2 * scale, 64)),
         _compare("the fused loss", fused, whole, random(1, pack.tokens, head.in_features)),

@@ -28,7 +28,8 @@ _WARM_UP_STEPS = 2
 
 
 def _job(harness: Harness, steps: int, precision: str = "auto") -> TrainJob:
-    on_gpus, count = harness.machine.on_gpus, harness.hardware.world_size
+    on_gpus = harness.machine.on_gpus
+    count = harness.hardware.world_size
     hidden, layers, rows = (1024, 4 if harness.quick else 8, 16) if on_gpus else (256, 2, 4)
     if (harness.machine.gpu_mib or 0) > 70_000:  # Trainer takes a whole batch at once, and a T4 must hold that
         rows *= 4
@@ -50,8 +51,10 @@ def memory(harness: Harness) -> str:
     harness.ranks.wait_for_everyone()
     if harness.machine.on_gpus:
         torch.cuda.reset_peak_memory_stats()
-    (run := harness.start(job)).take_steps()
-    estimate, peak = run.loop.strategy.layout.memory, ranks.peak_memory_mib(run.loop.accelerator)
+    run = harness.start(job)
+    run.take_steps()
+    estimate = run.loop.strategy.layout.memory
+    peak = ranks.peak_memory_mib(run.loop.accelerator)
     assert estimate
     # torch does not count CUDA's own memory.
     estimated = estimate.total_mib - (estimate.parts["runtime"] if harness.machine.on_gpus else 0)
@@ -76,7 +79,8 @@ class _Clock(transformers.TrainerCallback):
 
 def _trainers_seconds(loop: Loop) -> float:
     """Time Trainer on the same rows, sorted by length after the warm-up, which is its best case."""
-    recipe, steps = loop.job.recipe, map(loop.schedule.batch, range(loop.schedule.steps))
+    recipe = loop.job.recipe
+    steps = map(loop.schedule.batch, range(loop.schedule.steps))
     warm_up, timed = np.split(np.concatenate(list(steps)), [_WARM_UP_STEPS * recipe.batch_size])
     order = [*warm_up, *sorted(timed, key=lambda row: -loop.train.lengths[row])]
     rows = [{name: each[0].tolist() for name, each in stock.inputs_of(loop, row).items()} for row in order]
@@ -101,7 +105,8 @@ def _trainers_seconds(loop: Loop) -> float:
         arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would take every GPU that it sees
     network = stock.load(transformers.AutoModelForCausalLM, str(loop.job.model.folder), loop)
     network.config.use_cache = False
-    pad, clock = transformers.DataCollatorForSeq2Seq(loop.model.tokenizer), _Clock()
+    pad = transformers.DataCollatorForSeq2Seq(loop.model.tokenizer)
+    clock = _Clock()
     transformers.Trainer(network, arguments, pad, rows, callbacks=[clock]).train()
     return clock.times[-1] - clock.times[0]
 
@@ -114,8 +119,10 @@ def speed(harness: Harness) -> str:
             times.append(time.perf_counter())
 
     job = _job(harness, steps=_WARM_UP_STEPS + (20 if harness.machine.on_gpus else 6))
-    (run := harness.start(job, listen)).take_steps()
-    loop, theirs = run.loop, _trainers_seconds(run.loop)
+    run = harness.start(job, listen)
+    run.take_steps()
+    loop = run.loop
+    theirs = _trainers_seconds(run.loop)
     ours, theirs = gather_object([(times[-1] - times[_WARM_UP_STEPS - 1] if times else 0, theirs)])[0]
     steps = range(_WARM_UP_STEPS, loop.schedule.steps)
     tokens = sum(int(loop.train.lengths[loop.schedule.batch(step)].sum()) for step in steps)

@@ -12,7 +12,8 @@ from prefect_finetune.engine.networks import head_of
 
 def load(auto_class: Any, folder: Path | str, loop: Loop) -> Any:
     """Load a model as plain transformers would, in 4 bits if the job is."""
-    options, dtype = {}, torch.float32
+    options = {}
+    dtype = torch.float32
     if loop.job.recipe.quantize != "none":
         dtype = loop.strategy.dtype  # from which a weight may round to another of its 16 values than from fp32
         options["quantization_config"] = BitsAndBytesConfig(
@@ -43,7 +44,8 @@ def inputs_of(loop: Loop, row: int) -> dict[str, torch.Tensor]:
 
 def train(network: Any, loop: Loop) -> tuple[list[float], dict[str, torch.Tensor]]:
     """Take the steps that the loop has taken. Returns their losses, and AdamW's running mean of each gradient."""
-    recipe, losses = loop.job.recipe, []
+    recipe = loop.job.recipe
+    losses = []
     trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
     groups = [
         {"params": [each], "weight_decay": recipe.weight_decay if each.ndim > 1 else 0} for each in trained.values()

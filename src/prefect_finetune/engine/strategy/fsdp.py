@@ -50,7 +50,8 @@ class Fsdp(Strategy):
             packed = layer.weight.data if own else torch.empty(layer.weight.numel() // 2, dtype=torch.uint8)
             (scales,) = broadcast_object_list([layer.weight.quant_state.as_dict() if own else None])
             layer.weight = torch.nn.Parameter(packed.view(-1), requires_grad=False)
-            layer.quant_state, layer.forward = QuantState.from_dict(scales, self.device), partial(frozen_forward, layer)
+            layer.quant_state = QuantState.from_dict(scales, self.device)
+            layer.forward = partial(frozen_forward, layer)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         # Putting the exchange off would leave whole gradients on every rank.

@@ -1,4 +1,4 @@
-"""Devices, and joining the other ranks."""
+"""Devices, moving small tensors to and from them without a wait, and joining the other ranks."""
 
 import ctypes
 import os
@@ -9,11 +9,13 @@ import sys
 from dataclasses import replace
 from datetime import timedelta
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType, gather_object
+from numpy.typing import NDArray
 
 from prefect_finetune.errors import EngineCrash, InputError
 from prefect_finetune.launch.cuda import OTHER_BUILD
@@ -34,7 +36,8 @@ def has_bf16(device: str) -> bool:
 
 
 def _require_gpus(wanted: int) -> None:
-    if (found := torch.cuda.device_count()) < wanted:
+    found = torch.cuda.device_count()
+    if found < wanted:
         cause = (
             f" (it is built for CUDA {torch.version.cuda})"
             if torch.version.cuda
@@ -147,7 +150,8 @@ def peak_memory_mib(accelerator: Accelerator) -> int:
     return int(max(gather_object([peak]))) // 2**20
 
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory(largest: int = 2**28) -> None:
@@ -157,3 +161,22 @@ def keep_freed_memory(largest: int = 2**28) -> None:
         if not mallopt(_MMAP_THRESHOLD, largest):
             mallopt(_MMAP_THRESHOLD, 2**25)  # the most that older versions take
         mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def send(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy to the device from pinned memory, so that the host prepares the next batch while the GPU works."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class Readout:
+    """A few numbers on their way to the host."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def wait(self) -> list[float]:
+        if self._arrived:
+            self._arrived.synchronize()
+        return self._values.tolist()

@@ -12,10 +12,9 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch.nn.parallel import DistributedDataParallel
 
 from prefect_finetune.engine.batches import Indices, split_batch
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.session import Advance, uncounted
-from prefect_finetune.engine.strategy.ranks import sum_over_ranks
+from prefect_finetune.engine.strategy.ranks import send, sum_over_ranks
 from prefect_finetune.errors import EngineCrash, InputError
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout

@@ -73,10 +73,8 @@ class Zero(Strategy):
         self.network = self.module = network
 
     def _wrap(self) -> None:
-        self._plain_optimizer, buffers = (
-            self._new_optimizer(),
-            {name: b.clone() for name, b in self.network.named_buffers()},
-        )
+        self._plain_optimizer = self._new_optimizer()
+        buffers = {name: b.clone() for name, b in self.network.named_buffers()}
         self.module, self._optimizer, _, _ = deepspeed.initialize(
             model=self.network, optimizer=self._plain_optimizer, config=self._settings(self.network)
         )
@@ -144,7 +142,8 @@ class Zero(Strategy):
         # The weights that it computes with are a copy of those in fp32.
         if self._stage == 2:
             self._optimizer.update_lp_params()
-        for parameter in self.parameters.values() if self._stage == 3 else ():
+            return
+        for parameter in self.parameters.values():
             values = self._fragment(parameter, None)[1]
             parameter.ds_tensor.data[: len(values)].copy_(values.detach())
 

@@ -1,15 +1,9 @@
 """Conversations, whose answers a language model learns to write."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
-from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.parts import Engine, KindClass, Parts
 from prefect_finetune.spec.fields import Group
-
-if TYPE_CHECKING:
-    from prefect_finetune.engine.running import EngineParts
-    from prefect_finetune.kinds.base import Kind
 
 
 class Thinking(Group):
@@ -20,13 +14,13 @@ class Thinking(Group):
     )
 
 
-def _kind() -> "type[Kind]":
+def _kind() -> KindClass:
     from prefect_finetune.kinds.chat.kind import ChatKind
 
     return ChatKind
 
 
-def _engine() -> "EngineParts":
+def _engine() -> Engine:
     from prefect_finetune.kinds.chat.engine.running import ENGINE
 
     return ENGINE

@@ -6,23 +6,24 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pyarrow.parquet as pq
+from pydantic import Field, model_validator
 
 from prefect_finetune.data.audit import cut_finding, duplicates_finding, left_out_finding
 from prefect_finetune.data.families import Content
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds.base import Kind, Reader, has_architecture, read_scored, texts_section
-from prefect_finetune.kinds.chat import calls, reading
+from prefect_finetune.kinds.chat import Thinking, calls, reading
 from prefect_finetune.kinds.chat.advice import chat_rules
 from prefect_finetune.kinds.chat.calls import ANSWERS_FILE, CALLS_FILE, CallComparison, Comparison
-from prefect_finetune.kinds.chat.forms import InstructParameters
 from prefect_finetune.kinds.serving import MlflowModel, export_command
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, WeightedMean
 from prefect_finetune.scores.overlap import rouge_l
 from prefect_finetune.spec.exports import GGUF_FILE, MODELFILE
 from prefect_finetune.spec.forms import FinetuneParameters
-from prefect_finetune.spec.parameters import Scoring
+from prefect_finetune.spec.parameters import Answering, Epochs, LoraRank, MaxLength, Model, Scoring
 from prefect_finetune.spec.plans import Finding
+from prefect_finetune.spec.reading import ExamplesSource
 from prefect_finetune.spec.records import Audit, Section
 from prefect_finetune.spec.references import DatasetInfo, DatasetSchema, Figures
 from prefect_finetune.spec.workload import Workload
@@ -56,6 +57,30 @@ def _answers_section(key: str, description: str, answers: Sequence[Comparison]) 
         texts = {"prompt": each.prompt, "before": each.base_answer, "after": each.answer, "reference": each.reference}
         rows[each.idx] = {title: text for title, text in texts.items() if text is not None}
     return texts_section(key, description, rows)
+
+
+class InstructParameters(Answering, Thinking, FinetuneParameters, ExamplesSource):
+    """Teach a causal language model to answer instructions or conversations, and compare it with its base."""
+
+    reads = "instruct"
+    lora_lr: ClassVar[float] = 2e-4
+    full_lr: ClassVar[float] = 2e-5
+    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    epochs: Epochs = 1
+    lr: float | None = Field(  # type: ignore[assignment]
+        None,
+        gt=0,
+        description="The learning rate rises to this value. The default is 2e-4 for LoRA, and 2e-5 for all weights.",
+    )
+    max_length: MaxLength = None
+    lora_rank: LoraRank = 16
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lr_suits_the_method(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("lr") is None:
+            return values | {"lr": cls.full_lr if values.get("lora_rank") in (0, "0") else cls.lora_lr}
+        return values
 
 
 class ChatKind(Kind):

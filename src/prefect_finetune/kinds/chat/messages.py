@@ -33,7 +33,8 @@ _CALL_KEYS = ("tool_calls", "function_call")
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MASK_KEYS = ("weight", "loss_mask", "loss", "train")
-_YES, _NO = ("1", "1.0", "true"), ("0", "0.0", "false")
+_YES = ("1", "1.0", "true")
+_NO = ("0", "0.0", "false")
 
 
 def _is_message(value: Any) -> bool:
@@ -45,14 +46,15 @@ def _content(value: Any) -> str:
         return as_cell(value)
     for part in value:
         if not isinstance(part, dict) or part.get("type") != "text":
-            kind = part.get("type") if isinstance(part, dict) else part
-            raise BadRow(f"a message has a part that is not text ({quoted(str(kind))}). Remove it.")
+            found = part.get("type") if isinstance(part, dict) else part
+            raise BadRow(f"a message has a part that is not text ({quoted(str(found))}). Remove it.")
     return "".join(as_cell(part.get("text")) for part in value)
 
 
 def _message(value: Any, unused: set[str]) -> Message:
     """Read one message, and add the keys that play no part to `unused`."""
-    if not _is_message(value) or not (role := as_cell(value.get("role") or value.get("from")).strip().lower()):
+    role = as_cell(value.get("role") or value.get("from")).strip().lower() if _is_message(value) else ""
+    if not role:
         raise BadRow('a message has no role. Write it as {"role": "user", "content": "..."}.')
     rest = {str(key): each for key, each in value.items() if key not in ("role", "from") and each is not None}
     message: Message = {"role": _ROLES.get(role, role)}
@@ -70,10 +72,15 @@ def _message(value: Any, unused: set[str]) -> Message:
         if message["role"] != ANSWER:
             raise BadRow(f'a message of the role "{role}" calls a tool. Only "{ANSWER}" can.')
         message["tool_calls"] = calls
-    if message["role"] == ANSWER and (key := next((key for key in _REASONING_KEYS if rest.get(key)), "")):
+    key = next((key for key in _REASONING_KEYS if rest.get(key)), "")
+    if message["role"] == ANSWER and key:
         message["content"] = f"<think>\n{_content(rest.pop(key))}\n</think>\n\n{message['content']}"
-    for key in (key for key in _MASK_KEYS if as_cell(rest.get(key)).lower() in _YES + _NO):
-        message |= {"weight": 0} if as_cell(rest.pop(key)).lower() in _NO else {}
+    for key in _MASK_KEYS:
+        mark = as_cell(rest.get(key)).lower()
+        if mark in _YES + _NO:
+            del rest[key]
+        if mark in _NO:
+            message["weight"] = 0
     unused.update(key for key, each in rest.items() if each not in ("", []))
     return message
 
@@ -127,7 +134,8 @@ class Layout:
     def read(self, cells: list[str], unused: set[str]) -> list[Message]:
         texts = [cells[index] for index in self.prompt if cells[index].strip()]
         if self.is_chat:
-            if (values := as_list(texts[0]) if texts else []) is None:
+            values = as_list(texts[0]) if texts else []
+            if values is None:
                 raise BadRow('its messages should be a list, such as [{"role": "user", "content": "..."}].')
             messages = [_message(value, unused) for value in values]
         else:
@@ -150,7 +158,8 @@ def with_whole_objects(table: Table, options: Reading) -> Table:
     """Keep a prompt or an answer that is a JSON object in one cell, as its text."""
     answers = [options.label_column] if options.label_column else _ANSWERS
     named = set(map(plain, [*(options.text_columns or [*_QUESTIONS, *_CONTEXTS]), *answers]))
-    whole = {key for name in table.columns if "." in name and plain(key := name.partition(".")[0]) in named}
+    objects = {name.partition(".")[0] for name in table.columns if "." in name}
+    whole = {key for key in objects if plain(key) in named}
     if not (whole and table.objects):
         return table
     return replace(table_of(table.name, table.objects, table.facts, whole), warnings=table.warnings)
@@ -181,19 +190,22 @@ def find_layout(table: Table, options: Reading, needs_answer: bool = True) -> La
         return [index for index in found if index not in prompt + answers][:1]
 
     system, history, tools = (next(iter(first(each)), None) for each in (_SYSTEMS, ("history",), _TOOLS))
-    if not answers and (chat := prompt or first(_CHATS)) and len(chat) == 1 and names[chat[0]] in _CHATS:
+    chat = prompt or first(_CHATS)
+    if not answers and len(chat) == 1 and names[chat[0]] in _CHATS:
         return Layout(chat, None, is_chat=True, system=system, tools=tools)
-    if not prompt and (prompt := first(_QUESTIONS)):
+    if not prompt and first(_QUESTIONS):
+        prompt = first(_QUESTIONS)
         asks = ("question", "query") if names[prompt[0]] == "instruction" else ()
         prompt += [index for name in (*_CONTEXTS, *asks) for index in first((name,))]
     text = [0] if len(names) == 1 else [index for index, name in enumerate(names) if name == "text"][:1]
     if not needs_answer:
         prompt = prompt or text
         return Layout(prompt, next(iter(answers), None), False, system, history, tools) if prompt else None
-    if prompt and (answers := answers or first(_ANSWERS)):
+    answers = answers or first(_ANSWERS)
+    if prompt and answers:
         return Layout(prompt, answers[0], False, system, history, tools)
     is_text = text and prompt in ([], text) and names[text[0]] not in _QUESTIONS and options.kind == "instruct"
-    return Layout(text, None) if is_text and not (answers or first((*_ANSWERS, *SURE_LABEL))) else None
+    return Layout(text, None) if is_text and not (answers or first(tuple(SURE_LABEL))) else None
 
 
 def require_layout(table: Table, options: Reading, needs_answer: bool = True) -> Layout:

@@ -33,7 +33,8 @@ def holds_conversations(table: Table, options: Reading) -> bool:
     if {names.plain(name) for name in table.columns} & set(names.SURE_LABEL):
         return False
     table = with_whole_objects(table, options)
-    if (layout := find_layout(table, options)) is None or layout.answer is None:
+    layout = find_layout(table, options)
+    if layout is None or layout.answer is None:
         return layout is not None
     return holds_texts(table, layout.answer)
 
@@ -42,18 +43,24 @@ def holds_conversations(table: Table, options: Reading) -> bool:
 def reading_row(table: Table, row: int, noted: Tally) -> Iterator[set[str]]:
     """Give a row's faults their place, and note the keys of its messages that are added to the set."""
     try:
-        yield (unused := set[str]())
+        unused = set[str]()
+        yield unused
     except BadRow as error:
         raise file_error(table.name, str(error), row) from None
-    for key in sorted(unused) if len(noted.counts) < _MOST_NOTES else ():
-        noted.add(f"had messages with the key {quoted(key)}, which is not used", table.name, row)
+    if len(noted.counts) < _MOST_NOTES:
+        for key in sorted(unused):
+            noted.add(f"had messages with the key {quoted(key)}, which is not used", table.name, row)
 
 
 def _conversations(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, str, str]]:
-    layout, name, skipped, noted = require_layout(table, options), table.name, log.skipped, log.noted
+    layout = require_layout(table, options)
+    name = table.name
+    skipped = log.skipped
+    noted = log.noted
     for row, cells in log.rows(table, layout.columns):
         if layout.is_plain_text:
-            if (text := cells[layout.prompt[0]]).strip():
+            text = cells[layout.prompt[0]]
+            if text.strip():
                 yield row, json.dumps([{"role": "text", "content": text}], ensure_ascii=False), ""
             else:
                 skipped.add("has no text", name, row)

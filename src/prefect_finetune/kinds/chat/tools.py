@@ -46,7 +46,8 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
     calls = []
     for entry, own in _functions(value, "call of a tool", '{"name": "f", "arguments": {"x": 1}}'):
         given = own.get("arguments") or own.get("parameters") or {}
-        if len(found := _objects(given) or []) != 1:
+        found = _objects(given) or []
+        if len(found) != 1:
             raise BadRow(
                 f"the arguments of {quoted(own['name'])} are no JSON object: {quoted(as_cell(given))}. Mend them."
             )
@@ -59,12 +60,15 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 
 def link_results(messages: list[Message]) -> None:
     """Number the calls, as Mistral's templates want them, and give each result its call's number and name."""
-    waiting, numbers = list[tuple[str, dict[str, Any]]](), count(1)
+    waiting = list[tuple[str, dict[str, Any]]]()
+    numbers = count(1)
     for message in messages:
         if "tool_calls" in message:
             waiting = [(as_cell(call["id"]), call) for call in message["tool_calls"]]
             for _, call in waiting:
                 call["id"] = f"call{next(numbers):05}"
-        elif (own := message.pop("tool_call_id", None)) is not None and waiting:
+            continue
+        own = message.pop("tool_call_id", None)
+        if own is not None and waiting:
             _, call = waiting.pop(next((place for place, (old, _) in enumerate(waiting) if old == own), 0))
             message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}

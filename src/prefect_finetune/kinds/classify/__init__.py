@@ -2,17 +2,13 @@
 
 import json
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from prefect_finetune.kinds.classify.glue import FIXED_TASKS
-from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.parts import Engine, KindClass, Parts
 from prefect_finetune.spec.fields import Group
-
-if TYPE_CHECKING:
-    from prefect_finetune.engine.running import EngineParts
-    from prefect_finetune.kinds.base import Kind
 
 
 def _class_weights(text: str) -> str:
@@ -57,13 +53,13 @@ class Deciding(Group):
     )
 
 
-def _kind() -> "type[Kind]":
+def _kind() -> KindClass:
     from prefect_finetune.kinds.classify.kind import ClassifyKind
 
     return ClassifyKind
 
 
-def _engine() -> "EngineParts":
+def _engine() -> Engine:
     from prefect_finetune.kinds.classify.engine.running import ENGINE
 
     return ENGINE

@@ -17,7 +17,8 @@ _SUSPECTS = 15
 
 
 def _guesses(info: DatasetInfo, scores: Array) -> list[Any]:
-    if not (names := info.labels):
+    names = info.labels
+    if not names:
         return list(scores.tolist())
     if info.multi_label:
         return [sorted(names[index] for index in np.flatnonzero(row > 0)) for row in scores]
@@ -35,7 +36,9 @@ def _disagreement(info: DatasetInfo, scores: Array, targets: Array) -> Array:
 
 
 def _shown(guess: Any) -> str:
-    return ", ".join(guess) if isinstance(guess, list) else guess if isinstance(guess, str) else f"{guess:.4g}"
+    if isinstance(guess, list):
+        return ", ".join(guess)
+    return guess if isinstance(guess, str) else f"{guess:.4g}"
 
 
 def _fit(store: Store, trained_on: Artifact, scored: Artifact, balanced: bool) -> dict[str, Any]:
@@ -75,7 +78,8 @@ def _fit(store: Store, trained_on: Artifact, scored: Artifact, balanced: bool) -
 
 def tfidf_of(store: Store, evaluation: Artifact) -> dict[str, Any] | None:
     """It learns from the scored dataset's train split, or else from the one that the model was trained on."""
-    (scored, info), model = dataset_of(store, evaluation), store.peek(f"models/{evaluation.as_evaluation.model}")
+    scored, info = dataset_of(store, evaluation)
+    model = store.peek(f"models/{evaluation.as_evaluation.model}")
     trained_on = scored if "train" in info.splits else model and store.peek(f"datasets/{model.as_model.dataset}")
     if not trained_on:
         return None

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from prefect_finetune.data import cards
 from prefect_finetune.data.audit import overlap_findings
 from prefect_finetune.data.summary import ParsedDataset
@@ -17,7 +19,6 @@ from prefect_finetune.kinds.base import Kind, Reader, Splits, read_scored
 from prefect_finetune.kinds.classify import Classifying, checks, reading
 from prefect_finetune.kinds.classify.advice import RULES
 from prefect_finetune.kinds.classify.baseline import tfidf_of
-from prefect_finetune.kinds.classify.forms import DemoParameters, GlueParameters, TextParameters
 from prefect_finetune.kinds.classify.glue import FIXED_TASKS
 from prefect_finetune.kinds.classify.metrics import (
     BREAKDOWN_FILE,
@@ -31,9 +32,10 @@ from prefect_finetune.kinds.classify.report import breakdown_sections
 from prefect_finetune.kinds.serving import MlflowModel, onnx_lines
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
 from prefect_finetune.spec.fields import Group
-from prefect_finetune.spec.parameters import Calibrating, Recipe
+from prefect_finetune.spec.forms import FinetuneParameters, SizedParameters
+from prefect_finetune.spec.parameters import Calibrating, Epochs, LearningRate, Model, Recipe
 from prefect_finetune.spec.plans import Finding
-from prefect_finetune.spec.reading import GLUE_DATA, USUAL_GLUE_TASK, DataSource, Reading
+from prefect_finetune.spec.reading import GLUE_DATA, USUAL_GLUE_TASK, DataSource, GlueTask, Location, OwnSource, Reading
 from prefect_finetune.spec.records import Audit, Section, SuspectRow
 from prefect_finetune.spec.references import DatasetInfo, DatasetSchema
 from prefect_finetune.store import Artifact, Store
@@ -60,6 +62,30 @@ def _named(schema: DatasetSchema, label: Any) -> Any:
 
 def _problem_type(store: Store, model: Artifact) -> str:
     return str(read_json(store, model, "config.json").get("problem_type"))
+
+
+class GlueSource(Location):
+    task: GlueTask = Field(USUAL_GLUE_TASK, description="Train on this GLUE task.")
+
+
+class GlueParameters(Calibrating, Classifying, FinetuneParameters, GlueSource):
+    """Fine-tune a model on one of the nine GLUE tasks, and score it."""
+
+
+class TextParameters(Calibrating, Classifying, SizedParameters, OwnSource):
+    """Fine-tune a classifier or a regressor on your own rows. `prefect-finetune inspect` shows how they are read."""
+
+
+class DemoParameters(FinetuneParameters):
+    """Teach a tiny model to route a bundled sample of model-labelled support tickets."""
+
+    model: Model = "google/bert_uncased_L-2_H-128_A-2"
+    epochs: Epochs = 10
+    lr: LearningRate = 5e-4
+
+    @property
+    def source(self) -> None:
+        return None
 
 
 class ClassifyKind(Kind):
@@ -143,7 +169,8 @@ class ClassifyKind(Kind):
         return outcomes_of(info, rows, joined, list(map(_comparable, truth)), list(map(_comparable, guess)))
 
     def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival:
-        (dataset, info), own = dataset_of(store, evaluation), self.outcomes(store, evaluation, split, metric)
+        dataset, info = dataset_of(store, evaluation)
+        own = self.outcomes(store, evaluation, split, metric)
         labels = own.truth
         if "train" in info.splits:
             (stored,) = read_columns(store, dataset, "train.parquet", ["label"])
@@ -157,7 +184,8 @@ class ClassifyKind(Kind):
         return outcomes_of(info, rows, list(map(" || ".join, texts)), named, named)
 
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
-        if not (found := tfidf_of(store, evaluation)):
+        found = tfidf_of(store, evaluation)
+        if not found:
             return None
         return replace(
             self.outcomes(store, evaluation, split, ""), guess=list(map(_comparable, found["guesses"][split]))
@@ -165,7 +193,8 @@ class ClassifyKind(Kind):
 
     def suspect_rows(self, store: Store, evaluation: Artifact) -> list[SuspectRow]:
         """Scored rows that the model surely answers otherwise, and training rows that TF-IDF does."""
-        dataset, suspects = dataset_of(store, evaluation)[0], []
+        dataset = dataset_of(store, evaluation)[0]
+        suspects = []
         for split, breakdown in read_json(store, evaluation, BREAKDOWN_FILE).items():
             (numbers,) = read_columns(store, dataset, f"{split}.parquet", ["idx"])
             suspects += [

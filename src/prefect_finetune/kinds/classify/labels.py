@@ -52,7 +52,8 @@ class Seen:
         if cell in self.counts:
             self.counts[cell] += 1
         elif len(self.counts) <= 3 * MAX_CLASSES:
-            self.counts[cell], self.places[cell] = 1, f"{file}, row {row:,}"
+            self.counts[cell] = 1
+            self.places[cell] = f"{file}, row {row:,}"
 
     def doubt(self, cell: str, problem: str) -> InputError:
         return InputError(f"{self.places[cell]}: {problem}")
@@ -67,10 +68,12 @@ class Scheme:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def kind(self) -> str:
+    def variant(self) -> str:
         if self.names is None:
             return "regression"
-        return "multilabel" if self.multi_label else "binary" if len(self.names) == 2 else "multiclass"
+        if self.multi_label:
+            return "multilabel"
+        return "binary" if len(self.names) == 2 else "multiclass"
 
 
 def _as_list(cell: str) -> list[str] | None:
@@ -108,7 +111,8 @@ def with_class_names(cell: str, names: list[str]) -> str:
     def name(number: str) -> str:
         return names[int(number)] if number.isdecimal() and int(number) < len(names) else number
 
-    if (items := _as_list(cell)) is not None:
+    items = _as_list(cell)
+    if items is not None:
         return json.dumps(list(map(name, items)))
     return "" if tidy(cell) == "-1" else name(tidy(cell))
 
@@ -129,13 +133,19 @@ def _label_separator(seen: Seen, options: Reading) -> str | None:
 def _is_regression(seen: Seen, options: Reading) -> bool:
     cells = {cell: count for cell, count in seen.counts.items() if not numbers.is_missing(cell)}
     mark = options.decimal or numbers.decimal_mark(map(tidy, cells))[0]
-    values = {
-        c: v for c in cells if (v := numbers.parse(tidy(c), mark)) is not None or (v := numbers.parse(tidy(c), "comma"))
-    }
+    values = {}
+    for cell in cells:
+        value = numbers.parse(tidy(cell), mark)
+        if value is None:
+            value = numbers.parse(tidy(cell), "comma") or None
+        if value is not None:
+            values[cell] = value
     if sum(cells[cell] for cell in values) <= 0.6 * sum(cells.values()) or any(re.match(r"0\d", c) for c in values):
         return False
-    others, distinct = [cell for cell in cells if cell not in values], set(values.values())
-    commas, is_score = [cell for cell in values if "," in cell], plain(seen.column) in SCORES or bool(options.decimal)
+    others = [cell for cell in cells if cell not in values]
+    distinct = set(values.values())
+    commas = [cell for cell in values if "," in cell]
+    is_score = plain(seen.column) in SCORES or bool(options.decimal)
     if commas and not is_score and _label_separator(seen, options) == ",":
         if any(cell.count(",") > 1 for cell in others) or plain(seen.column) in ("labels", "tags"):
             return False
@@ -178,7 +188,8 @@ def _require_no_codes(seen: Seen, mark: Literal["point", "comma"]) -> None:
     values = sorted({value for cell in seen.counts if (value := numbers.parse(cell, mark)) is not None})
     if not cells or plain(seen.column) in SCORES or all((4 * value).is_integer() for value in values):
         return
-    are_few, recur = len(values) <= _MOST_UNDOUBTED_CLASSES, len(values) <= seen.counts.total() / _ROWS_OF_A_CLASS
+    are_few = len(values) <= _MOST_UNDOUBTED_CLASSES
+    recur = len(values) <= seen.counts.total() / _ROWS_OF_A_CLASS
     are_uneven = len({round(high - low, 9) for low, high in pairwise(values)}) > 1
     are_respelled = len({cell.strip() for cell in cells}) > len({float(cell) for cell in cells})  # as 1.1 and 1.10
     if (are_few and recur and are_uneven) or (are_respelled and (are_few or recur)):
@@ -205,7 +216,8 @@ def _classes(
         index = {key: number for number, key in enumerate(keys)}
         return lambda cell: index.get(fold(cell))
 
-    if given and set(map(fold, spellings)) <= (known := set(map(fold, given))):
+    known = set(map(fold, given or ()))
+    if given and set(map(fold, spellings)) <= known:
         if len(known) < len(given):
             raise InputError(f"data: the class names of {quoted(column)} differ only in case or spaces. Rename them.")
         return given, finder(map(fold, given)), []
@@ -227,8 +239,9 @@ def _classes(
     if "-1" in groups and "0" in groups and "2" in groups and "-2" not in groups:
         warnings.append("The label -1 is taken for a class. If it means that a row has none, leave those cells empty.")
     alike = defaultdict(list)
-    for key in () if numeric else keys:
-        alike[key if _WHOLE.fullmatch(key) else plain(key) or key].append(groups[key][0])
+    if not numeric:
+        for key in keys:
+            alike[key if _WHOLE.fullmatch(key) else plain(key) or key].append(groups[key][0])
     warnings += [
         f"The labels {listed(group)} look alike, and are kept apart." for group in alike.values() if len(group) > 1
     ]
@@ -258,16 +271,16 @@ def _multi_label(seen: Seen, separator: str | None, cells: Iterable[str], given:
 
 def infer_scheme(seen: Seen, options: Reading, cells: Iterable[str], given: list[str] | None) -> Scheme:
     """`cells` goes over the whole column, and `given` is the source's own list of classes."""
-    kind = options.kind or ("multilabel" if options.label_separator else None)
+    variant = options.kind or ("multilabel" if options.label_separator else None)
     _require_known_shapes(seen, options)
-    if kind is None and any(_as_list(cell) is not None for cell in seen.counts):
-        kind = "multilabel"
-    if kind == "regression" or (kind is None and not given and _is_regression(seen, options)):
+    if variant is None and any(_as_list(cell) is not None for cell in seen.counts):
+        variant = "multilabel"
+    if variant == "regression" or (variant is None and not given and _is_regression(seen, options)):
         return _regression(seen, options)
     separator = options.label_separator or (
-        None if kind == "classification" or given else _label_separator(seen, options)
+        None if variant == "classification" or given else _label_separator(seen, options)
     )
-    if kind == "multilabel" or separator:
+    if variant == "multilabel" or separator:
         return _multi_label(seen, separator, cells, given)
     names, find, warnings = _classes(seen.counts, seen.column, given)
     return Scheme(find, names, warnings=warnings)

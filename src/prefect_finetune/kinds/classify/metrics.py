@@ -74,7 +74,8 @@ def _micro_f1(sums: Array) -> Array:
 
 def _matthews(sums: Array) -> Array:
     """A constant answer gets 0, which is this metric's limit there and what GLUE reports."""
-    rows, (hits, guessed, true) = sums[:, 0], _counts(sums)
+    rows = sums[:, 0]
+    hits, guessed, true = _counts(sums)
     spread = (rows**2 - (guessed**2).sum(axis=1)) * (rows**2 - (true**2).sum(axis=1))
     return np.nan_to_num(ratio(hits.sum(axis=1) * rows - (guessed * true).sum(axis=1), np.sqrt(spread)))
 
@@ -180,7 +181,8 @@ class Numbers(Outcomes):
     sure_metric = "rmse"
 
     def terms(self, metric: str, models: Sequence[Self]) -> Array:
-        ones, errors = np.ones(len(self.rows)), -self.row_scores(metric)
+        ones = np.ones(len(self.rows))
+        errors = -self.row_scores(metric)
         if metric in ("rmse", "mae"):
             return np.column_stack([ones, errors**2 if metric == "rmse" else errors])
         x, y = (_standardised(np.array(each, float), metric == "spearmanr") for each in (self.truth, self.guess))

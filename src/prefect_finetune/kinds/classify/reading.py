@@ -33,7 +33,8 @@ from prefect_finetune.spec.references import DatasetSchema
 
 OWN_TASK = "text"
 """The task of a user's own data."""
-_YES, _NO = ("1", "true", "yes", "x"), ("0", "false", "no", "")
+_YES = ("1", "true", "yes", "x")
+_NO = ("0", "false", "no", "")
 _RAW = pa.schema(
     {"first": pa.large_string(), "second": pa.large_string(), "label": pa.large_string()}
     | {"file": pa.int32(), "row": pa.int64(), "stray": pa.bool_(), "idx": pa.int64()}
@@ -93,7 +94,9 @@ class _Reader:
 
     def raw_rows(self, table: Table, choice: Choice, seen: Seen, strays: Seen) -> Iterator[tuple[Any, ...]]:
         self.tables.append(table)
-        name, width, number = table.name, len(table.columns), len(self.tables) - 1
+        name = table.name
+        width = len(table.columns)
+        number = len(self.tables) - 1
         index = table.columns.index("idx") if self.task and "idx" in table.columns else None
         # Each file's own names come first: two sources may number the same classes differently.
         names = _class_names(table, choice) or self.class_names
@@ -115,7 +118,8 @@ class _Reader:
     def _parse(self, scheme: Scheme, split: str, cell: str, file: str, row: int, stray: bool) -> tuple[bool, Label]:
         """Whether the row stays, and its label. Only training needs one; other rows still get a prediction."""
         absent = not cell.strip() or cell in self.no_label or (bool(self.task) and tidy(cell) == "-1")
-        if not absent and (label := scheme.parse(cell.strip())) is not None:
+        label = None if absent else scheme.parse(cell.strip())
+        if label is not None:
             return True, label
         if self.task and not absent:
             choices = ", ".join(f"{i} or {name}" for i, name in enumerate(self.task.labels or ())) or "a number"
@@ -156,7 +160,8 @@ def read_labelled(
     splits: dict[str, list[Table]], options: Reading, scratch: Path, task: DatasetSchema | None = None
 ) -> ParsedDataset:
     """`task` is a GLUE task: its rows are taken as they are, so a bad one is an error instead of being skipped."""
-    work, first = _Reader(splits, options, task, scratch, RowLog(options)), next(iter(splits.values()))[0]
+    work = _Reader(splits, options, task, scratch, RowLog(options))
+    first = next(iter(splits.values()))[0]
     choice = work.choose(first)
     work.class_names = _class_names(first, choice)
     column = ",".join(first.columns[index] for index in choice.labels)
@@ -205,11 +210,12 @@ def read_labelled(
             raise file_error(
                 splits[split][0].name, "none of its rows has a text and a usable label. Check the columns."
             )
-    if (empty := work.log.skipped.counts.get("has no text", 0)) > work.log.sizes.total():
+    empty = work.log.skipped.counts.get("has no text", 0)
+    if empty > work.log.sizes.total():
         raise InputError(f"text_columns: {empty:,} rows, most of them, have no text there. Positions count from 1.")
 
     decided = {
-        "kind": scheme.kind,
+        "kind": scheme.variant,
         "text_columns": [first.columns[index] for index in choice.texts],
         "label_column": column,
         "labels": {name: work.counts[index] for index, name in enumerate(scheme.names or ())},

@@ -26,14 +26,15 @@ def breakdown_sections(split: str, breakdown: Breakdown) -> Iterator[Section]:
         yield Section(
             key="confusion-matrix", description=f"Labels and predictions, on {split}", format="image", data=picture
         )
-    if coverage := [
+    coverage = [
         {
             "rows answered": f"{each.share:.0%}",
             "accuracy": describe_figure(each.accuracy),
             "min_confidence": f"{each.min_confidence:g}",
         }
         for each in breakdown.coverage
-    ]:
+    ]
+    if coverage:
         description = f"Accuracy on {split} if only the surest rows are answered"
         yield Section(key="coverage", description=description, format="markdown", data=table(coverage))
     mistakes = [
@@ -51,11 +52,13 @@ def breakdown_sections(split: str, breakdown: Breakdown) -> Iterator[Section]:
 def confusion_picture(breakdown: Breakdown) -> str:
     from matplotlib.figure import Figure
 
-    counts, names = np.array(breakdown.confusion), list(breakdown.per_class)
+    counts = np.array(breakdown.confusion)
+    names = list(breakdown.per_class)
     # Numbered as in the table by class, since a name may be long, or in a script that the font lacks.
     labels = [f"{printable(names[index])[:24]} #{index + 1}" for index in breakdown.confused]
     labels += ["(others)"] * (len(counts) - len(labels))
-    shares, side = counts / counts.sum(axis=1, keepdims=True).clip(min=1), 3.5 + 0.32 * len(counts)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    side = 3.5 + 0.32 * len(counts)
     figure = Figure(figsize=(side + 0.5, side), dpi=110, layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)

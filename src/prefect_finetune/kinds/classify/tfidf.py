@@ -35,11 +35,13 @@ def _features(texts: Texts, classes: int) -> tuple[Any, Callable[[Texts], Any]]:
     """Return these rows' features, and how to make those of others. Characters serve scripts without spaces."""
     corpus = [text or " " for column in texts for text in column]
     vectorizer = partial(TfidfVectorizer, sublinear_tf=True, max_features=min(200_000, _MOST_WEIGHTS // classes))
-    has_spaces = sum(text.count(" ") for text in corpus) > (size := sum(map(len, corpus))) / 20
+    size = sum(map(len, corpus))
+    has_spaces = sum(text.count(" ") for text in corpus) > size / 20
     vectorizers = [vectorizer(ngram_range=(1, 2), token_pattern=r"\w+|\W(?<! )|^ ")] if has_spaces else []
     if size <= _MOST_FOR_CHARACTER_FEATURES or not has_spaces:
         vectorizers.append(vectorizer(analyzer="char", ngram_range=(2, 5) if has_spaces else (1, 3)))
-    rows, own = len(texts[0]), sparse.hstack([each.fit_transform(corpus) for each in vectorizers], format="csr")
+    rows = len(texts[0])
+    own = sparse.hstack([each.fit_transform(corpus) for each in vectorizers], format="csr")
 
     def joined(first: Any, second: Any = None) -> Any:
         if second is None:
@@ -62,20 +64,26 @@ def _fit(features: Any, targets: Any, balanced: bool) -> Callable[[Any], Array]:
         return lambda rows: second(rows) * [-1, 1]
     weights, biases = np.zeros((features.shape[1], targets.shape[1]), np.float32), np.zeros(targets.shape[1])
     for index, column in enumerate(targets.T.tocsr()):
-        if len(set(marks := column.toarray().ravel())) == 1:
+        marks = column.toarray().ravel()
+        if len(set(marks)) == 1:
             biases[index] = 10 if marks[0] else -10
             continue
         with warnings.catch_warnings(action="ignore"):  # about stopping a little short of convergence
             machine = LinearSVC(class_weight="balanced" if balanced else None, random_state=0).fit(features, marks)
-        weights[:, index], biases[index] = machine.coef_[0], machine.intercept_[0]
+        weights[:, index] = machine.coef_[0]
+        biases[index] = machine.intercept_[0]
     return lambda rows: rows @ weights + biases
 
 
 def fit(texts: Texts, targets: Any, balanced: bool) -> tuple[Callable[[Texts], Array], Array]:
     """Return a scorer of other rows, and each of these rows' scores from a model that did not learn it."""
     features, features_of = _features(texts, targets.shape[1] if targets.ndim > 1 else 1)
-    folds, unseen = np.random.RandomState(0).permutation(len(texts[0])) % _FOLDS, np.zeros(targets.shape)
-    for fold in set(folds) if len(folds) > 1 else ():
-        unseen[folds == fold] = _fit(features[folds != fold], targets[folds != fold], balanced)(features[folds == fold])
+    folds = np.random.RandomState(0).permutation(len(texts[0])) % _FOLDS
+    unseen = np.zeros(targets.shape)
+    if len(folds) > 1:
+        for fold in set(folds):
+            unseen[folds == fold] = _fit(features[folds != fold], targets[folds != fold], balanced)(
+                features[folds == fold]
+            )
     scorer = _fit(features, targets, balanced)
     return lambda others: scorer(features_of(others)), unseen

@@ -1,15 +1,11 @@
 """Queries and the documents that answer them, which an embedding model learns to place together."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.parts import Engine, KindClass, Parts
 from prefect_finetune.spec.fields import Group, Text
-
-if TYPE_CHECKING:
-    from prefect_finetune.engine.running import EngineParts
-    from prefect_finetune.kinds.base import Kind
 
 
 class SearchPrompts(Group):
@@ -29,13 +25,13 @@ class Embedding(Group):
     )
 
 
-def _kind() -> "type[Kind]":
+def _kind() -> KindClass:
     from prefect_finetune.kinds.embeddings.kind import EmbeddingsKind
 
     return EmbeddingsKind
 
 
-def _engine() -> "EngineParts":
+def _engine() -> Engine:
     from prefect_finetune.kinds.embeddings.engine.running import ENGINE
 
     return ENGINE

@@ -5,16 +5,20 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.formatting import quoted
 from prefect_finetune.kinds.base import Kind, Reader, has_architecture, read_scored, texts_section
-from prefect_finetune.kinds.embeddings import reading
-from prefect_finetune.kinds.embeddings.forms import EmbeddingsParameters
+from prefect_finetune.kinds.embeddings import SearchPrompts, reading
 from prefect_finetune.kinds.embeddings.search import Indices, Search, Similarity, at_random, bm25
 from prefect_finetune.kinds.serving import MlflowModel, onnx_lines
 from prefect_finetune.kinds.sizing import BaseModel, RecipeRules
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, WeightedMean
+from prefect_finetune.spec.fields import Names, Text
+from prefect_finetune.spec.forms import SizedParameters
+from prefect_finetune.spec.parameters import Model
+from prefect_finetune.spec.reading import ExamplesSource
 from prefect_finetune.spec.records import Section
 from prefect_finetune.spec.references import DatasetSchema
 from prefect_finetune.store import Artifact, Store
@@ -34,6 +38,29 @@ _RULES = RecipeRules(
     epochs=(2, 5),
     batch_size=64,
 )
+
+
+class EmbeddingsParameters(SearchPrompts, SizedParameters, ExamplesSource):
+    """Teach an embedding model to find each query's documents, and compare it with its base and with BM25."""
+
+    reads = "embeddings"
+    model: Model = "sentence-transformers/all-MiniLM-L6-v2"
+    batch_size: int = Field(
+        64,
+        ge=2,
+        description="Each step learns from this many rows, over all GPUs together. A row's negatives are the other "
+        "rows' documents.",
+    )
+    text_columns: Names | None = Field(
+        None,
+        min_length=1,
+        description="Join these columns to make the query. They are detected from the file unless you set them.",
+    )
+    label_column: Text | None = Field(
+        None,
+        description="Read the positives and then any negatives from these columns, as in good,bad, or give a column "
+        "of labels. They are detected from the file unless you set them.",
+    )
 
 
 class EmbeddingsKind(Kind):

@@ -73,7 +73,8 @@ def _find_columns(table: Table, options: Reading) -> _Columns:
     if is_pair and not columns_called(table, ("label", "score")):
         return _Columns(query, known[0], negatives)
     if is_pair or has_labels(table, options):
-        if is_pair or len((choice := choose_columns(table, options)).texts) > 1:
+        choice = None if is_pair else choose_columns(table, options)
+        if not choice or len(choice.texts) > 1:
             raise file_error(
                 table.name,
                 "its pairs have labels or scores, so some may not belong together. Keep those that do, and set "
@@ -105,18 +106,19 @@ def _rows(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, st
     # By the column, since a single document may look like a list, as code does.
     lists = {n: all(as_list(cell) is not None for cell in sample_of(table, n)) for n in (positive, *negatives)}
     for row, cells in log.rows(table, [*query, positive, *negatives]):
-        text, found = joined(cells, query), _documents(cells[positive], lists[positive])
+        text = joined(cells, query)
+        found = _documents(cells[positive], lists[positive])
         others = [each for index in negatives for each in _documents(cells[index], lists[index])]
         if not (text and found):
             log.skipped.add(f"has no {'label' if is_class else 'positive'}" if text else "has no text", table.name, row)
-        elif is_class and found[1:]:
+            continue
+        if is_class and found[1:]:
             raise file_error(table.name, f"it has several labels ({quoted(cells[positive])}). Keep one.", row)
-        for each in found if text else ():
-            yield (
-                row,
-                text,
-                {"class": " ".join(each.casefold().split())} if is_class else {"positive": each, "negatives": others},
+        for each in found:
+            label = (
+                {"class": " ".join(each.casefold().split())} if is_class else {"positive": each, "negatives": others}
             )
+            yield row, text, label
 
 
 def _shown_columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:

@@ -45,7 +45,8 @@ class Search:
     @classmethod
     def of(cls, queries: list[str], labels: list[dict[str, Any]]) -> tuple[Self, list[str]]:
         """Also returns each entry's text."""
-        partners, numbers = _partners([label["class"] for label in labels]), dict[Any, int]()
+        partners = _partners([label["class"] for label in labels])
+        numbers = dict[Any, int]()
         entries, texts = [], []
 
         def number(text: str, is_class: bool = False) -> int:
@@ -60,7 +61,8 @@ class Search:
 
     @cached_property
     def _positives(self) -> Any:
-        own, size = self.roles == POSITIVE, max(self.texts.max(), self.groups.max()) + 1
+        own = self.roles == POSITIVE
+        size = max(self.texts.max(), self.groups.max()) + 1
         return scipy.sparse.csr_array((np.ones(own.sum(), bool), (self.groups[own], self.texts[own])), (size, size))
 
     def judge(self, queries: Indices, documents: Indices) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -80,16 +82,19 @@ class Search:
         A query never finds its own text, and a document that ties with a relevant one ranks above it.
         """
         queries, corpus = self.distinct(entries)
-        names, lines = ("query", "wanted", "found", "rank", *METRICS), []
+        names = ("query", "wanted", "found", "rank", *METRICS)
+        lines = []
         size = max(1, _SCORES_AT_ONCE // len(corpus))
         for part in np.split(queries, range(size, len(queries), size)):
             for query, scores, relevant, own in zip(part, score(part, corpus), *self.judge(part, corpus), strict=True):
-                if not (wanted := np.flatnonzero(relevant & ~own)).size:
+                wanted = np.flatnonzero(relevant & ~own)
+                if not wanted.size:
                     continue
                 wanted = wanted[np.argsort(-scores[wanted], kind="stable")]
                 others = np.where(relevant | own, -np.inf, scores)
                 ranks = np.sort(-others).searchsorted(-scores[wanted], side="right") + np.arange(1, len(wanted) + 1)
-                top, best = ranks[ranks <= _TOP], wanted[0] if ranks[0] == 1 else others.argmax()
+                top = ranks[ranks <= _TOP]
+                best = wanted[0] if ranks[0] == 1 else others.argmax()
                 figures = _GAINS[top - 1].sum() / _GAINS[: len(wanted)].sum(), 1 / ranks[0], len(top) / len(wanted)
                 lines.append((query, corpus[wanted[0]], corpus[best], ranks[0], *figures))
         return {name: [line[place] for line in lines] for place, name in enumerate(names)}
@@ -101,7 +106,8 @@ def bm25(texts: list[str], corpus: Indices) -> Similarity:
 
     counts = CountVectorizer(analyzer=lambda text: words_of(text) or [text], dtype=np.float64).fit_transform(texts)
     weights = counts[corpus].tocoo()
-    lengths, holders = np.asarray(weights.sum(axis=1)).ravel(), weights.getnnz(axis=0)
+    lengths = np.asarray(weights.sum(axis=1)).ravel()
+    holders = weights.getnnz(axis=0)
     rarity = np.log(1 + (len(corpus) - holders + 0.5) / (holders + 0.5))
     weights.data *= rarity[weights.col] / (weights.data + _K1 * (1 - _B + _B * lengths[weights.row] / lengths.mean()))
     return lambda queries, _: (counts[queries] @ weights.T).toarray()

@@ -1,17 +1,12 @@
 """Pairs of a chosen and a rejected answer, which a language model learns to tell apart."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
 from prefect_finetune.kinds.chat import Thinking
-from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.parts import Engine, KindClass, Parts
 from prefect_finetune.spec.fields import Group
-
-if TYPE_CHECKING:
-    from prefect_finetune.engine.running import EngineParts
-    from prefect_finetune.kinds.base import Kind
-
 
 USUAL_BETA = 0.1
 Beta = Annotated[
@@ -26,13 +21,13 @@ class Preference(Group):
     beta: Beta = None
 
 
-def _kind() -> "type[Kind]":
+def _kind() -> KindClass:
     from prefect_finetune.kinds.preference.kind import PreferenceKind
 
     return PreferenceKind
 
 
-def _engine() -> "EngineParts":
+def _engine() -> Engine:
     from prefect_finetune.kinds.preference.engine.running import ENGINE
 
     return ENGINE

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field, field_validator
 
 from prefect_finetune.data.audit import cut_finding, left_out_finding
 from prefect_finetune.data.families import Content
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.kinds.base import Reader, read_scored, texts_section
 from prefect_finetune.kinds.chat.advice import chat_rules
-from prefect_finetune.kinds.chat.kind import ChatKind, last_messages
-from prefect_finetune.kinds.preference import reading
-from prefect_finetune.kinds.preference.forms import PreferenceParameters
+from prefect_finetune.kinds.chat.kind import ChatKind, InstructParameters, last_messages
+from prefect_finetune.kinds.preference import USUAL_BETA, Beta, Preference, reading
 from prefect_finetune.kinds.preference.metrics import pair_scores
 from prefect_finetune.scores.outcomes import Outcomes, Rival, WeightedMean
+from prefect_finetune.spec.fields import Text
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.records import Audit, Section
 from prefect_finetune.spec.references import DatasetInfo, DatasetSchema, Figures
@@ -23,6 +24,33 @@ from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store
 
 _PAIRS_SHOWN = 16
+
+
+class PreferenceParameters(Preference, InstructParameters):
+    """Teach a causal language model to prefer the chosen answer of each pair to the rejected one, by DPO."""
+
+    reads = "preference"
+    lora_lr = 5e-5
+    full_lr = 1e-6
+    label_column: Text | None = Field(
+        None,
+        description="Read the better and the worse answer from these columns, as in good,bad. They are detected "
+        "from the file unless you set them.",
+    )
+    lr: float | None = Field(
+        None,
+        gt=0,
+        description="The learning rate rises to this value. The default is 5e-5 for LoRA, and 1e-6 for all weights.",
+    )
+    dropout: float | None = Field(
+        0, ge=0, lt=1, description="Set every dropout layer to this rate. Dropout makes the rewards noisy."
+    )
+    beta: Beta = USUAL_BETA
+
+    @field_validator("beta")
+    @classmethod
+    def _an_empty_box_is_the_default(cls, beta: float | None) -> float:
+        return beta or USUAL_BETA
 
 
 class PreferenceKind(ChatKind):

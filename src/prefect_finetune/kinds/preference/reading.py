@@ -87,10 +87,12 @@ def _answer(cells: list[str], columns: list[int], unused: set[str]) -> list[Mess
 
 def _pair(columns: _Columns, cells: list[str], unused: set[str]) -> tuple[list[Message], str, str]:
     tools = any(cells[index].strip() not in ("", "[]") for index in columns.tools)
-    for index in columns.prompt.prompt if columns.prompt else ():
+    prompt_columns = columns.prompt.prompt if columns.prompt else []
+    for index in prompt_columns:
         match as_list(f"[{cells[index]}]"):
             case [{"messages": messages} as request]:  # OpenAI's input, from a file that keeps it in one cell
-                cells[index], tools = as_json(messages), tools or bool(request.get("tools"))
+                cells[index] = as_json(messages)
+                tools = tools or bool(request.get("tools"))
     (*shared, chosen), (*other, rejected) = (_answer(cells, one, unused) for one in (columns.chosen, columns.rejected))
     prompt = columns.prompt.read(cells, unused) if columns.prompt else []
     if tools or any("tool_calls" in message for message in (*prompt, *shared, chosen, rejected)):
@@ -110,7 +112,9 @@ def _pair(columns: _Columns, cells: list[str], unused: set[str]) -> tuple[list[M
 
 
 def _pairs(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, str, dict[str, str]]]:
-    columns, name, skipped = _find_columns(table, options), table.name, log.skipped
+    columns = _find_columns(table, options)
+    name = table.name
+    skipped = log.skipped
     used = [*columns.chosen, *columns.rejected, *columns.tools, *_matching(table, _SPEAKERS)]
     for row, cells in log.rows(table, used + (columns.prompt.columns if columns.prompt else [])):
         with reading_row(table, row, log.noted) as unused:

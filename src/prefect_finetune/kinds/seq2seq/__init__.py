@@ -1,15 +1,9 @@
 """Sources, and the targets that an encoder-decoder model learns to write for them."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
-from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.parts import Engine, KindClass, Parts
 from prefect_finetune.spec.fields import Group, Text
-
-if TYPE_CHECKING:
-    from prefect_finetune.engine.running import EngineParts
-    from prefect_finetune.kinds.base import Kind
 
 
 class Prefixing(Group):
@@ -26,13 +20,13 @@ class Prefixing(Group):
     )
 
 
-def _kind() -> "type[Kind]":
+def _kind() -> KindClass:
     from prefect_finetune.kinds.seq2seq.kind import Seq2SeqKind
 
     return Seq2SeqKind
 
 
-def _engine() -> "EngineParts":
+def _engine() -> Engine:
     from prefect_finetune.kinds.seq2seq.engine.running import ENGINE
 
     return ENGINE

@@ -7,15 +7,19 @@ from statistics import mode
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.kinds.base import Kind, Reader, read_scored, texts_section
-from prefect_finetune.kinds.seq2seq import reading
-from prefect_finetune.kinds.seq2seq.forms import Seq2SeqParameters
+from prefect_finetune.kinds.seq2seq import Prefixing, reading
 from prefect_finetune.kinds.seq2seq.metrics import outcomes_of
 from prefect_finetune.kinds.serving import MlflowModel
 from prefect_finetune.kinds.sizing import BaseModel, RecipeRules
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, WeightedMean
+from prefect_finetune.spec.fields import Names, Text
+from prefect_finetune.spec.forms import SizedParameters
+from prefect_finetune.spec.parameters import Model
+from prefect_finetune.spec.reading import ExamplesSource
 from prefect_finetune.spec.records import Section
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store
@@ -32,6 +36,31 @@ _RULES = RecipeRules(
     epochs=(2, 10),
 )
 """A token passes the encoder, or the decoder and the output layer, so half of those weights count as active."""
+
+
+class Seq2SeqParameters(Prefixing, SizedParameters, ExamplesSource):
+    """Teach an encoder-decoder model, such as T5 or BART, to summarise, translate or rewrite a text."""
+
+    reads = "seq2seq"
+    model: Model = "google/flan-t5-small"
+    max_length: int | None = Field(
+        None,
+        ge=4,
+        description="Cut sources and targets to this many tokens each. By default, they stay whole if they can.",
+    )
+    max_new_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="A scored output ends after this many tokens. The default is the longest target, or 128.",
+    )
+    text_columns: Names | None = Field(
+        None,
+        min_length=1,
+        description="Join these columns to make the source. They are detected from the file unless you set them.",
+    )
+    label_column: Text | None = Field(
+        None, description="Read the targets from this column. It is detected from the file unless you set it."
+    )
 
 
 class Seq2SeqKind(Kind):
@@ -67,7 +96,8 @@ class Seq2SeqKind(Kind):
     def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
         if metric == "loss":
             return None
-        (dataset, info), own = dataset_of(store, evaluation), self.outputs(store, evaluation, split)
+        dataset, info = dataset_of(store, evaluation)
+        own = self.outputs(store, evaluation, split)
         targets = read_columns(store, dataset, "train.parquet", ["label"])[0] if "train" in info.splits else own.truth
         written = replace(own, guess=[mode(targets)] * len(own.rows))
         return Rival("always writing the most common target", outcomes_of(written, metric))

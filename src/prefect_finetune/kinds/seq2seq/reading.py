@@ -53,7 +53,8 @@ def _columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:
         sources, targets = sources or [1 - targets[0]], targets or [1 - sources[0]]
     if sources and len(targets) == 1:
         return sources, targets
-    if not asked and (both := as_two_columns(table, "the source and the target")):
+    both = None if asked else as_two_columns(table, "the source and the target")
+    if both:
         return both
     raise file_error(
         table.name,

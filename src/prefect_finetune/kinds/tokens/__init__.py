@@ -1,15 +1,9 @@
 """Texts with marked entities. Whatever a file's layout, an entity is stored as a span of characters."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
-from prefect_finetune.kinds.parts import Parts
+from prefect_finetune.kinds.parts import Engine, KindClass, Parts
 from prefect_finetune.spec.fields import Group, Names
-
-if TYPE_CHECKING:
-    from prefect_finetune.engine.running import EngineParts
-    from prefect_finetune.kinds.base import Kind
 
 
 class TagNames(Group):
@@ -20,13 +14,13 @@ class TagNames(Group):
     )
 
 
-def _kind() -> "type[Kind]":
+def _kind() -> KindClass:
     from prefect_finetune.kinds.tokens.kind import TokensKind
 
     return TokensKind
 
 
-def _engine() -> "EngineParts":
+def _engine() -> Engine:
     from prefect_finetune.kinds.tokens.engine.running import ENGINE
 
     return ENGINE

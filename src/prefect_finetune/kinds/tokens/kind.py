@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from prefect_finetune.data.audit import concern
 from prefect_finetune.data.tables import dataset_of
@@ -13,12 +14,14 @@ from prefect_finetune.formatting import describe_figure, listed, table
 from prefect_finetune.kinds.base import Kind, Reader, read_scored, texts_section
 from prefect_finetune.kinds.serving import MlflowModel, onnx_lines
 from prefect_finetune.kinds.sizing import BaseModel, RecipeRules
-from prefect_finetune.kinds.tokens import reading
-from prefect_finetune.kinds.tokens.forms import TokensParameters
+from prefect_finetune.kinds.tokens import TagNames, reading
 from prefect_finetune.kinds.tokens.metrics import Entities
 from prefect_finetune.scores.outcomes import Rival
+from prefect_finetune.spec.fields import Names, Text
+from prefect_finetune.spec.forms import SizedParameters
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Finding
+from prefect_finetune.spec.reading import ExamplesSource
 from prefect_finetune.spec.records import Audit, Section
 from prefect_finetune.spec.references import DatasetInfo, DatasetSchema
 from prefect_finetune.spec.workload import Workload
@@ -39,6 +42,25 @@ _RULES = RecipeRules(
     fewest_steps=500,
     epochs=(3, 15),
 )
+
+
+class TokensParameters(SizedParameters, TagNames, ExamplesSource):
+    """Teach a model to mark entities in a text, from tagged tokens or from character spans."""
+
+    reads = "tokens"
+    max_length: int | None = Field(
+        None,
+        ge=4,
+        description="A longer text is read in overlapping windows of this size. By default, it follows from the data.",
+    )
+    text_columns: Names | None = Field(
+        None,
+        min_length=1,
+        description="Read the tokens or the text from this column. It is detected from the file unless you set it.",
+    )
+    label_column: Text | None = Field(
+        None, description="Read the tags or the spans from this column. It is detected from the file unless you set it."
+    )
 
 
 class TokensKind(Kind):
@@ -128,7 +150,8 @@ class TokensKind(Kind):
         return super().usage().removesuffix(")") + ', aggregation_strategy="first")'
 
     def adapter_usage(self, labels: list[str] | None) -> str:
-        loader, count = "AutoPeftModelForTokenClassification", 1 + 2 * len(labels or ())
+        loader = "AutoPeftModelForTokenClassification"
+        count = 1 + 2 * len(labels or ())
         return f"from peft import {loader}\n\nmodel = {loader}.from_pretrained(PATH, num_labels={count})"
 
     def serving_lines(self, store: Store, model: Artifact, is_adapter: bool) -> list[str]:

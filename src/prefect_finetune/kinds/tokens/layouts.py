@@ -25,7 +25,8 @@ class Layout(NamedTuple):
 
 
 def items_in(cell: str) -> list[Any]:
-    return cell.split() if (items := as_list(cell)) is None else items
+    items = as_list(cell)
+    return cell.split() if items is None else items
 
 
 def holds_lists(table: Table, column: int) -> bool:
@@ -46,7 +47,8 @@ def holds_iob(table: Table, column: int) -> bool:
 
 def token_column(table: Table, options: Reading) -> int | None:
     """Return the column of tokens, if each row has just one."""
-    found, is_conll = asked_columns(table, options)[0] or columns_called(table, TOKEN_NAMES[:5]), is_conll_file(table)
+    found = asked_columns(table, options)[0] or columns_called(table, TOKEN_NAMES[:5])
+    is_conll = is_conll_file(table)
     if not (found or table.has_header):
         columns = range(min(3, len(table.columns)))
         found = [n for n in columns if not (all(map(str.isdigit, sample_of(table, n))) or holds_iob(table, n))]
@@ -63,10 +65,12 @@ def is_conll_file(table: Table) -> bool:
 def find_layout(table: Table, options: Reading) -> Layout | None:
     texts, marks = asked_columns(table, options)
     spans = [index for index in marks or columns_called(table, _SPAN_NAMES) if _holds_spans(table, index)]
-    if spans and (found := texts or columns_called(table, TEXT_NAMES)):
+    found = texts or columns_called(table, TEXT_NAMES)
+    if spans and found:
         return Layout("spans", found[0], spans[:1])
     named = columns_called(table, TAG_NAMES)
-    if (tokens := token_column(table, options)) is not None:
+    tokens = token_column(table, options)
+    if tokens is not None:
         others = [index for index in range(len(table.columns)) if index != tokens]
         iob = [index for index in reversed(others[:10]) if holds_iob(table, index)]
         return Layout("lines", tokens, marks or iob or named[:1] or (others if len(others) == 1 else []))
@@ -77,7 +81,8 @@ def find_layout(table: Table, options: Reading) -> Layout | None:
 def require_layout(table: Table, options: Reading) -> Layout:
     if len(options.text_columns or ()) > 1 and len(asked_columns(table, options)[0]) > 1:
         raise file_error(table.name, "entities are marked in one text. Set text_columns to one column.")
-    if (layout := find_layout(table, options)) and layout.marks:
+    layout = find_layout(table, options)
+    if layout and layout.marks:
         return layout
     raise file_error(
         table.name,
@@ -88,7 +93,8 @@ def require_layout(table: Table, options: Reading) -> Layout:
 
 def sentences(table: Table, rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Group rows of one token each. A sentence ends at an empty row, or where a new sentence id appears."""
-    ids, group = columns_called(table, _SENTENCE_IDS)[:1], list[Row]()
+    ids = columns_called(table, _SENTENCE_IDS)[:1]
+    group = list[Row]()
     for number, cells in rows:
         if group and (number > group[-1][0] + 1 or any(cells[n] not in ("", group[0][1][n]) for n in ids)):
             yield group

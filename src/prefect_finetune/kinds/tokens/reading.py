@@ -39,7 +39,8 @@ def _schema(has_tokens: bool) -> DatasetSchema:
 def holds_entities(table: Table, options: Reading) -> bool:
     if layouts.is_conll_file(table):
         return True
-    if not (layout := layouts.find_layout(table, Reading())) or not layout.marks:
+    layout = layouts.find_layout(table, Reading())
+    if not layout or not layout.marks:
         return False
     has_lists = layout.form == "lists" and holds_lists(table, layout.text) and holds_lists(table, layout.marks[0])
     return layout.form == "spans" or has_lists or holds_iob(table, layout.marks[0])
@@ -57,10 +58,12 @@ class _Tags:
         self._file = table.name
         self._names = options.part(TagNames).tag_names or table.class_names.get(table.columns[column]) or []
         seen = set(self._names or (as_cell(tag) for cell in sample_of(table, column) for tag in items_in(cell)))
-        self._prefixed, self._in_runs = 2 * sum(map(has_prefix, seen)) >= len(seen), bool(seen & {"O", "o"})
+        self._prefixed = 2 * sum(map(has_prefix, seen)) >= len(seen)
+        self._in_runs = bool(seen & {"O", "o"})
 
     def read(self, value: Any, row: int) -> Tag:
-        if is_number(name := as_cell(value).strip()):
+        name = as_cell(value).strip()
+        if is_number(name):
             if not (name.isdecimal() and int(name) < len(self._names)):
                 problem = f"the tag {name} is a number without a name."
                 raise file_error(self._file, f"{problem} Set tag_names to all, from 0 on, as in O,B-PER,I-PER.", row)
@@ -71,7 +74,8 @@ class _Tags:
 
 
 def _tagged(table: Table, layout: Layout, options: Reading, log: RowLog) -> Marked:
-    meaning, column = _Tags(table, layout.marks[0], options), layout.marks[0]
+    meaning = _Tags(table, layout.marks[0], options)
+    column = layout.marks[0]
     rows = log.rows(table, [layout.text, column])
     if layout.marks[1:]:
         taken, *others = (table.columns[index] for index in layout.marks)
@@ -80,9 +84,11 @@ def _tagged(table: Table, layout: Layout, options: Reading, log: RowLog) -> Mark
     for group in sentences(table, rows) if layout.form == "lines" else ([row] for row in rows):
         row, cells = group[0]
         if layout.form == "lines":
-            tokens, tags = [each[layout.text] for _, each in group], [(each[column], line) for line, each in group]
+            tokens = [each[layout.text] for _, each in group]
+            tags = [(each[column], line) for line, each in group]
         else:
-            tokens, tags = items_in(cells[layout.text]), [(tag, row) for tag in items_in(cells[column])]
+            tokens = items_in(cells[layout.text])
+            tags = [(tag, row) for tag in items_in(cells[column])]
         if len(tokens) != len(tags):
             problem = f"it has {len(tokens):,} tokens and {len(tags):,} tags."
             raise file_error(table.name, f"{problem} Give each token one tag, or check the columns.", row)
@@ -92,10 +98,13 @@ def _tagged(table: Table, layout: Layout, options: Reading, log: RowLog) -> Mark
 
 
 def _spanned(table: Table, layout: Layout, log: RowLog) -> Marked:
-    name, column, verdicts = table.name, layout.marks[0], columns_called(table, ("answer",))
+    name = table.name
+    column = layout.marks[0]
+    verdicts = columns_called(table, ("answer",))
     is_task = plain(table.columns[column]) == "annotations" and '"result"' in "".join(sample_of(table, column))
     for row, cells in log.rows(table, [layout.text, column]):
-        if (items := as_list(cells[column].strip() or "[]")) is None:
+        items = as_list(cells[column].strip() or "[]")
+        if items is None:
             raise file_error(name, 'its spans should be a list, such as [[0, 5, "PER"]].', row)
         annotations = annotations_in(items) if is_task else [items]
         if not annotations or any(cells[index] in ("reject", "ignore") for index in verdicts):
@@ -114,7 +123,8 @@ def _spanned(table: Table, layout: Layout, log: RowLog) -> Marked:
 
 
 def read_entities(splits: dict[str, list[Table]], options: Reading, scratch: Path) -> ParsedDataset:
-    spellings, counts = dict[str, str](), Counter[str]()
+    spellings = dict[str, str]()
+    counts = Counter[str]()
 
     def columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:
         layout = require_layout(table, options)
@@ -124,8 +134,8 @@ def read_entities(splits: dict[str, list[Table]], options: Reading, scratch: Pat
         layout = require_layout(table, options)
         marked = _spanned(table, layout, log) if layout.form == "spans" else _tagged(table, layout, options, log)
         for row, text, found in marked:
-            entities = [(start, end, spellings.setdefault(kind.casefold(), kind)) for start, end, kind in found]
-            counts.update(kind for *_, kind in entities)
+            entities = [(start, end, spellings.setdefault(label.casefold(), label)) for start, end, label in found]
+            counts.update(label for *_, label in entities)
             if len(counts) > _MOST_TYPES:
                 raise file_error(table.name, f"it has over {_MOST_TYPES:,} types of entity. Check label_column.", row)
             if text.strip():
@@ -155,8 +165,10 @@ def _as_lists(table: Table, options: Reading) -> Table:
 
 
 def read_texts(tables: list[Table], options: Reading, scratch: Path) -> ParsedDataset:
-    found = asked_columns(first := tables[0], options)[0] or columns_called(first, layouts.TEXT_NAMES + TOKEN_NAMES)
-    if (column := layouts.token_column(first, options)) is None:
+    first = tables[0]
+    found = asked_columns(first, options)[0] or columns_called(first, layouts.TEXT_NAMES + TOKEN_NAMES)
+    column = layouts.token_column(first, options)
+    if column is None:
         column = (found or choose_columns(first, options, needs_label=False).texts)[0]
     tables = [_as_lists(table, options) for table in tables]
     has_tokens = holds_lists(tables[0], column)

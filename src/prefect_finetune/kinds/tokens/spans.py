@@ -35,13 +35,17 @@ def read_span(item: Any, text: str) -> Entity:
     except (KeyError, TypeError, ValueError, StopIteration):
         problem = f"{quoted(as_cell(item), 80)} is no span with one label."
         raise BadSpan(f'{problem} Write it as [0, 5, "PER"], or with the keys start, end and label.') from None
-    if (own := span.get("text")) and _letters(as_cell(own)) != _letters(text[start:end]):
-        found, start, end = text[start:end], _from_utf16(text, start), _from_utf16(text, end)  # as browsers count
+    own = span.get("text")
+    if own and _letters(as_cell(own)) != _letters(text[start:end]):
+        found = text[start:end]
+        start = _from_utf16(text, start)
+        end = _from_utf16(text, end)  # as browsers count
         if _letters(as_cell(own)) != _letters(text[start:end]):
             raise BadSpan(
                 f"the span {quoted(as_cell(own))} points at {quoted(found)}. Export the text as it was marked."
             )
-    if not (0 <= start < end <= len(text) and (covered := text[start:end]).strip() and as_cell(label).strip()):
+    covered = text[start:end]
+    if not (0 <= start < end <= len(text) and covered.strip() and as_cell(label).strip()):
         raise BadSpan(
             f"the span from {start} to {end} is empty, unnamed or outside the text's {len(text):,} characters. "
             "Offsets count characters from 0, and the end is not included."

@@ -39,10 +39,12 @@ def parse_tag(name: str, in_runs: bool) -> Tag:
 
 def entities_of(tags: Sequence[Tag], words: Sequence[Sequence[int]]) -> Iterator[Entity]:
     """Read IOB1, IOB2 and BIOES alike, as conlleval and seqeval do."""
-    start, (place, kind) = 0, OUTSIDE
-    for index, (next_place, next_kind) in enumerate([*tags, OUTSIDE]):
-        if place in "ES" or next_place in "BS" or next_kind != kind:
-            if kind:
-                yield words[start][0], words[index - 1][1], kind
+    start = 0
+    place, label = OUTSIDE
+    for index, (next_place, next_label) in enumerate([*tags, OUTSIDE]):
+        if place in "ES" or next_place in "BS" or next_label != label:
+            if label:
+                yield words[start][0], words[index - 1][1], label
             start = index
-        place, kind = next_place, next_kind
+        place = next_place
+        label = next_label

@@ -47,11 +47,13 @@ def _opens_reasoning(prompt: str) -> bool:
 
 class Chat:
     def __init__(self, tokenizer: Any, model_name: str) -> None:
-        self._tokenizer, self._template = tokenizer, Template(tokenizer, model_name)
+        self._tokenizer = tokenizer
+        self._template = Template(tokenizer, model_name)
         special = {n: token.content for n, token in tokenizer.added_tokens_decoder.items() if token.special}
         markers = [each for each in special.values() if len(each) > 1 and each not in (THINK, END_THINK)]
         self._markers = re.compile("|".join(map(re.escape, markers)) or _BREAK)
-        self._special, after = tuple(markers), self._template.after_answer
+        self._special = tuple(markers)
+        after = self._template.after_answer
         tokens = tokenizer(after, add_special_tokens=False, return_offsets_mapping=True)
         ends = [
             (after[:end], number)
@@ -95,21 +97,26 @@ class Chat:
 
     def transcripts(self, messages: Messages) -> list[Transcript]:
         """One for the whole conversation, and more for answers that the template rewrites once others follow."""
-        messages, template = self._as_text(messages), self._template
+        messages = self._as_text(messages)
+        template = self._template
         learned = [
             n for n, each in enumerate(messages) if n and each["role"] == "assistant" and each.get("weight") != 0
         ]
-        prompts, found = {index: template.render(messages[:index], prompt=True) for index in learned}, []
+        prompts = {index: template.render(messages[:index], prompt=True) for index in learned}
+        found = []
         while prompts:
             last, prompt = prompts.popitem()
-            text, spans = prompt + self._answer(messages[: last + 1], prompt), []
+            text = prompt + self._answer(messages[: last + 1], prompt)
+            spans = []
             for index, earlier in list(prompts.items()):
                 if "tool_calls" in messages[index]:
-                    if prompt.startswith(whole := earlier + self._answer(messages[: index + 1], earlier)):
+                    whole = earlier + self._answer(messages[: index + 1], earlier)
+                    if prompt.startswith(whole):
                         spans.append((len(earlier), len(whole)))
                         del prompts[index]
                     continue
-                end = len(prompt) - len(after := template.around(messages[:last], index, prompt=True)[1])
+                after = template.around(messages[:last], index, prompt=True)[1]
+                end = len(prompt) - len(after)
                 intact = prompt.startswith(earlier) and prompt.endswith(after) and not _opens_reasoning(earlier)
                 if intact and split_reasoning(messages[index]["content"])[0] in prompt[len(earlier) : end]:
                     spans.append((len(earlier), end + len(self._closer) if after.startswith(self._closer) else end))
@@ -127,7 +134,8 @@ class Chat:
 
     def _answer(self, messages: Messages, prompt: str) -> str:
         """What the model should write after the prompt: the template's own form, unless that loses either."""
-        template, content = self._template, messages[-1]["content"]
+        template = self._template
+        content = messages[-1]["content"]
         reasoning, reply = split_reasoning(content)
         if reasoning and prompt.rstrip().endswith(self._reasoning_ends):
             raise InputError(
@@ -136,11 +144,13 @@ class Chat:
             )
         if "tool_calls" in messages[-1]:
             return self._call(messages, prompt, reasoning)
-        text, after = template.render(messages), template.around(messages, len(messages) - 1)[1]
+        text = template.render(messages)
+        after = template.around(messages, len(messages) - 1)[1]
         written = text[len(prompt) : len(text) - len(after)]
         intact = text.startswith(prompt) and text.endswith(after) and reasoning in written and reply.strip() in written
         if not _opens_reasoning(prompt):
-            return (written if intact else content if reasoning else reply) + self._closer
+            as_given = content if reasoning else reply
+            return (written if intact else as_given) + self._closer
         if not intact:
             gap = prompt.rpartition(THINK)[2]
             written = f"{reasoning}{gap}{END_THINK}{gap}{gap}{reply}"
@@ -148,13 +158,17 @@ class Chat:
 
     def _call(self, messages: Messages, prompt: str, reasoning: str) -> str:
         """Only the template knows how a call is written, so there is no other form to fall back on."""
-        template, before, opening = self._template, prompt, ""
-        text, after = template.render(messages), template.after_answer
+        template = self._template
+        before = prompt
+        opening = ""
+        text = template.render(messages)
+        after = template.after_answer
         if not text.startswith(prompt):  # the prompt starts a reasoning that the template leaves out of its history
             before = template.around([*messages[:-1], {"role": "assistant"}], len(messages) - 1)[0]
             gap = prompt.rpartition(THINK)[2]
             opening = f"{reasoning}{gap}{END_THINK}{gap}{gap}" if _opens_reasoning(prompt) else ""
-        if not text.startswith(before) or reasoning not in (written := opening + text[len(before) :]):
+        written = opening + text[len(before) :]
+        if not text.startswith(before) or reasoning not in written:
             raise InputError(
                 f"data: {template.name} would drop the reasoning beside a call. Set enable_thinking=true, or remove it."
             )
@@ -196,8 +210,10 @@ class Chat:
 
     def reply(self, prompt: list[int], written: list[int]) -> str | None:
         """What a model wrote after its reasoning, or None if it never got that far."""
-        template, options = self._template, {"clean_up_tokenization_spaces": False}
-        text, marks = self._tokenizer.decode(written, **options), template.reasoning_marks
+        template = self._template
+        options = {"clean_up_tokenization_spaces": False}
+        text = self._tokenizer.decode(written, **options)
+        marks = template.reasoning_marks
         # gpt-oss has words before a reply, with or without reasoning.
         ends = [end for end in (*self._reasoning_ends, template.before_answer.strip()) if end and end in text]
         starts = tuple(filter(None, [THINK, marks[0].strip() if marks else ""]))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices, split_batch
 from prefect_finetune.engine.fast.attention import Pack, Rule
-from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.kinds.chat.engine.packing import logits_of
 
 Choose = Callable[[torch.Tensor, Indices], torch.Tensor]
@@ -40,7 +40,8 @@ class _Cache:
 class _Prompts(Pack):
     def __init__(self, cache: _Cache, rows: Indices, lengths: Indices, device: torch.device) -> None:
         super().__init__(lengths.tolist(), device)
-        self._cache, self._calls = cache, count()
+        self._cache = cache
+        self._calls = count()
         places = cache.filled - lengths[self.owners] + self.positions
         self._rows, self._places = send(np.stack([rows[self.owners], places]), device)
 
@@ -53,13 +54,16 @@ class _Prompts(Pack):
 class _NextTokens(Pack):
     def __init__(self, cache: _Cache, positions: Indices, device: torch.device) -> None:
         super().__init__([1] * len(positions), device)
-        self.positions, self._cache, self._calls = positions, cache, count()
+        self.positions = positions
+        self._cache = cache
+        self._calls = count()
         cache.filled += 1
         self._real = cache.real[:, None, None, : cache.filled].contiguous()
 
     def attend(self, rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         keys, values = (kept[:, :, : self._cache.filled] for kept in self._cache.layer(next(self._calls)))
-        keys[:, :, -1], values[:, :, -1] = key, value
+        keys[:, :, -1] = key
+        values[:, :, -1] = value
         sharing = query.unflatten(1, (key.shape[1], -1))  # heads that share a key ask together, so none is copied
         return functional.scaled_dot_product_attention(sharing, keys, values, self._real, scale=rule.scale).flatten(
             1, 2
@@ -76,8 +80,10 @@ def write(
     device: torch.device,
 ) -> list[list[int]]:
     """What follows each prompt, up to and with its end token. `budget` is the most tokens to read in one pass."""
-    lengths, rows = np.array(list(map(len, prompts))), np.arange(len(prompts))
-    cache, parts = _Cache(lengths, new_tokens, device), []
+    lengths = np.array(list(map(len, prompts)))
+    rows = np.arange(len(prompts))
+    cache = _Cache(lengths, new_tokens, device)
+    parts = []
     (batches,) = split_batch(rows, lengths, 1, budget, padded=False)
     for batch in batches:
         pack = _Prompts(cache, batch, lengths[batch], device)
@@ -96,6 +102,8 @@ def write(
             break
         if going.mean() <= 0.75:  # leaving copies the cache, so rows leave several at a time
             cache.keep(send(np.flatnonzero(going), device))
-            rows, tokens, going = rows[going], tokens[going], going[going]
+            rows = rows[going]
+            tokens = tokens[going]
+            going = going[going]
         logits = logits_of(network, tokens, _NextTokens(cache, lengths[rows] + step, device), 0)
     return written

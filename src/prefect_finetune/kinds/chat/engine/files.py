@@ -31,7 +31,8 @@ class ChatFiles(WholeFiles[Conversations, ChatObjective]):
 
     def __init__(self, source: ModelSource, folder: Path, base: Path | None = None) -> None:
         super().__init__(source, folder, base)
-        config, tokenizer = self.config, self.tokenizer
+        config = self.config
+        tokenizer = self.tokenizer
         # transformers would build these with a language head, which then sees the tokens that it should predict.
         encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         if encoder or config.is_encoder_decoder:

@@ -33,7 +33,8 @@ class Answer:
 def _with_padding(
     model: ChatObjective, strategy: Strategy, prompts: list[list[int]], count: int, choose: Sampler
 ) -> list[list[int]]:
-    ends, width = model.generation_config.eos_token_id, max(map(len, prompts))
+    ends = model.generation_config.eos_token_id
+    width = max(map(len, prompts))
     ids = [[ends[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     # Not the model's own settings, whose penalties and sampling nobody asked for.
@@ -48,8 +49,11 @@ def _with_padding(
 
 
 def _continue(model: ChatObjective, strategy: Strategy, prompts: list[Prompt], options: Generation) -> list[Answer]:
-    ends, rows, device = model.generation_config.eos_token_id, [prompt.tokens for prompt in prompts], strategy.device
-    choose, count = Sampler(prompts, options, device), min(options.max_new_tokens, model.limit - max(map(len, rows)))
+    ends = model.generation_config.eos_token_id
+    rows = [prompt.tokens for prompt in prompts]
+    device = strategy.device
+    choose = Sampler(prompts, options, device)
+    count = min(options.max_new_tokens, model.limit - max(map(len, rows)))
     with strategy.autocast():
         if model.padded:
             written = _with_padding(model, strategy, rows, count, choose)

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.attention import PACKED, STOCK
 from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
-from prefect_finetune.engine.strategy.ranks import sum_over_ranks
+from prefect_finetune.engine.strategy.ranks import send, sum_over_ranks
 from prefect_finetune.kinds.chat.engine import packing
 from prefect_finetune.kinds.chat.engine.chat import Chat
 from prefect_finetune.kinds.chat.engine.rows import Conversations

@@ -49,7 +49,9 @@ def padded_logits(module: Any, rows: Sequence[NDArray[Any]], wanted: torch.Tenso
 @torch.no_grad()
 def head_gives_logits(network: Any, strategy: Strategy) -> bool:
     """Whether the logits are a plain product, which the model neither scales nor caps. Every rank must call this."""
-    head, seen, pack = network.get_output_embeddings(), list[Any](), Pack([1], strategy.device)
+    head = network.get_output_embeddings()
+    seen = list[Any]()
+    pack = Pack([1], strategy.device)
     if not isinstance(head, torch.nn.Linear) or head.bias is not None:
         return False
     ids, positions = pack.inputs(pack.positions, pack.positions)

@@ -26,7 +26,8 @@ def _tagged(text: str, schemas: Schemas) -> Iterator[Call]:
     """Qwen3-Coder's and GLM's tags. Only the schema tells whether 12 is a number or a text."""
     starts = list(_TAGGED_CALL.finditer(text))
     for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(text)], strict=False):
-        name, arguments = start[start.lastindex or 0], {}
+        name = start[start.lastindex or 0]
+        arguments = {}
         for found in _TAGGED_ARGUMENT.finditer(text, start.end(), end):
             key, value = (each for each in found.groups() if each is not None)
             is_text = schemas.get(name, {}).get(key, {}).get("type") == "string"
@@ -42,7 +43,8 @@ def _in_json(text: str, schemas: Schemas) -> Iterator[Call]:
             json.dumps(part) if n % 2 else re.sub(r"(?<=[{,])([\w-]+):", r'"\1":', part) for n, part in parts
         )
     names = re.compile("|".join(map(re.escape, sorted(schemas, key=len, reverse=True))) or "(?!)")
-    done, decoder = 0, json.JSONDecoder(strict=False)
+    done = 0
+    decoder = json.JSONDecoder(strict=False)
     while (start := text.find("{", done)) >= 0:
         try:
             value, end = decoder.raw_decode(text, start)
@@ -62,7 +64,9 @@ def _in_python(text: str, schemas: Schemas) -> Iterator[Call]:
     """LFM2's and OLMo's `name(x=1)`."""
     done = 0
     for start in re.finditer(r"([\w.-]+)\((?=\w+=|\))", text):
-        for end in re.finditer(r"\)", text) if start.start() >= done and start[1] in schemas else ():
+        if start.start() < done or start[1] not in schemas:
+            continue
+        for end in re.finditer(r"\)", text):
             with suppress(SyntaxError, ValueError, AttributeError, TypeError, RecursionError, MemoryError):
                 call: Any = ast.parse(f"f({text[start.end() : end.end()]}", mode="eval").body
                 arguments = {each.arg: _literal(each.value) for each in call.keywords}
@@ -78,7 +82,8 @@ def _literal(node: ast.expr) -> Any:
 def parse_calls(text: str, tools: list[dict[str, Any]]) -> list[Call]:
     schemas = {}
     for function in (tool["function"] for tool in tools):
-        own = parameters.get("properties") if isinstance(parameters := function.get("parameters"), dict) else None
+        parameters = function.get("parameters")
+        own = parameters.get("properties") if isinstance(parameters, dict) else None
         schemas[function["name"]] = (
             {k: v for k, v in own.items() if isinstance(v, dict)} if isinstance(own, dict) else {}
         )

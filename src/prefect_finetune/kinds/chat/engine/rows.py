@@ -27,18 +27,22 @@ def _transcripts(prompt: str, label: str, chat: Chat) -> tuple[list[Transcript],
     """Return a row's transcripts, and the bytes of the user's own text that they teach. Plain text has no answer."""
     messages = conversation(prompt, label)
     if not label:
-        return [chat.plain(text := messages[0]["content"])], len(text.encode())
+        text = messages[0]["content"]
+        return [chat.plain(text)], len(text.encode())
     learned = (text_of(each) for each in messages[1:] if each["role"] == "assistant" and each.get("weight") != 0)
     return chat.transcripts(messages), len("".join(learned).encode())
 
 
 def tokenise_answers(file: Path, chat: Chat, max_length: int, folder: Path) -> dict[str, int]:
     """A row is cut at its end. One with no answer left is left out."""
-    counts, seen = Counter(tokens=0, answer_tokens=0, cut=0, left_out=0), 0
+    counts = Counter(tokens=0, answer_tokens=0, cut=0, left_out=0)
+    seen = 0
     for prompts, labels in chunks_of(file, ["prompt", "label"]):
         read = [_transcripts(prompt, answer, chat) for prompt, answer in zip(prompts, labels, strict=True)]
         transcripts = [(source, each) for source, (row, _) in enumerate(read, start=seen) for each in row]
-        encoded, kept, cut = chat.encode([each.text for _, each in transcripts]), set(), set()
+        encoded = chat.encode([each.text for _, each in transcripts])
+        kept = set()
+        cut = set()
         arrays: dict[str, Any] = {"input_ids": [], "answers": [], "scored": [], "lengths": [], "sources": []}
         for (source, transcript), tokens in zip(transcripts, encoded, strict=True):
             ids, offsets = zip(*tokens[:max_length], strict=True)

@@ -106,9 +106,13 @@ def _changes(probe: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each part of a message, with a change to it that the text must show."""
     if tools := probe.get("tools"):
         yield "the tools", {"tools": [tools[0] | {"function": tools[0]["function"] | {"description": "b"}}]}
-    for other in (example_call(name="other"), example_call(value="b")) if "tool_calls" in probe else ():
-        *first, last = probe["tool_calls"]
-        yield "a call of a tool", {"tool_calls": [*first, last | {"function": other[1]["tool_calls"][0]["function"]}]}
+    if "tool_calls" in probe:
+        for other in (example_call(name="other"), example_call(value="b")):
+            *first, last = probe["tool_calls"]
+            yield (
+                "a call of a tool",
+                {"tool_calls": [*first, last | {"function": other[1]["tool_calls"][0]["function"]}]},
+            )
     if probe["content"]:
         yield "the text beside a call" if "tool_calls" in probe else f'the role "{probe["role"]}"', {"content": "b"}
 
@@ -125,7 +129,8 @@ class Template:
         """What it writes before and after reasoning, if it takes that as a field of a message."""
         probe: Messages = [*_QUESTION, {"role": "assistant", "content": "\x02"}]
         self.require_roles(probe)
-        prompt, (before, self.after_answer) = self.render(_QUESTION, prompt=True), self.around(probe, 1)
+        prompt = self.render(_QUESTION, prompt=True)
+        before, self.after_answer = self.around(probe, 1)
         self.before_answer = before[len(_shared_start(before, prompt)) :]
         """What a model writes before an answer that has no reasoning."""
         reasoned = self.render([*_QUESTION, probe[1] | dict.fromkeys(_REASONING_FIELDS, "\x01")])
@@ -162,7 +167,8 @@ class Template:
     def require_roles(self, messages: Messages) -> None:
         """Many templates pass over a role or a field that they do not know, without a word."""
         probe = list(map(_as_probe, messages))
-        if (shape := json.dumps(probe)) in self._checked:
+        shape = json.dumps(probe)
+        if shape in self._checked:
             return
         roles = [message["role"] for message in messages]
         order = f"in a row whose roles are {', '.join(roles[:12])}{', ...' if roles[12:] else ''}"

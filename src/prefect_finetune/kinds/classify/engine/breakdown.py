@@ -21,7 +21,8 @@ _TEXT_CHARACTERS = 500
 
 def break_down(file: Path, schema: DatasetSchema, logits: torch.Tensor, labels: Labels, own: Outcomes) -> Breakdown:
     known = np.array(own.rows)
-    logits, labels = logits[known].double(), labels[known]
+    logits = logits[known].double()
+    labels = labels[known]
     mistakes = _mistakes(file, schema, known, logits, labels)
     per_class = own.per_class() if isinstance(own, Classes) else {}
     coverage = _coverage(confidence(schema, logits).numpy(), own.row_scores("accuracy")) if per_class else []
@@ -49,7 +50,8 @@ def _coverage(confidences: Array, right: Array) -> list[Coverage]:
 
 def _mistakes(file: Path, schema: DatasetSchema, known: Indices, logits: torch.Tensor, labels: Labels) -> list[Mistake]:
     """The wrong answers that the model was surest of; for a regression, the largest errors."""
-    guesses, names = predictions(schema, logits).numpy(), schema.labels
+    guesses = predictions(schema, logits).numpy()
+    names = schema.labels
     wrong = (guesses != labels).reshape(len(labels), -1)
     if names is None:
         sureness = row_losses(schema, logits, torch.from_numpy(labels)).numpy()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import AutoModelForSequenceClassification
 
-from prefect_finetune.engine.heads import HeadedFiles, renew_output_layer
+from prefect_finetune.engine.heads import HeadedFiles
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
@@ -39,7 +39,8 @@ class ClassifyFiles(HeadedFiles[Rows]):
 
     def length(self, asked: int | None, info: DatasetInfo) -> int:
         texts = len(info.text_columns)
-        if asked and asked < (least := self.tokenizer.num_special_tokens_to_add(pair=texts > 1) + texts):
+        least = self.tokenizer.num_special_tokens_to_add(pair=texts > 1) + texts
+        if asked and asked < least:
             raise InputError(f"max_length: {asked} leaves no room for text. Raise it to at least {least}.")
         return super().length(asked, info)
 
@@ -65,7 +66,8 @@ class ClassifyFiles(HeadedFiles[Rows]):
 
     def _own_schema(self, info: DatasetInfo) -> DatasetInfo:
         """Return the schema that the model's head gives, for rows without labels."""
-        names, problem = self.head_labels or [], self.config.problem_type
+        names = self.head_labels or []
+        problem = self.config.problem_type
         multi = problem == "multi_label_classification"
         if problem == "regression" and len(names) > 1:
             raise self._refusal(f"gives {len(names)} numbers for a row, and only one can be read. Choose another.")
@@ -108,17 +110,14 @@ class ClassifyFiles(HeadedFiles[Rows]):
         kept = labels.match(old, info.labels) if old else None
         names = info.labels or ["score"]
         outputs = kept or list(range(len(names)))
-        self.config.id2label = dict(sorted(zip(outputs, names, strict=True)))
-        self.config.label2id = dict(zip(names, outputs, strict=True))
+        by_output = [name for _, name in sorted(zip(outputs, names, strict=True))]
         self.config.problem_type = problem_type(info)
-        self.set_dropout(recipe.dropout)
-
-        network = self.headed_network(recipe, loading, keeps_head=bool(kept))
+        network, adapter = self.headed_network(by_output, bool(kept), recipe, loading)
         model = ClassifyObjective(
             network=network,
             tokenizer=self.tokenizer,
             max_length=self.length(recipe.max_length, info),
-            adapter=self._new_adapter(network, recipe),
+            adapter=adapter,
             schema=info,
             outputs=outputs,
             class_weights=class_weights(info, own.class_weights, rows.labels) if own.class_weights else None,
@@ -128,7 +127,6 @@ class ClassifyFiles(HeadedFiles[Rows]):
             session.note(f"Keeping the model's head, matched by name: {self.config.id2label}.")
         elif old:
             session.warn(f"The model's labels ({', '.join(old)}) are not the data's, so it gets a new head.")
-            renew_output_layer(network, len(outputs))
         if info.task not in FIXED_TASKS and info.labels is None:
             model.standardise(rows.labels, head_is_trained=bool(kept))
         return model

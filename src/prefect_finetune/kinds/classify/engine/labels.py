@@ -14,7 +14,8 @@ def match(model_labels: list[str], data_labels: list[str] | None) -> list[int] |
     if data_labels is None:
         return [0] if len(model_labels) == 1 else None
     for spelling in (str, _plain):
-        outputs, wanted = [spelling(name) for name in model_labels], [spelling(name) for name in data_labels]
+        outputs = [spelling(name) for name in model_labels]
+        wanted = [spelling(name) for name in data_labels]
         if sorted(outputs) == sorted(wanted) and len(set(wanted)) == len(wanted):
             return [outputs.index(name) for name in wanted]
     return None
@@ -37,7 +38,8 @@ def require_match(
             f'model: "{model}" has {len(own)} outputs ({", ".join(own)}) and the task needs '
             f"{len(data_labels or [0])}. Choose a model that was trained for this task."
         )
-    if (outputs := match(given or own, data_labels)) is None:
+    outputs = match(given or own, data_labels)
+    if outputs is None:
         name, names = ("model_labels", given) if given else (f'model: the labels of "{model}"', own)
         raise InputError(
             f"{name} ({', '.join(names)}) are not the data's ({', '.join(data_labels or ['a score'])}). "

@@ -10,11 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.transfer import send
-from prefect_finetune.engine.heads import output_layer, save_label_names
-from prefect_finetune.engine.objective import Objective
+from prefect_finetune.engine.heads import HeadedObjective, output_layer
 from prefect_finetune.engine.session import Advance, Session, uncounted
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.kinds.classify.engine import packing
 from prefect_finetune.kinds.classify.engine.losses import row_losses
 from prefect_finetune.kinds.classify.engine.rows import Rows
@@ -23,7 +22,7 @@ from prefect_finetune.spec.references import DatasetSchema, Figures, ModelSource
 
 
 @dataclass(kw_only=True)
-class ClassifyObjective(Objective[Rows]):
+class ClassifyObjective(HeadedObjective[Rows]):
     schema: DatasetSchema
     outputs: list[int]
     """For each of the data's labels, the network's output that stands for it."""
@@ -39,7 +38,8 @@ class ClassifyObjective(Objective[Rows]):
         return self.schema.labels is None
 
     def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
-        if isinstance(found := packing.start_packing(self.network, strategy, longest), str):
+        found = packing.start_packing(self.network, strategy, longest)
+        if isinstance(found, str):
             return found
         self.packer = found
         return None
@@ -71,7 +71,8 @@ class ClassifyObjective(Objective[Rows]):
     def calibrate(self, strategy: Strategy, rows: Rows, some: Indices, session: Session) -> None:
         if self.schema.labels is None:
             return
-        logits, labels = self.logits(strategy, rows, some).double(), torch.from_numpy(rows.labels[some]).double()
+        logits = self.logits(strategy, rows, some).double()
+        labels = torch.from_numpy(rows.labels[some]).double()
         self.temperature = fit_temperature(self.schema, logits, labels)
         if self.schema.multi_label:
             thresholds = fit_thresholds((logits / self.temperature).sigmoid(), labels)
@@ -99,11 +100,7 @@ class ClassifyObjective(Objective[Rows]):
         vars(self.network.config).pop("thresholds", None)  # those of the model that this one started from
         if thresholds := self.schema.thresholds:
             self.network.config.thresholds = [each for _, each in sorted(zip(self.outputs, thresholds, strict=True))]
-        # With this, `truncation=True` in plain transformers cuts rows where training did.
-        self.tokenizer.model_max_length = self.max_length
         super().export(folder, base)
-        if self.adapter:
-            save_label_names(self.network, folder)
 
 
 def _transform(layer: Any, scale: float, shift: float) -> None:

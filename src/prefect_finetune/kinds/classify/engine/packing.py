@@ -10,8 +10,8 @@ from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import Pack
 from prefect_finetune.engine.fast.states import positions_in
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import send
 
 # The module after which only the tokens that the head reads go on. So the last feed-forward sees no others.
 _CUTS: dict[str, Callable[[Any], Any]] = {
@@ -29,8 +29,10 @@ class Packer:
     """Hooks that let a classifier read packed rows. They do nothing in a call that has no `pack`."""
 
     def __init__(self, network: Any) -> None:
-        config, body = network.config, network.base_model
-        self._pad, self._decoder = config.pad_token_id or 0, config.model_type in _DECODERS
+        config = network.config
+        body = network.base_model
+        self._pad = config.pad_token_id or 0
+        self._decoder = config.model_type in _DECODERS
         self._averages = getattr(config, "classifier_pooling", None) == "mean"
         self._body = body
         self._pack: Pack | None = None
@@ -73,7 +75,8 @@ class Packer:
                 name: np.insert(each, empty, self._pad if name == "input_ids" else 0) for name, each in arrays.items()
             }
         pack = Pack(np.maximum(lengths, 1).tolist(), device)
-        positions, counted = positions_in(pack, arrays["input_ids"], self._body), arrays["input_ids"] != self._pad
+        positions = positions_in(pack, arrays["input_ids"], self._body)
+        counted = arrays["input_ids"] != self._pad
         read = pack.owners if self._averages else pack.starts
         if self._decoder:
             read = pack.starts + np.maximum.reduceat(positions * counted, pack.starts)
@@ -85,11 +88,11 @@ class Packer:
 
 def start_packing(network: Any, strategy: Strategy, longest: int) -> Packer | str:
     """A packer for the network, or the reason why it has none. Every rank must call this."""
-    if (kind := network.config.model_type) not in (*_CUTS, *_DECODERS) or "transformers_modules" in type(
-        network
-    ).__module__:
-        return f"packing is not known to suit {kind} models"
-    packer, device = Packer(network), strategy.device
+    family = network.config.model_type
+    if family not in (*_CUTS, *_DECODERS) or "transformers_modules" in type(network).__module__:
+        return f"packing is not known to suit {family} models"
+    packer = Packer(network)
+    device = strategy.device
 
     def packed(rows: list[Indices]) -> Any:
         inputs = packer.inputs({"input_ids": np.concatenate(rows)}, np.array(list(map(len, rows))), device)

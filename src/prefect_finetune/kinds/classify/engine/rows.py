@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.transfer import send
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.spec.references import DatasetSchema
 

@@ -18,7 +18,8 @@ _FEWEST_POSITIVES = 10
 
 def _comparable(schema: DatasetSchema, labels: NDArray[Any]) -> list[Any]:
     """Return classes as sorted tuples of names, and numbers as they are."""
-    if (names := schema.labels) is None:
+    names = schema.labels
+    if names is None:
         return list(labels.tolist())
     if schema.multi_label:
         return [tuple(sorted(names[index] for index in np.flatnonzero(row))) for row in labels]

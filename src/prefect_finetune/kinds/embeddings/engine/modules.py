@@ -28,19 +28,21 @@ class Modules:
     def read(cls, folder: Path) -> Self:
         """A model without these files gets mean pooling, as in sentence-transformers."""
         paths = {each["type"].rpartition(".")[2]: each["path"] for each in _read(folder / FILES[0])}
-        for name in sorted(paths.keys() - _MODULES.keys()):
-            raise ValueError(f"it has a {name} module, and only pooling can follow the network here")
+        if unknown := paths.keys() - _MODULES.keys():
+            raise ValueError(f"it has a {min(unknown)} module, and only pooling can follow the network here")
         pooling = _read(folder / Path(paths.get("Pooling", "1_Pooling")).name / "config.json")
         if "Pooling" in paths and not pooling:
             raise ValueError(f"{paths['Pooling']}/config.json, which says how it pools, is missing")
         modes = [name.removeprefix("pooling_mode_") for name, on in pooling.items() if "mode_" in name and on]
         asked = pooling.get("pooling_mode") or modes or "mean"
-        if not (mode := next((new for new, old in _POOLING.items() if asked in (new, [new], [old])), None)):
+        mode = next((new for new, old in _POOLING.items() if asked in (new, [new], [old])), None)
+        if not mode:
             raise ValueError(f"its pooling is {asked}, and not one of {', '.join(_POOLING)}")
         if pooling.get("include_prompt") is False:
             raise ValueError("its pooling leaves the prompt out, which is not done here")
         network, whole = (_read(folder / name) for name in FILES[2:])
-        prompts, default = whole.get("prompts") or {}, whole.get("default_prompt_name")
+        prompts = whole.get("prompts") or {}
+        default = whole.get("default_prompt_name")
         document = next((prompts[name] for name in ("document", "passage", "corpus", default) if prompts.get(name)), "")
         prompts = prompts | {"query": prompts.get("query") or prompts.get(default) or "", "document": document}
         return cls(mode, prompts, default, bool(network.get("do_lower_case")), network.get("max_seq_length"))

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.states import token_states
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.objective import Objective, Share
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.kinds.embeddings.engine.modules import Modules
 from prefect_finetune.kinds.embeddings.engine.rows import Texts
 from prefect_finetune.kinds.embeddings.search import METRICS, POSITIVE, QUERY, Search, Similarity
@@ -28,7 +28,8 @@ _SHARPNESS = 20
 
 def contrastive_loss(vectors: torch.Tensor, search: Search, batch: Indices) -> torch.Tensor:
     """The sum over the batch's queries. A query's other positives, and its own text, are no negatives."""
-    asks, device = search.roles[batch] == QUERY, vectors.device
+    asks = search.roles[batch] == QUERY
+    device = vectors.device
     truth = np.flatnonzero(search.roles[batch[~asks]] == POSITIVE)
     hidden = np.logical_or(*search.judge(batch[asks], batch[~asks]))
     hidden[np.arange(len(truth)), truth] = False
@@ -50,7 +51,8 @@ class EmbeddingsObjective(Objective[Texts]):
     """Of training, so that held-out losses have as many negatives."""
 
     def _embed(self, module: Any, rows: Texts, batch: Indices, device: torch.device) -> torch.Tensor:
-        lengths, pooling = rows.lengths[batch], self.modules.pooling
+        lengths = rows.lengths[batch]
+        pooling = self.modules.pooling
         states = token_states(module, rows.joined(batch), lengths, device).float()
         if pooling in ("cls", "lasttoken"):
             pooled = states[send(lengths.cumsum() - (lengths if pooling == "cls" else 1), device)]
@@ -70,7 +72,9 @@ class EmbeddingsObjective(Objective[Texts]):
 
         A rank's first micro-batch runs once. Any others run twice, with the same dropout.
         """
-        batch, seeds, device = np.sort(batch), torch.randint(2**31, [len(own)]).tolist(), strategy.device
+        batch = np.sort(batch)
+        seeds = torch.randint(2**31, [len(own)]).tolist()
+        device = strategy.device
         places = [send(batch.searchsorted(micro_batch), device) for micro_batch, _ in own]
 
         def embed(index: int, module: Any) -> torch.Tensor:
@@ -85,7 +89,8 @@ class EmbeddingsObjective(Objective[Texts]):
         for place, vectors, (_, counts) in zip(places, [first.detach(), *later], own, strict=True):
             table.index_add_(0, place, vectors, alpha=int(counts))
         table = strategy.accelerator.reduce(table, "sum").requires_grad_()
-        (loss := contrastive_loss(table, rows.search, batch)).backward()
+        loss = contrastive_loss(table, rows.search, batch)
+        loss.backward()
         for index, place in enumerate(places):
             pull = ((embed(index, strategy.module) if index else first) * table.grad[place]).sum()
             yield pull - pull.detach() + loss.detach() * len(place) / len(batch)
@@ -99,8 +104,10 @@ class EmbeddingsObjective(Objective[Texts]):
         return np.stack(strategy.map_rows(run, sequences, rows.lengths, self.padded, advance))
 
     def score(self, strategy: Strategy, rows: Texts, some: Indices) -> Figures | None:
-        vectors = self.vectors(strategy, rows, entries := rows.sequences(some))
-        shuffled, loss = np.random.RandomState(0).permutation(some), 0.0
+        entries = rows.sequences(some)
+        vectors = self.vectors(strategy, rows, entries)
+        shuffled = np.random.RandomState(0).permutation(some)
+        loss = 0.0
         for part in np.split(shuffled, range(self.batch_size, len(some), self.batch_size)):
             batch = rows.sequences(part)
             loss += contrastive_loss(torch.from_numpy(vectors[entries.searchsorted(batch)]), rows.search, batch).item()

@@ -21,7 +21,8 @@ _ARRAYS = ("sources", "roles", "texts.int", "groups.int")
 def tokenise_queries(file: Path, tokenizer: Any, modules: Modules, max_length: int, folder: Path) -> dict[str, int]:
     """A row to predict is there as a query and as a document, if their prompts differ."""
     queries, labels = pq.read_table(file, columns=["query", "label"]).to_pydict().values()
-    counts, prompts = Counter(tokens=0), [modules.prompts["query"], *[modules.prompts["document"]] * 2]
+    counts = Counter(tokens=0)
+    prompts = [modules.prompts["query"], *[modules.prompts["document"]] * 2]
     if None in labels:
         each = len(set(prompts))
         texts = [text for text in queries for _ in range(each)]

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.transfer import send
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.kinds.chat.engine.objective import ChatObjective
 from prefect_finetune.kinds.chat.engine.rows import Conversations
 from prefect_finetune.kinds.preference.engine.rows import Pairs

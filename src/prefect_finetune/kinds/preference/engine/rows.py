@@ -17,7 +17,8 @@ from prefect_finetune.kinds.chat.engine.rows import Conversations, marks_of
 
 def tokenise_pairs(file: Path, chat: Chat, max_length: int, folder: Path) -> dict[str, int]:
     """Each side is cut at its end. A pair whose sides are then the same is left out."""
-    counts, seen = Counter(tokens=0, answer_tokens=0, cut=0, left_out=0), 0
+    counts = Counter(tokens=0, answer_tokens=0, cut=0, left_out=0)
+    seen = 0
     for prompts, labels in chunks_of(file, ["prompt", "label"]):
         transcripts = []
         for prompt, label in zip(prompts, labels, strict=True):
@@ -35,7 +36,8 @@ def tokenise_pairs(file: Path, chat: Chat, max_length: int, folder: Path) -> dic
             if ids[0] == ids[1] or not all(each.any() for each in marks):
                 counts.update(left_out=1)
                 continue
-            both, answers = ids[0] + ids[1], np.concatenate(marks)
+            both = ids[0] + ids[1]
+            answers = np.concatenate(marks)
             values = both, answers, np.arange(len(both)) >= len(ids[0]), [len(both)], [seen + row]
             for name, each in zip(arrays, values, strict=True):
                 arrays[name].append(each)
@@ -50,7 +52,8 @@ class Pairs(Conversations):
     @cached_property
     def sides(self) -> Conversations:
         """The same tokens as sequences of their own: 2i is row i's chosen side, and 2i + 1 its rejected one."""
-        sides, rejected = copy.copy(self), np.add.reduceat(self._arrays["rejected"], self._starts, dtype=np.int64)
+        sides = copy.copy(self)
+        rejected = np.add.reduceat(self._arrays["rejected"], self._starts, dtype=np.int64)
         sides.lengths = np.column_stack([self.lengths - rejected, rejected]).ravel()
         sides._starts = np.cumsum(sides.lengths) - sides.lengths
         return sides

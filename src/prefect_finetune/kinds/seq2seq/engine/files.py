@@ -51,7 +51,8 @@ class Seq2SeqFiles(WholeFiles[Pairs, Seq2SeqObjective]):
     def _set_language(self, name: str, code: str | None) -> None:
         """A tokenizer would take an unknown code for an unknown word, and English if it got none."""
         added = set(self.tokenizer.get_added_vocab()) - set(self.tokenizer.special_tokens_map.values())
-        if code not in (codes := sorted(getattr(self.tokenizer, "lang_code_to_id", None) or added)):
+        codes = sorted(getattr(self.tokenizer, "lang_code_to_id", None) or added)
+        if code not in codes:
             problem = (
                 f'has no code "{code}". {suggest(code, codes)}' if code else f"needs it, such as {listed(codes, 3)}."
             )
@@ -74,7 +75,8 @@ class Seq2SeqFiles(WholeFiles[Pairs, Seq2SeqObjective]):
             raise InputError("precision: T5's activations overflow in fp16. Use bf16, fp32 or auto.")
 
     def concerns(self, counts: Counter[str]) -> dict[str, str]:
-        found, tasks = {}, (getattr(self.config, "task_specific_params", None) or {}).values()
+        found = {}
+        tasks = (getattr(self.config, "task_specific_params", None) or {}).values()
         prefixes = [task["prefix"] for task in tasks if "prefix" in task]
         if prefixes and not (self._saved["source_prefix"] or self.source.origin == "stored"):
             found["prefix"] = f"This model knows its tasks by a prefix ({listed(prefixes)}). If one fits, set prefix."

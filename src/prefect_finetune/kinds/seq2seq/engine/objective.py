@@ -79,11 +79,13 @@ class Seq2SeqObjective(Objective[Pairs]):
         advance: Advance = uncounted,
     ) -> list[tuple[str, str]]:
         """Return each text, and why it ended. At temperature 0, the model's own settings apply, such as its beams."""
-        settings, count = copy.deepcopy(self.generation_config), min(options.max_new_tokens, self.limit - 1)
+        settings = copy.deepcopy(self.generation_config)
+        count = min(options.max_new_tokens, self.limit - 1)
         settings.update(max_length=count + 1, max_new_tokens=None, do_sample=False, num_return_sequences=1)
         if options.temperature:
             settings.update(num_beams=1, early_stopping=False, length_penalty=1.0)
-        beams, self.network.generation_config = settings.num_beams or 1, settings
+        beams = settings.num_beams or 1
+        self.network.generation_config = settings
 
         def texts(batch: Indices) -> Iterable[tuple[str, str]]:
             sources, mask, _ = self._padded([prompts[index].tokens for index in batch], strategy.device)
@@ -107,6 +109,7 @@ class Seq2SeqObjective(Objective[Pairs]):
     def export(self, folder: Path, base: ModelSource) -> None:
         # The base's lengths were for its own targets.
         self.generation_config.update(min_length=None, max_length=min(self.max_length, 512), _from_model_config=False)
-        self.network.generation_config, self.tokenizer.model_max_length = self.generation_config, self.max_length
+        self.network.generation_config = self.generation_config
+        self.tokenizer.model_max_length = self.max_length
         super().export(folder, base)
         self.generation_config.save_pretrained(folder)

@@ -15,10 +15,12 @@ def tokenise_pairs(file: Path, tokenizer: Any, prefix: str, max_length: int, fol
     counts = Counter(tokens=0, answer_tokens=0, cut=0, unwritable=0)
     for texts, labels in chunks_of(file, ["source", "label"]):
         encoded, cut = encode(tokenizer, max_length, text=[prefix + text for text in texts])
-        sources, targets = encoded["input_ids"], [list[int]() for _ in texts]
+        sources = encoded["input_ids"]
+        targets = [list[int]() for _ in texts]
         if None not in labels:
             encoded, also_cut = encode(tokenizer, max_length, text_target=labels)
-            targets, cut = encoded["input_ids"], cut | also_cut
+            targets = encoded["input_ids"]
+            cut = cut | also_cut
         rows = [source + target if text else [] for text, source, target in zip(texts, sources, targets, strict=True)]
         arrays = {"input_ids": rows, "lengths": [list(map(len, rows))], "answers.int": [list(map(len, targets))]}
         append_arrays(folder, file.stem, {**arrays, "cut": [marks(cut, len(rows))]})

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoModelForTokenClassification
 
-from prefect_finetune.engine.heads import HeadedFiles, renew_output_layer
+from prefect_finetune.engine.heads import HeadedFiles
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
@@ -25,7 +25,7 @@ def _tags(names: list[str], types: list[str]) -> list[Tag]:
     """Read the names of a head's outputs. A type that the data has too takes the data's spelling."""
     spellings = {each.casefold(): each for each in types}
     tags = (parse_tag(name, in_runs="O" in names) for name in names)
-    return [(place, spellings.get(kind.casefold(), kind)) for place, kind in tags]
+    return [(place, spellings.get(label.casefold(), label)) for place, label in tags]
 
 
 class TokensFiles(HeadedFiles[Windows]):
@@ -56,13 +56,15 @@ class TokensFiles(HeadedFiles[Windows]):
 
     def own_tags(self, job: DataJob) -> list[Tag]:
         """Return what the outputs of the model as it is mean."""
-        if not (own := self.head_labels):
+        own = self.head_labels
+        if not own:
             raise self._refusal("has no head that tags tokens. Fine-tune it first.")
-        names, types = job.options.part(Scoring).model_labels or own, job.dataset.info.labels or []
+        names = job.options.part(Scoring).model_labels or own
+        types = job.dataset.info.labels or []
         if len(names) != len(own):
             raise InputError(f"model_labels: give {len(own)} tags, one for each of the model's outputs.")
         tags = _tags(names, types)
-        if types and not {kind for _, kind in tags} & set(types):
+        if types and not {label for _, label in tags} & set(types):
             raise self._refusal(
                 f"has the tags {listed(names)}, and the data has the types {listed(types)}. "
                 "Set model_labels to the data's tags, in the order of the model's outputs."
@@ -74,7 +76,8 @@ class TokensFiles(HeadedFiles[Windows]):
             self.own_tags(job)
 
     def for_running(self, job: DataJob, max_length: int, strategy: Strategy) -> TokensObjective:
-        tags, (network, adapter) = self.own_tags(job), self.placed_network(strategy)
+        tags = self.own_tags(job)
+        network, adapter = self.placed_network(strategy)
         return TokensObjective(
             network=network, tokenizer=self.tokenizer, max_length=max_length, adapter=adapter, tags=tags
         )
@@ -82,20 +85,17 @@ class TokensFiles(HeadedFiles[Windows]):
     def for_training(
         self, info: DatasetInfo, recipe: Recipe, rows: Windows, loading: Loading, session: Session
     ) -> TokensObjective:
-        types, old = info.labels or [], self.head_labels or []
-        wanted = _tags(["O", *(f"{place}-{kind}" for kind in types for place in "BI")], types)
+        types = info.labels or []
+        old = self.head_labels or []
+        wanted = _tags(["O", *(f"{place}-{label}" for label in types for place in "BI")], types)
         keeps_head = sorted(_tags(old, types)) == sorted(wanted)
         tags = _tags(old, types) if keeps_head else wanted
-        self.config.id2label = {output: "-".join(filter(None, tag)) for output, tag in enumerate(tags)}
-        self.config.label2id = {name: output for output, name in self.config.id2label.items()}
-        self.set_dropout(recipe.dropout)
-        network = self.headed_network(recipe, loading, keeps_head)
-        adapter = self._new_adapter(network, recipe)
+        names = ["-".join(filter(None, tag)) for tag in tags]
+        network, adapter = self.headed_network(names, keeps_head, recipe, loading)
         if keeps_head:
             session.note("Keeping the model's head, matched by name.")
         elif old:
             session.warn(f"The model's tags ({', '.join(old)}) are not the data's, so it gets a new head.")
-            renew_output_layer(network, len(tags))
         return TokensObjective(
             network=network,
             tokenizer=self.tokenizer,

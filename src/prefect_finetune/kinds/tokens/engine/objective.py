@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,19 @@ from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast.states import token_states
-from prefect_finetune.engine.fast.transfer import send
-from prefect_finetune.engine.heads import save_label_names
-from prefect_finetune.engine.objective import Objective
+from prefect_finetune.engine.heads import HeadedObjective
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
+from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.errors import NonFiniteLoss
 from prefect_finetune.kinds.tokens.engine.rows import Windows
 from prefect_finetune.kinds.tokens.metrics import Entities, Span
 from prefect_finetune.kinds.tokens.tags import Tag, entities_of
-from prefect_finetune.spec.references import Figures, ModelSource
+from prefect_finetune.spec.references import Figures
 
 
 @dataclass(kw_only=True)
-class TokensObjective(Objective[Windows]):
+class TokensObjective(HeadedObjective[Windows]):
     tags: list[Tag]
     """What each of the network's outputs means."""
     outputs: Indices | None = None
@@ -58,9 +56,12 @@ class TokensObjective(Objective[Windows]):
 
     def _entities(self, rows: Windows, some: Indices, log_probs: Any) -> list[list[Span]]:
         def spans(text: str, words: list[list[int]], own: Any) -> Iterable[Span]:
-            tags, chances = [self.tags[output] for output in own.argmax(axis=1)], np.exp(own.max(axis=1))
+            tags = [self.tags[output] for output in own.argmax(axis=1)]
+            chances = np.exp(own.max(axis=1))
             for first, after, label in entities_of(tags, list(pairwise(range(len(words) + 1)))):
-                start, end, confidence = words[first][0], words[after - 1][1], float(chances[first:after].mean())
+                start = words[first][0]
+                end = words[after - 1][1]
+                confidence = float(chances[first:after].mean())
                 yield {"start": start, "end": end, "label": label, "text": text[start:end], "confidence": confidence}
 
         words = list(map(rows.words, some.tolist()))
@@ -68,20 +69,16 @@ class TokensObjective(Objective[Windows]):
         return list(map(list, map(spans, rows.texts(some), words, parts)))
 
     def mark(self, strategy: Strategy, rows: Windows, some: Indices, advance: Advance = uncounted) -> list[list[Span]]:
-        if np.isnan(log_probs := self._log_probs(strategy, rows, some, advance)).any():
+        log_probs = self._log_probs(strategy, rows, some, advance)
+        if np.isnan(log_probs).any():
             raise NonFiniteLoss.in_outputs()
         return self._entities(rows, some, log_probs)
 
     def score(self, strategy: Strategy, rows: Windows, some: Indices) -> Figures | None:
         log_probs = self._log_probs(strategy, rows, some, uncounted)
         truth = self._truth(rows, rows.sequences(some))
-        if not math.isfinite(loss := -float(log_probs[np.arange(len(truth)), truth].mean())):
+        loss = -float(log_probs[np.arange(len(truth)), truth].mean())
+        if not math.isfinite(loss):
             return None
         found = Entities.of(some.tolist(), rows.texts(some), rows.truth(some), self._entities(rows, some, log_probs))
         return found.figures() | {"loss": loss}
-
-    def export(self, folder: Path, base: ModelSource) -> None:
-        self.tokenizer.model_max_length = self.max_length
-        super().export(folder, base)
-        if self.adapter:
-            save_label_names(self.network, folder)

@@ -30,7 +30,8 @@ def _words(text: str, column: str, offsets: Indices) -> tuple[Indices, Indices, 
 
 def _windows(columns: Indices, room: int) -> Iterator[Indices]:
     """Neighbours share a quarter of their tokens, and each tags its own half of those."""
-    overlap, length = room // 4, columns.shape[1]
+    overlap = room // 4
+    length = columns.shape[1]
     for start in range(0, max(1, length - overlap), room - overlap):
         window = columns[:, start : start + room].copy()
         window[1:, : overlap // 2 if start else 0] = 0
@@ -41,11 +42,14 @@ def _windows(columns: Indices, room: int) -> Iterator[Indices]:
 def tokenise_entities(
     file: Path, schema: DatasetSchema, tokenizer: Any, max_length: int, folder: Path
 ) -> dict[str, int]:
-    probe, (column,) = tokenizer("a", return_special_tokens_mask=True), schema.text_columns
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    (column,) = schema.text_columns
     own = np.flatnonzero(np.array(probe["special_tokens_mask"]) == 0)
     around = probe["input_ids"][: own[0]], probe["input_ids"][own[-1] + 1 :]
     before, after = (np.pad(np.array([ids], dtype=np.int64), ((0, 3), (0, 0))) for ids in around)
-    room, counts, row = max_length - before.shape[1] - after.shape[1], Counter(tokens=0, cut=0), 0
+    room = max_length - before.shape[1] - after.shape[1]
+    counts = Counter(tokens=0, cut=0)
+    row = 0
     for texts, labels in chunks_of(file, [column, "label"]):
         encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         windows, sources = [], []
@@ -54,7 +58,8 @@ def tokenise_entities(
         ):
             tokens, starts, ends = _words(text, column, np.array(offsets, dtype=np.int64).reshape(-1, 2))
             columns = np.zeros((len(_ARRAYS), len(ids) or 1), dtype=np.int64)
-            columns[0], columns[2:, tokens] = ids or tokenizer.pad_token_id, (starts, ends)
+            columns[0] = ids or tokenizer.pad_token_id
+            columns[2:, tokens] = (starts, ends)
             for span in spans or ():
                 inside = tokens[ends.searchsorted(span["start"], side="right") : starts.searchsorted(span["end"])]
                 columns[1, inside] = 2 + 2 * (schema.labels or []).index(span["label"])
@@ -76,7 +81,8 @@ def tokenise_entities(
 class Windows(Sequences):
     def __init__(self, dataset: Path, tokens: Path, split: str, schema: DatasetSchema) -> None:
         super().__init__(tokens, split)
-        self._file, self._column = dataset / f"{split}.parquet", schema.text_columns[0]
+        self._file = dataset / f"{split}.parquet"
+        self._column = schema.text_columns[0]
 
     def tagged(self, windows: Indices) -> Indices:
         """The places of the tokens that are tagged, with the windows end to end."""

@@ -37,11 +37,13 @@ class Dictionary:
         for text, spans in rows:
             for span in spans:
                 types[text[span["start"] : span["end"]]][span["label"]] += 1
-        self._types, self._column = {name: counts.most_common(1)[0][0] for name, counts in types.items()}, column
+        self._types = {name: counts.most_common(1)[0][0] for name, counts in types.items()}
+        self._column = column
 
     def mark(self, text: str) -> list[Span]:
         """The longest match wins, from left to right."""
-        words, found = words_in(text, self._column), list[Span]()
+        words = words_in(text, self._column)
+        found = list[Span]()
         for index, (start, _) in enumerate(words):
             ends = [end for _, end in words[index : index + _MOST_WORDS] if text[start:end] in self._types]
             if ends and (not found or start >= found[-1]["end"]):
