@@ -56,15 +56,19 @@ def test_the_rules():
     few, long = advised([9] * 77), advised([500, 500], tokens=1500)
     assert few["max_steps"] * few["lr"] > 0.08
     assert not {"keep", "class_weights"} & few.keys()
-    assert ("MiniLM" in long["model"], long["max_length"] < 512) == (True, True)
+    assert "MiniLM" in long["model"]
+    assert long["max_length"] < 512
     assert advised([500, 500], tokens=1500, gpu=True, max_duration="2h")["max_length"] > 1500
     assert "multilingual" in advised([300, 300], english=False)["model"]
     rare = advised([3000, 40])
-    assert (rare["class_weights"], rare["keep"]) == ("sqrt", "best")
+    assert rare["class_weights"] == "sqrt"
+    assert rare["keep"] == "best"
     assert advised([9000, 9000], max_duration="5m")["max_steps"] < advised([9000, 9000])["max_steps"]
     assert advised([90_000] * 2, gpu=True, max_cost=0.1)["max_steps"] < advised([90_000] * 2, gpu=True)["max_steps"]
     large = advised([500, 500], gpu=True, given=BaseModel("mine", 7e9, 6.5e9, 4096))
-    assert (large["lora_rank"], large["lr"], "model" in large) == (16, 2e-4, False)
+    assert large["lora_rank"] == 16
+    assert large["lr"] == 2e-4
+    assert "model" not in large
     assert advised([900], task="preference", english=False)["lr"] < advised([900], task="instruct")["lr"]
 
 
@@ -90,7 +94,9 @@ def test_auto_explains_itself_and_its_command_does_the_same(glue, api, tiny_mode
     assert "enough for data of this size" in artifacts(api, result)["choices"]
     program, _, deployment, *words = shlex.split(result["command"])
     explicit = finetune.text(**parse_parameters(words[1::2]))
-    assert (program, deployment, explicit["model"]) == ("prefect-finetune", "text", result["model"] | {"cached": True})
+    assert program == "prefect-finetune"
+    assert deployment == "text"
+    assert explicit["model"] == result["model"] | {"cached": True}
     assert auto.auto(**values, processes=2)["model"]["cached"]
 
     monkeypatch.setenv("PREFECT_INTEGRATIONS_FINETUNE_EMULATE_GPUS", "true")
@@ -101,7 +107,8 @@ def test_auto_explains_itself_and_its_command_does_the_same(glue, api, tiny_mode
 def test_auto_finds_the_kind(glue, tiny_lm, tmp_path):
     write_rows(tmp_path / "rows.jsonl", FACT_ROWS)
     result = auto.auto(data=str(tmp_path / "rows.jsonl"), model=str(tiny_lm), gpus=0, max_eval_rows=1)
-    assert (result["choices"][0]["value"], result["dataset"]["task"]) == ("finetune/instruct", "instruct")
+    assert result["choices"][0]["value"] == "finetune/instruct"
+    assert result["dataset"]["task"] == "instruct"
     assert result["metrics"]["validation"]["loss"] < result["baseline"]["validation"]["loss"]
 
 
@@ -117,7 +124,10 @@ def test_a_poor_model_is_foreseen_and_says_so_first(glue, api, tiny_model, tmp_p
         poor[name]["validation"]["accuracy"] for name in ("metrics", "baseline", "constant_baseline")
     )
     gap = poor["tfidf"]["validation"]["accuracy"]
-    assert (tfidf, constant < 0.5, gap["difference"], gap["interval"][1] < 0) == (1, True, pytest.approx(own - 1), True)
+    assert tfidf == 1
+    assert constant < 0.5
+    assert gap["difference"] == pytest.approx(own - 1)
+    assert gap["interval"][1] < 0
     assert "Loses to TF-IDF. accuracy" in poor["headline"]
     assert "This model loses to TF-IDF" in artifacts(api, poor)["summary"]
 

@@ -75,7 +75,8 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 )
 def test_each_layout_is_recognised(gathered, row, expected):
     found = gathered([row])
-    assert (found.summary["kind"], conversations(found)) == ("instruct", [expected])
+    assert found.summary["kind"] == "instruct"
+    assert conversations(found) == [expected]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
@@ -96,7 +97,9 @@ def test_answers_that_are_labelled_as_bad_are_skipped(gathered, labels):
         for text, n in zip(("Short", "No"), labels, strict=True)
     ]
     found = gathered(rows, kind="instruct")
-    assert (conversations(found), found.summary["skipped"], found.summary["unused_columns"]) == ([SHORT], 1, [])
+    assert conversations(found) == [SHORT]
+    assert found.summary["skipped"] == 1
+    assert found.summary["unused_columns"] == []
 
 
 def test_keys_and_columns_that_play_no_part_are_named(gathered):
@@ -157,7 +160,9 @@ def test_what_would_be_lost_is_refused_with_its_row(gathered, messages, problem)
 )
 def test_real_files(gathered, real_data, name, rows, skipped):
     account = gathered(real_data / "instruct" / f"{name}.jsonl").summary
-    assert (account["kind"], account["rows"], account["skipped"]) == ("instruct", rows, skipped)
+    assert account["kind"] == "instruct"
+    assert account["rows"] == rows
+    assert account["skipped"] == skipped
 
 
 @pytest.fixture

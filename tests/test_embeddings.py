@@ -74,7 +74,9 @@ def test_other_files_keep_their_kind_and_scored_pairs_are_refused(reads):
 
 def test_the_real_file(real_data):
     summary = read(real_data / "retrieval/conala_test.json").summary
-    assert (summary["kind"], summary["text_columns"], summary["label_column"]) == ("embeddings", ["intent"], "code")
+    assert summary["kind"] == "embeddings"
+    assert summary["text_columns"] == ["intent"]
+    assert summary["label_column"] == "code"
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,9 @@ def test_sentence_transformers_loads_the_result_and_gives_its_vectors_and_scores
         SentenceTransformer(model.uri, device="cpu"),
         ["the cat", "a dog sat under the old small tree on a mat"],
     )
-    assert (theirs[1].pooling_mode, theirs.prompts["query"], theirs.prompts["document"]) == ("cls", "blue ", "a tree ")
+    assert theirs[1].pooling_mode == "cls"
+    assert theirs.prompts["query"] == "blue "
+    assert theirs.prompts["document"] == "a tree "
     for role, encode in (("query", theirs.encode_query), (None, theirs.encode_document)):
         *found, empty = bench.predict([{"text": text} for text in [*texts, ""]], model, embed_as=role)
         np.testing.assert_allclose([row["prediction"] for row in found], encode(texts), atol=1e-5)

@@ -63,14 +63,16 @@ def through_llama_server(file, messages, folder):
 
 def test_a_quantised_export_answers_and_stops_in_llama_server_and_ollama(here, model, tmp_path):
     scores = export(model=model.id, quantize="q8_0", output=str(folder := tmp_path / "gguf"))["export"]["scores"]
-    assert (sorted(each.name for each in folder.iterdir()), scores["rows_changed"]) == (["Modelfile", "model.gguf"], 0)
+    assert sorted(each.name for each in folder.iterdir()) == ["Modelfile", "model.gguf"]
+    assert scores["rows_changed"] == 0
     assert scores["export"]["scores"]["loss"] == pytest.approx(scores["original"]["scores"]["loss"], abs=0.02)
     assert scores["export"]["bytes"] < scores["original"]["bytes"]
 
     tokenizer = AutoTokenizer.from_pretrained(model.uri)
     tokens, choice = through_llama_server(folder / "model.gguf", CHAT[2:], tmp_path)
     assert tokens == tokenizer.apply_chat_template(CHAT[2:], add_generation_prompt=True)["input_ids"]
-    assert (choice["message"]["content"], choice["finish_reason"]) == ("barks loudly", "stop")
+    assert choice["message"]["content"] == "barks loudly"
+    assert choice["finish_reason"] == "stop"
 
     settings = {"OLLAMA_HOST": f"127.0.0.1:{free_ports(1)[0]}", "OLLAMA_NO_CLOUD": 1, "HOME": tmp_path}
     url = f"http://{settings['OLLAMA_HOST']}/api"
@@ -82,7 +84,8 @@ def test_a_quantised_export_answers_and_stops_in_llama_server_and_ollama(here, m
     with running(["ollama", "serve"], tmp_path / "ollama.log", **settings):
         wait_for(lambda: responds(f"{url}/version"), "Ollama")
         assert command("ollama", "create", "facts", "-f", folder / "Modelfile", **settings).status == 0
-        assert ((reply := chat(CHAT[2:]))["message"]["content"], reply["done_reason"]) == ("barks loudly", "stop")
+        assert (reply := chat(CHAT[2:]))["message"]["content"] == "barks loudly"
+        assert reply["done_reason"] == "stop"
         assert reply["prompt_eval_count"] == len(tokens)
         for messages in (CHAT, [{"role": "system", "content": 'Say """{{ . }}'}, *CHAT]):
             wanted = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -137,4 +140,5 @@ def test_a_fine_tuned_smollm2_gets_its_training_prompt_and_stops(here, tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(model.uri)
     assert tokens == tokenizer.apply_chat_template(CHAT[2:], add_generation_prompt=True)["input_ids"]
     (row,) = here.predict([{"prompt": "dog"}], model)
-    assert (choice["message"]["content"], choice["finish_reason"]) == (row["prediction"], "stop")
+    assert choice["message"]["content"] == row["prediction"]
+    assert choice["finish_reason"] == "stop"

@@ -58,7 +58,9 @@ def test_a_classifiers_labels_come_back_at_any_length_and_batch_size(here, tiny_
     assert b"site-packages" not in (tmp_path / "onnx/model.onnx").read_bytes()
 
     again = export(model=f"@{model.id}", format="ONNX", max_loss=0)["export"]
-    assert (again["id"], again["cached"], result["export"]["cached"]) == (result["export"]["id"], True, False)
+    assert again["id"] == result["export"]["id"]
+    assert again["cached"] is True
+    assert result["export"]["cached"] is False
     assert finetune.show("served")["export"]["model"] == model.id
     assert [each["id"] for each in finetune.show(model.id)["exports"]] == [again["id"]]
     assert not [each for each in finetune.gc(unused_for="0.001s")["removed"] if each["path"] == model.path]
@@ -78,7 +80,8 @@ def test_pairs_in_int8_are_smaller_and_keep_their_score(here, tiny_model, tmp_pa
     wanted = [row["prediction"] for row in here.predict([{"text": a, "text_pair": b} for a, b in pairs], model)]
     found = served(here.store, model, tmp_path, pairs)[0]
     assert 1e-4 < np.abs(np.subtract(found, wanted)).max() < 0.1 * np.ptp(wanted)
-    assert (scores["rows"], scores["export"]["bytes"] < scores["original"]["bytes"]) == (30, True)
+    assert scores["rows"] == 30
+    assert scores["export"]["bytes"] < scores["original"]["bytes"]
 
 
 def test_vectors_come_back(here, tiny_model, tmp_path):

@@ -352,7 +352,8 @@ def test_reading_a_step_late_changes_nothing_and_stops_in_order(bench, data, tin
         bench.run(job)
     result = bench.result(job)
     model = bench.store.load(result["path"])
-    assert (result["training"]["resumed_from_step"], history(model)) == (8, history(expected))
+    assert result["training"]["resumed_from_step"] == 8
+    assert history(model) == history(expected)
     torch.testing.assert_close(weights(model), weights(expected), rtol=0, atol=0)
     assert expected.details["training"]["padding_free"]
 

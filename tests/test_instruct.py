@@ -139,7 +139,9 @@ def test_a_runs_own_values_come_before_its_presets(tmp_path):
     assert flow.validate_parameters({"preset": "dolly", "lora_rank": 16})["lora_rank"] == 16
     form = {name: field.default for name, field in flow.form.model_fields.items() if not field.is_required()}
     filled = flow.validate_parameters(form | {"preset": "dolly", "gpus": 4})
-    assert (filled["gpus"], filled["lora_rank"], filled["lr"]) == (4, 0, 1e-5)
+    assert filled["gpus"] == 4
+    assert filled["lora_rank"] == 0
+    assert filled["lr"] == 1e-5
     with pytest.raises(InputError, match='Did you mean "dolly"'):
         flow.validate_parameters({"preset": "doly"})
     with pytest.raises(InputError, match="is for predict/batch, not finetune/instruct"):
@@ -157,7 +159,8 @@ def test_dolly_on_a_tiny_pythia(api, store, tmp_path):
     model = make_language_model(tmp_path / "pythia", "gpt_neox", max_position_embeddings=1024)
     values = {"model": model, "data": tmp_path / "rows.jsonl", "gpus": 0, "processes": 2, "max_new_tokens": 4}
     result = cli("run", "dolly", *params(values | {"precision": "fp32"}), "--json").json
-    assert (result["training"]["strategy"], result["training"]["world_size"]) == ("zero3", 2)
+    assert result["training"]["strategy"] == "zero3"
+    assert result["training"]["world_size"] == 2
     assert loss(result) < loss(result, "baseline")
 
 
@@ -168,6 +171,8 @@ def test_flashcards_on_a_tiny_llama(instruct, tmp_path):
         preset="llama2-flashcards", data=str(tmp_path / "rows.jsonl"), validation_data=None, max_steps=None
     )
     rows = result["dataset"]["rows"]
-    assert (result["training"]["steps"], result["metrics"]["validation"]["rows"]) == (10, rows["validation"])
-    assert (rows["train"] + rows["validation"], rows["validation"]) == (len(dolly_rows()), 17)
+    assert result["training"]["steps"] == 10
+    assert result["metrics"]["validation"]["rows"] == rows["validation"]
+    assert rows["train"] + rows["validation"] == len(dolly_rows())
+    assert rows["validation"] == 17
     assert loss(result) < loss(result, "baseline")

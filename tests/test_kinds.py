@@ -73,7 +73,8 @@ def test_cache_gate_sweep_report_predictions_and_stock_loading(task, api, store,
 
     good, poor = (train(**values, max_steps=steps, promote="best", promote_metric=metric) for steps in (40, 1))
 
-    assert (good["promotion"]["outcome"], poor["promotion"]["outcome"]) == ("promoted", "rejected")
+    assert good["promotion"]["outcome"] == "promoted"
+    assert poor["promotion"]["outcome"] == "rejected"
     score, (low, high) = good["metrics"]["validation"][metric], good["intervals"]["validation"][metric]
     assert low <= score <= high
     assert poor["promotion"]["rival_score"] == pytest.approx(score)

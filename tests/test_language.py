@@ -136,11 +136,14 @@ def test_scores_are_weighted_by_token_and_stand_beside_the_base_models(taught, t
         network, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
         losses, counts = zip(*(summed_loss(network, tokenizer, row) for row in rows), strict=True)
         figures, loss = scored.details[name]["validation"], sum(losses).item() / sum(counts)
-        assert (figures["rows"], figures["tokens"], figures["answered_rows"]) == (4, sum(counts), 4)
+        assert figures["rows"] == 4
+        assert figures["tokens"] == sum(counts)
+        assert figures["answered_rows"] == 4
         assert (figures["loss"], figures["perplexity"]) == pytest.approx((loss, math.exp(loss)), rel=1e-5)
         kept = rows_of(Path(scored.uri, name.replace("metrics", "predictions")), "validation")
         assert [row["loss"] * row["tokens"] for row in kept] == pytest.approx([x.item() for x in losses], abs=1e-3)
-    assert (scored.details["metrics"]["validation"]["rouge_l"], figures["rouge_l"]) == (0.75, 0)
+    assert scored.details["metrics"]["validation"]["rouge_l"] == 0.75
+    assert figures["rouge_l"] == 0
     answers = json.loads(Path(scored.uri, "answers.json").read_text())["validation"]
     assert [each["answer"] for each in answers] == ["purrs", "barks loudly", "moos", "moos"]
     assert answers[3]["reference"] == "eats grass all day long"
@@ -155,7 +158,8 @@ def test_scoring_holds_a_bounded_number_of_rows(taught, monkeypatch):
     assert bench.evaluate(dataset, model, answer_rows=3, max_new_tokens=2).details["metrics"]["validation"] == (
         pytest.approx(whole)
     )
-    assert (whole["rows"], whole["answered_rows"]) == (30, 3)
+    assert whole["rows"] == 30
+    assert whole["answered_rows"] == 3
 
 
 def test_rows_whose_answer_is_cut_off_are_counted_and_left_out(bench, tiny_lm):
@@ -165,7 +169,8 @@ def test_rows_whose_answer_is_cut_off_are_counted_and_left_out(bench, tiny_lm):
     workload = bench.check(dataset, tiny_lm, max_length=40)
     model = bench.train(dataset, tiny_lm, max_length=40, epochs=1)
 
-    assert (workload.left_out["train"], workload.cut["train"]) == (1, 3)
+    assert workload.left_out["train"] == 1
+    assert workload.cut["train"] == 3
     assert model.details["training"]["steps"] == 1
     with pytest.raises(InputError, match="no room for an answer in any of the 9 rows of train"):
         bench.check(dataset, tiny_lm, max_length=20)

@@ -29,7 +29,8 @@ def test_the_check_builds_the_adapter_and_traces_a_step(bench, tmp_path, data, n
     family = FAMILIES[name]
     dataset = bench.conversations(FACT_ROWS) if family.chat else bench.dataset(data)
     workload = bench.check(dataset, family.save(tmp_path / "base"), lora_rank=4)
-    assert (workload.untraced_because, workload.trace.padded) == (None, not family.fast)
+    assert workload.untraced_because is None
+    assert workload.trace.padded != family.fast
     assert 0 < workload.trace.checkpointed_peaks[1] < workload.trace.peaks[1]
 
 
@@ -142,7 +143,8 @@ def test_one_of_two_ranks_runs_out(bench, tmp_path, tiny_lm, roomy, strategy, no
     result = run_within_memory(job, bench.events.append, lambda *both: run_engine(*both, {"PYTHONPATH": str(tmp_path)}))
 
     assert_same_steps(bench.store.load(result["path"]), roomy)
-    assert (result["training"]["strategy"], note in bench.notes) == (strategy, True)
+    assert result["training"]["strategy"] == strategy
+    assert note in bench.notes
 
 
 def test_cuda_gets_expandable_segments_unless_the_user_has_settings(bench, data, tiny_model, monkeypatch):

@@ -22,8 +22,13 @@ def typed(*pairs, form=GlueParameters):
 
 def test_the_defaults_of_glue():
     p = typed()
-    assert (p.model, p.task, p.data) == ("bert-base-cased", "mrpc", "nyu-mll/glue")
-    assert (p.lr, p.epochs, p.batch_size, p.seed) == (2e-5, 3, 16, 42)
+    assert p.model == "bert-base-cased"
+    assert p.task == "mrpc"
+    assert p.data == "nyu-mll/glue"
+    assert p.lr == 2e-5
+    assert p.epochs == 3
+    assert p.batch_size == 16
+    assert p.seed == 42
 
 
 def test_json_parsing_does_not_change_a_text():
@@ -119,7 +124,8 @@ def test_a_models_name_and_place_are_not_in_the_key():
 )
 def test_a_made_up_name_tells_what_the_run_is_about(deployment, values, name):
     parameters = find_deployment(deployment).flow.validate_parameters(values)
-    assert (descriptive_name("brave-otter", parameters), short_name(name)) == (name, "brave-otter")
+    assert descriptive_name("brave-otter", parameters) == name
+    assert short_name(name) == "brave-otter"
     assert [descriptive_name(given, parameters) for given in (name, "nightly", "week-52")] == [
         name,
         "nightly",

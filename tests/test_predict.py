@@ -59,7 +59,8 @@ def test_answers_end_or_say_why_not(taught):
 def test_a_prompt_near_the_models_limit_does_not_shorten_its_neighbour(bench, tmp_path):
     model = make_language_model(tmp_path / "gpt2", "gpt2")  # its positions end at 256
     long, short = bench.predict([{"prompt": "x" * 225}, {"prompt": "x"}], model, max_new_tokens=30)
-    assert (long["finish_reason"], short) == ("length", bench.predict([{"prompt": "x"}], model, max_new_tokens=30)[0])
+    assert long["finish_reason"] == "length"
+    assert short == bench.predict([{"prompt": "x"}], model, max_new_tokens=30)[0]
 
 
 def test_samples_differ_from_each_other_and_not_with_the_batches(bench, tiny_lm):
@@ -118,8 +119,10 @@ def test_a_classifier_gives_the_label_and_probabilities_of_plain_transformers(be
     names = ["warm", "cold", "=odd"]
     torch.testing.assert_close(torch.tensor([[row[f"p({name})"] for name in names] for row in rows]), expected)
     assert texts(rows) == [names[index] for index in expected.argmax(1)]
-    assert (empty["prediction"], empty["p(warm)"]) == (None, None)
-    assert (empty["reason"], {row["reason"] for row in rows}) == ("no_text", {None})
+    assert empty["prediction"] is None
+    assert empty["p(warm)"] is None
+    assert empty["reason"] == "no_text"
+    assert {row["reason"] for row in rows} == {None}
 
 
 def test_a_classifier_ranks_its_labels_and_holds_back_when_unsure(bench, classifier):
@@ -128,7 +131,9 @@ def test_a_classifier_ranks_its_labels_and_holds_back_when_unsure(bench, classif
 
     empty, *rows = bench.predict(asked, classifier, top_k=2, min_confidence=sure, shard_rows=2)
 
-    assert (empty["reason"], empty["top_1"], sum(row["prediction"] is None for row in rows)) == ("no_text", None, 2)
+    assert empty["reason"] == "no_text"
+    assert empty["top_1"] is None
+    assert sum(row["prediction"] is None for row in rows) == 2
     for row in rows:
         first, second, _ = sorted(((row[f"p({name})"], name) for name in ("warm", "cold", "=odd")), reverse=True)
         assert [(row[f"top_{n}_probability"], row[f"top_{n}"]) for n in (1, 2)] == [first, second]
@@ -158,10 +163,8 @@ def test_the_inputs_columns_come_back_as_they_were_in_each_format(predict, tmp_p
     )
 
     assert [(each["id"], each["cached"], each["rows"]) for each in others] == [(first["id"], True, 2)] * 2
-    assert (first["cached"], [each["guarded_cells"] for each in (first, *others)]) == (
-        False,
-        [0, 0, 3],
-    )
+    assert first["cached"] is False
+    assert [each["guarded_cells"] for each in (first, *others)] == [0, 0, 3]
     lines = list(map(json.loads, (tmp_path / "new/out.jsonl").read_text().splitlines()))
     assert json.dumps([{name: line[name] for name in rows[0]} for line in lines]) == json.dumps(rows)
     assert list(lines[0])[6:] == ["prediction_2", "p(warm)", "p(cold)", "p(=odd)", "confidence", "model_id"]
@@ -181,7 +184,8 @@ def test_parquet_keeps_its_types_and_csv_its_digits(predict, tmp_path):
 
     assert pq.read_table(tmp_path / "out.parquet").select(table.column_names) == table
     assert [json.loads(line)["zip"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == ["00501", "00544"]
-    assert (made["rows"], made["unanswered"]) == (2, 1)
+    assert made["rows"] == 2
+    assert made["unanswered"] == 1
 
 
 def test_output_goes_to_s3(predict, tmp_path, s3_store):

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune.engine import train
 from prefect_finetune.engine.session import Session
+from prefect_finetune.engine.train import attach_references
 from prefect_finetune.errors import FinetuneError, InputError
 from prefect_finetune.flows import evaluate, finetune
 from prefect_finetune.flows.form import plan
@@ -81,7 +82,8 @@ def test_every_layout_gives_the_same_pairs(bench, tmp_path, layout, form):
 def test_named_columns_in_a_spreadsheet(reads):
     text = "Ask;Bad;Good\n" + "".join(f"{p};{r};{c}\n" for p, c, r in [*TRIPLES, ("Same?", "Yes.", " Yes.")])
     summary = reads(text, kind="preference", text_columns="ask", label_column="good,bad").summary
-    assert (summary["rows"], summary["label_column"]) == (4, "Good,Bad")
+    assert summary["rows"] == 4
+    assert summary["label_column"] == "Good,Bad"
     assert [(each["reason"], each["rows"]) for each in summary["skipped_rows"]] == [("has two equal answers", 1)]
 
 
@@ -106,7 +108,9 @@ def test_what_is_no_pair_is_refused(bench, row, message):
 )
 def test_the_real_files(real_data, reads, name, rows, skipped):
     summary = reads((real_data / "preference" / name).read_bytes(), name).summary
-    assert (summary["kind"], summary["rows"], summary["skipped"]) == ("preference", rows, skipped)
+    assert summary["kind"] == "preference"
+    assert summary["rows"] == rows
+    assert summary["skipped"] == skipped
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -187,7 +191,9 @@ def test_it_follows_an_instruct_run_and_reports_answer_lengths(values, tmp_path)
 
     own, base = result["metrics"]["validation"], result["baseline"]["validation"]
     assert result["base_model"]["version"] == taught["model"]["id"]
-    assert (own["reward_accuracy"], base["reward_accuracy"], base["reward_margin"]) == (1, 0.5, 0)
+    assert own["reward_accuracy"] == 1
+    assert base["reward_accuracy"] == 0.5
+    assert base["reward_margin"] == 0
     assert 0 < base["answer_tokens"] < 12 and own["answer_tokens"] <= 12
     scored = rows_of(f"{result['evaluation']['uri']}/predictions", "validation")[0]
     gains = [scored[f"{side}_logp"] - scored[f"reference_{side}_logp"] for side in ("chosen", "rejected")]

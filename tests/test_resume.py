@@ -172,7 +172,8 @@ def test_training_goes_on_while_a_checkpoint_is_uploaded(bench, data, tiny_model
     monkeypatch.setattr(Checkpoints, "upload", slowly)
     job = bench.train_job(bench.dataset(data), tiny_model, max_steps=9, checkpoint_steps=4)
     bench.run(job, lambda event: isinstance(event, Progress) and event.done == 7 and later.set())
-    assert (stored, checkpoints(bench)) == ([(4, 4), (8, 8)], [])
+    assert stored == [(4, 4), (8, 8)]
+    assert checkpoints(bench) == []
 
 
 def test_an_upload_that_fails_stops_the_run(bench, data, tiny_model, monkeypatch):

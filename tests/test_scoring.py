@@ -143,5 +143,7 @@ def test_the_baseline_on_real_mrpc(bench, real_glue):
     train, validation = (
         np.array([r["label"] for r in rows_of(dataset.uri, s)], float) for s in ("train", "validation")
     )
-    assert (len(train), train.sum(), len(validation)) == (3668, 2474, 408)
+    assert len(train) == 3668
+    assert train.sum() == 2474
+    assert len(validation) == 408
     assert baseline_of("mrpc", train, validation) == pytest.approx({"accuracy": 0.684, "f1": 0.812}, abs=5e-4)

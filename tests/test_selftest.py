@@ -121,7 +121,8 @@ def test_a_planted_fault_is_found(plant, name, detail, tmp_path, monkeypatch):
     AcceleratorState._reset_state(reset_partial_state=True)
     events = []
     selftest.run(SelfTestJob(store=str(tmp_path / "store"), only=[name]), Session(tmp_path, events.append))
-    assert (events[-1].name, events[-1].status) == (name, "failed")
+    assert events[-1].name == name
+    assert events[-1].status == "failed"
     assert detail in events[-1].detail
 
 
@@ -155,7 +156,8 @@ def test_a_whole_job_that_hangs_at_its_end_fails_its_check(bench, tiny_lm, monke
 
     monkeypatch.setattr("prefect_finetune.launch.selftest._SILENT_SECONDS", -1)
     (result,) = SelfTestRunner(print).run(SelfTestJob(store=""), engine)
-    assert (result.name, result.status) == ("fsdp-job", "failed")
+    assert result.name == "fsdp-job"
+    assert result.status == "failed"
 
 
 def test_a_check_that_hangs_ends_the_test(monkeypatch):
@@ -165,7 +167,8 @@ def test_a_check_that_hangs_ends_the_test(monkeypatch):
 
     monkeypatch.setattr("prefect_finetune.launch.selftest._SILENT_SECONDS", -1)
     (result,) = SelfTestRunner(print).run(SelfTestJob(store=""), engine)
-    assert (result.status, "the other checks were not made" in result.detail) == ("failed", True)
+    assert result.status == "failed"
+    assert "the other checks were not made" in result.detail
 
 
 def test_the_manual_says_which_families_take_the_fast_path():

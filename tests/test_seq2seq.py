@@ -40,7 +40,8 @@ def multilingual(folder, kind):
 )
 def test_every_layout_gives_the_same_pairs(reads, name, start, line, options):
     found = reads(start + "\n".join(line.format(*pair) for pair in PAIRS), name, **options)
-    assert (found.summary["kind"], found.rows) == ("seq2seq", PAIRS)
+    assert found.summary["kind"] == "seq2seq"
+    assert found.rows == PAIRS
 
 
 def test_what_has_labels_stays_a_classification_and_other_columns_need_names(reads):
@@ -54,7 +55,8 @@ def test_what_has_labels_stays_a_classification_and_other_columns_need_names(rea
 @pytest.mark.parametrize("name", ["e2e_dev_500.csv", "dialogsum_dev.jsonl"])
 def test_the_real_files(real_data, name):
     summary = read(real_data / "seq2seq" / name).summary
-    assert (summary["kind"], summary["rows"]) == ("seq2seq", 500)
+    assert summary["kind"] == "seq2seq"
+    assert summary["rows"] == 500
 
 
 def test_bleu_and_chrf_are_sacrebleus():
@@ -103,10 +105,8 @@ def test_a_model_keeps_its_prefix_and_writes_what_stock_transformers_writes(benc
     exec(kind_of("seq2seq").usage(), names := {"PATH": model.uri})
 
     assert [row["prediction"] for row in rows_of(f"{scored.uri}/predictions", "validation")] == ["yes", "barks"]
-    assert (scored.details["metrics"]["validation"]["chrf"], scored.details["baseline"]["validation"]["rouge_l"]) == (
-        100,
-        0,
-    )
+    assert scored.details["metrics"]["validation"]["chrf"] == 100
+    assert scored.details["baseline"]["validation"]["rouge_l"] == 0
     found = [(row["prediction"], row["finish_reason"]) for row in predicted]
     assert found == [("yes", "stop"), ("barks", "length"), (None, "no_prompt")]
     decode = names["tokenizer"].batch_decode

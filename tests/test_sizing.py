@@ -99,7 +99,8 @@ def test_a_job_is_sized_for_the_ram_that_its_container_gets():
 
 def test_the_disk_and_the_time_of_a_checkpoint(workload):
     demand, offer = Demand(workload("pythia-12b"), Recipe()), Offer(instance="machine", disk_mib=170 * 1024)
-    assert (require_disk(demand, offer), save_seconds(demand, offer)) == (158_163, 542)
+    assert require_disk(demand, offer) == 158_163
+    assert save_seconds(demand, offer) == 542
     assert save_seconds(demand, offer.model_copy(update={"nodes": 2})) == 271
     with pytest.raises(InputError, match=r"need 154 GiB of disk, and there is 100 GiB. .* or set lora_rank"):
         require_disk(demand, offer.model_copy(update={"disk_mib": 100 * 1024}))

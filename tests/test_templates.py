@@ -105,7 +105,8 @@ def test_a_prompts_last_token_does_not_merge_with_the_answer():
     assert "></" in tokenizer.tokenize("<think></think>")
     (transcript,) = (chat := Chat(tokenizer, "olmo")).transcripts(talk("Hi", "Hello"))
     prompt, ids = chat.prompt(talk("Hi")), [token for token, _ in chat.encode([transcript.text])[0]]
-    assert (ids[: len(prompt)], tokenizer.decode(ids[len(prompt) :])) == (prompt, "</think>Hello<|im_end|>")
+    assert ids[: len(prompt)] == prompt
+    assert tokenizer.decode(ids[len(prompt) :]) == "</think>Hello<|im_end|>"
 
 
 def test_a_special_token_in_a_message_stays_text():
@@ -146,6 +147,7 @@ def test_a_conversation_of_several_transcripts_is_one_row(bench, tmp_path):
     assert_same_steps(model, history(bench.train(bench.conversations(apart), base, batch_size=2, epochs=2))["steps"])
     scored = bench.evaluate(whole, model, max_new_tokens=2)
     (row,) = rows_of(Path(scored.uri, "predictions"), "validation")
-    assert (row["tokens"], scored.details["metrics"]["validation"]["rows"]) == (2 * len("b\n</think>\n\nc") + 2, 1)
+    assert row["tokens"] == 2 * len("b\n</think>\n\nc") + 2
+    assert scored.details["metrics"]["validation"]["rows"] == 1
     assert json.loads(Path(scored.uri, "answers.json").read_text())["validation"][0]["reference"] == "f"
     assert "1 of 1 answers end within their reasoning" in bench.notes

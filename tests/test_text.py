@@ -78,7 +78,8 @@ def test_several_labels_a_row(text, tmp_path):
 
     config, logits, labels = plain_outputs(result)
     marks = [[index in row for index in range(3)] for row in labels]
-    assert (config.problem_type, list(config.label2id)) == ("multi_label_classification", ["blue", "green", "red"])
+    assert config.problem_type == "multi_label_classification"
+    assert list(config.label2id) == ["blue", "green", "red"]
     assert result["metrics"]["validation"]["micro_f1"] == pytest.approx(f1_score(marks, logits > 0, average="micro"))
     assert (
         result["metrics"]["validation"]["accuracy"] > 0.9 > 0.5 > result["constant_baseline"]["validation"]["accuracy"]
@@ -118,7 +119,8 @@ def test_rows_are_tokenised_once_per_tokenizer_and_length(bench, data, tiny_mode
 def test_options_are_in_the_key_and_warnings_come_again_on_a_hit(text, tmp_path, caplog):
     data = save(tmp_path / "rows.csv", lambda words: "" if words == ["red"] else words[0], other=["x", "y"] * 100)
     first, again = text(data=data, max_steps=1), text(data=data, max_steps=1)
-    assert (again["dataset"]["cached"], caplog.text.count("(has no label), from row")) == (True, 2)
+    assert again["dataset"]["cached"] is True
+    assert caplog.text.count("(has no label), from row") == 2
     assert text(data=data, max_steps=1, label_column="other")["dataset"]["id"] != first["dataset"]["id"]
 
 
@@ -154,7 +156,8 @@ def test_inspect_needs_no_model_network_or_server(tmp_path):
 
     (tmp_path / "b.csv").write_text("text,label\na,x\nb,X\n")
     done = cli("inspect", tmp_path / "b.csv")
-    assert (done.status, "one class only" in done.err) == (2, True)
+    assert done.status == 2
+    assert "one class only" in done.err
 
 
 def test_users_text_stays_text_in_the_terminal(tmp_path):

@@ -86,7 +86,8 @@ def entities(found):
 @pytest.mark.parametrize("name", FILES)
 def test_every_layout_gives_the_same_entities(reads, name):
     found = reads(FILES[name], name)
-    assert (found.summary["kind"], found.summary["labels"]) == ("tokens", {"LOC": 2, "PER": 2})
+    assert found.summary["kind"] == "tokens"
+    assert found.summary["labels"] == {"LOC": 2, "PER": 2}
     assert entities(found) == list(zip(TEXTS, SPANS, strict=True))
 
 
@@ -141,7 +142,9 @@ def test_a_wrong_file_gets_its_line_and_a_remedy(reads, name, content, message):
 )
 def test_the_real_files(real_data, name, rows, count):
     summary = read(real_data / "tokens" / name).summary
-    assert (summary["kind"], summary["rows"], sum(summary["labels"].values())) == ("tokens", rows, count)
+    assert summary["kind"] == "tokens"
+    assert summary["rows"] == rows
+    assert sum(summary["labels"].values()) == count
 
 
 @pytest.mark.parametrize("places", ["BI", "BIES"])

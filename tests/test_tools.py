@@ -78,7 +78,8 @@ def test_every_layout_gives_the_same_conversation(tmp_path, layout, form):
     )
     file.write_text(frame.to_json(orient="records")) if form == "json" else frame.to_parquet(file)
     found = read(file)
-    assert (conversation(*found.rows[0]), found.remarks) == (STORED, "")
+    assert conversation(*found.rows[0]) == STORED
+    assert found.remarks == ""
 
 
 def test_a_wrong_call_gets_its_line(reads):
@@ -93,7 +94,8 @@ def test_a_wrong_call_gets_its_line(reads):
 @pytest.mark.parametrize(("name", "rows"), [("glaive_sharegpt_300.json", 300), ("functionchat_ko_303.jsonl", 303)])
 def test_the_real_files(real_data, name, rows):
     summary = read(real_data / "tools" / name).summary
-    assert (summary["kind"], summary["rows"]) == ("instruct", rows)
+    assert summary["kind"] == "instruct"
+    assert summary["rows"] == rows
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in WANT_PARTS])
@@ -171,7 +173,8 @@ def test_a_model_learns_to_call_and_is_scored_beside_its_base(bench, tiny_lm):
         [scored.details[part]["validation"][name] for name in ("right_tool", "valid_arguments", "exact_arguments")]
         for part in ("metrics", "baseline")
     )
-    assert (own, base) == ([1, 1, 0.5], [0, 0, 0])
+    assert own == [1, 1, 0.5]
+    assert base == [0, 0, 0]
     assert intervals_of(bench.store, scored)["validation"]["exact_arguments"] == pytest.approx(
         [0.0945, 0.9055], abs=1e-3
     )

@@ -27,8 +27,10 @@ def test_each_tracker_gets_the_recipe_the_steps_and_the_scores(glue, store, mlfl
 
     client = MlflowClient(mlflow_uri)
     (run,) = client.search_runs([client.get_experiment_by_name("tickets").experiment_id])
-    assert (run.info.run_name, run.info.status) == (result["run"], "FINISHED")
-    assert (run.data.params["lr"], run.data.tags["model_id"]) == ("2e-05", result["model"]["id"])
+    assert run.info.run_name == result["run"]
+    assert run.info.status == "FINISHED"
+    assert run.data.params["lr"] == "2e-05"
+    assert run.data.tags["model_id"] == result["model"]["id"]
     assert [each.value for each in client.get_metric_history(run.info.run_id, "train/loss")] == losses
     assert run.data.metrics["validation/accuracy"] == result["metrics"]["validation"]["accuracy"]
 

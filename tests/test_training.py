@@ -64,7 +64,8 @@ def test_any_layout_matches_plain_full_batch_training(bench, tmp_path, tiny_mode
     torch.testing.assert_close(weights(model)["classifier.weight"], expected_weights["classifier.weight"])
     assert [epoch["scores"]["validation"]["rows"] for epoch in history(model)["epochs"]] == [7, 7]
     training = model.details["training"]
-    assert (training["world_size"], training["device"]) == (ranks, "cpu")
+    assert training["world_size"] == ranks
+    assert training["device"] == "cpu"
     assert training["strategy"] == ("ddp" if ranks > 1 else "single")
 
 

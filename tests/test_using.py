@@ -74,10 +74,8 @@ def test_registering_again_moves_the_alias_and_adds_no_version(here, tiny_model,
         (1, "candidate"),
     ]
     version = mlflow.MlflowClient().get_model_version_by_alias("router", "candidate")
-    assert (version.tags["model_id"], float(version.tags["validation/accuracy"])) == (
-        first.id,
-        pytest.approx(accuracy, 1e-5),
-    )
+    assert version.tags["model_id"] == first.id
+    assert float(version.tags["validation/accuracy"]) == pytest.approx(accuracy, 1e-5)
     assert mlflow.models.get_model_info("models:/router@production").signature.inputs.input_names() == ["text"]
     mlflow.set_tracking_uri(None)
     with pytest.raises(InputError, match="Give --mlflow-uri"):
@@ -91,14 +89,17 @@ def test_the_prompt_loop_keeps_each_models_own_conversation(taught, monkeypatch)
     done = subprocess.run(words, input="cat\n\ndog\n/new\nowl\n", capture_output=True, text=True, timeout=300)
     cat, dog, owl = map(json.loads, done.stdout.splitlines())
 
-    assert (cat["prediction"], owl["prediction"], owl["prompt"]) == ("purrs", "hoots at night", "owl")
+    assert cat["prediction"] == "purrs"
+    assert owl["prediction"] == "hoots at night"
+    assert owl["prompt"] == "owl"
     assert cat["against"]["prediction"] != "purrs"
     for first, second in ((cat, dog), (cat["against"], dog["against"])):
         assert [each["content"] for each in second["messages"]] == ["cat", first["prediction"], "dog"]
     assert cli("try", model.id, "dog", "--gpus=0").out == "barks loudly\n"
     for words, problem in {("a", "b"): "reads 1 text at a time", ("a", "-p", "top_k=2"): "does not apply"}.items():
         refused = cli("try", model.id, *words)
-        assert (refused.status, problem in refused.err) == (2, True)
+        assert refused.status == 2
+        assert problem in refused.err
 
 
 def test_a_merged_model_has_its_bases_dtype_and_the_umasks_mode(here, tmp_path):
@@ -131,5 +132,7 @@ def test_a_users_flow_sweeps_tags_predicts_and_pulls(here, tiny_model, tmp_path)
         return best, made.rows, finetune.pull("best", tmp_path / "model")["id"]
 
     best, count, pulled = weekly()
-    assert (count, pulled, finetune.show("best")["recipe"]["max_steps"]) == (80, best, 30)
+    assert count == 80
+    assert pulled == best
+    assert finetune.show("best")["recipe"]["max_steps"] == 30
     assert np.mean(pd.read_csv(tmp_path / "answers.csv")["prediction"] == [row["label"] for row in rows]) > 0.9

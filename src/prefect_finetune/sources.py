@@ -16,7 +16,7 @@ from prefect_finetune.data.reader.files import File
 from prefect_finetune.data.reader.table import Table
 from prefect_finetune.data.splits import HoldOut
 from prefect_finetune.data.summary import ParsedDataset, RowLog
-from prefect_finetune.data.tables import in_split_order, info_of
+from prefect_finetune.data.tables import in_split_order
 from prefect_finetune.errors import InputError, redacted
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
@@ -134,7 +134,7 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
 
 
 def _stored_files(artifact: Artifact, store: Store) -> Located:
-    info = info_of(artifact)
+    info = artifact.as_dataset.info
 
     def fetch(scratch: Path) -> Files:
         store.fetch(artifact, scratch / "stored")
@@ -206,7 +206,7 @@ def _stored(source: DataSource, store: Store) -> PinnedData:
     if idle := source.model_dump(exclude=allowed, exclude_none=True):
         raise InputError(f"{min(idle)}: {source.data} is a stored dataset, which has been read already. Leave it out.")
     artifact = resolve(store, source.data, "dataset")
-    info = info_of(artifact)
+    info = artifact.as_dataset.info
     kind = kind_of(info.task)
     if asked and kind is not asked:
         raise InputError(

@@ -14,7 +14,7 @@ from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.serving import MlflowModel
 from prefect_finetune.launch.engine import Listen
-from prefect_finetune.lineage.details import describe_artifact
+from prefect_finetune.lineage.details import describe
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve
 
@@ -37,13 +37,14 @@ def _signature(inputs: list[str], served: MlflowModel) -> Any:
     )
 
 
-def _add_version(store: Store, model: Artifact, found: dict[str, Any], name: str, how: Merging) -> Any:
+def _add_version(store: Store, model: Artifact, name: str, how: Merging) -> Any:
     import mlflow
 
+    found = describe(store, model)
     scores = {
         f"{split}/{metric}": value
-        for each in found["scores"][:1]
-        for split, figures in each["metrics"].items()
+        for each in found.scores[:1]
+        for split, figures in each.metrics.items()
         for metric, value in figures.items()
         if value is not None
     }
@@ -59,8 +60,8 @@ def _add_version(store: Store, model: Artifact, found: dict[str, Any], name: str
         folder = Path(scratch, "model")
         folder.mkdir()
         write(store, model, folder, folder, how)
-        with mlflow.start_run(experiment_id=experiment, run_name=found["run"], tags=tags, nested=True):
-            mlflow.log_params({key: value for key, value in found["recipe"].items() if value is not None})
+        with mlflow.start_run(experiment_id=experiment, run_name=found.run, tags=tags, nested=True):
+            mlflow.log_params({key: value for key, value in details.recipe.items() if value is not None})
             logged = mlflow.pyfunc.log_model(
                 name="model",
                 python_model=str(served.script),
@@ -89,10 +90,9 @@ def register(
         raise InputError("register needs to know where MLflow is. Give --mlflow-uri, or set MLFLOW_TRACKING_URI.")
     store = current_store()
     model = resolve(store, reference, "model")
-    found = describe_artifact(store, model)
-    name = name or f"{PurePath(found['base_model']['name']).name.lstrip('@')}-{found['task']}"
+    name = name or f"{PurePath(model.as_model.base_model_name).name.lstrip('@')}-{model.as_model.task}"
     tag = reference.removeprefix("@")
-    alias = alias or (tag if tag in found["tags"] and _ALIAS.fullmatch(tag) else "candidate")
+    alias = alias or (tag if tag in describe(store, model).tags and _ALIAS.fullmatch(tag) else "candidate")
     if not _ALIAS.fullmatch(alias):
         raise InputError("--alias: MLflow takes letters, digits, - and _, but neither latest nor v1, v2 and so on.")
     if re.search("[/:@]", name):
@@ -105,7 +105,7 @@ def register(
         client = mlflow.MlflowClient()
         same = client.search_model_versions(f"tags.model_id = '{model.id}'")
         known = next((each for each in same if each.name == name), None)
-        made = known or _add_version(store, model, found, name, Merging(True, None, trust_remote_code, listen))
+        made = known or _add_version(store, model, name, Merging(True, None, trust_remote_code, listen))
         client.set_registered_model_alias(name, alias, made.version)
     except mlflow.MlflowException as error:
         raise TargetError(f"MLflow did not take the model ({error}). Check its address and credentials.") from error

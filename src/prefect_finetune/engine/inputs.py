@@ -58,7 +58,9 @@ def open_for(job: DataJob, session: Session) -> tuple[ModelFiles[Any], int]:
     return files, files.length(job.max_length, job.dataset.info)
 
 
-def _tokenise(files: ModelFiles[Any], rows: Path, info: DatasetInfo, max_length: int, folder: Path) -> dict[str, Any]:
+def _tokenise(
+    files: ModelFiles[Any], rows: Path, info: DatasetInfo, max_length: int, folder: Path
+) -> dict[str, dict[str, int]]:
     counts = {split: files.tokenise(rows / f"{split}.parquet", info, max_length, folder) for split in info.splits}
     # Two datasets can have the same tokens and differ in what was cut, so the counts are part of the id.
     (folder / COUNTS_FILE).write_text(json.dumps(counts))

@@ -111,7 +111,7 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
     return loop, inputs, trained
 
 
-def _attach_references(loop: Loop, inputs: Inputs, store: Store) -> None:
+def attach_references(loop: Loop, inputs: Inputs, store: Store) -> None:
     """Give the rows the untrained network's outputs, which are stored for later runs.
 
     Every rank must call this, before a checkpoint changes the weights.
@@ -163,7 +163,7 @@ def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) ->
     layout = loop.strategy.layout
     loop.model.enable_packing(loop.strategy, [loop.train, *loop.validation.values()], session)
     if loop.model.needs_reference:
-        _attach_references(loop, inputs, store)
+        attach_references(loop, inputs, store)
     resumed = loop.checkpointer.resume()
     training = Training(
         steps=loop.schedule.steps,

@@ -4,16 +4,21 @@ In a row that has tools or calls, the first message has the key `tools`, and the
 """
 
 import json
-from typing import Any
+from typing import Any, TypedDict
 
 from prefect_finetune.spec.references import Record
 
 Message = dict[str, Any]
-Call = dict[str, Any]
-"""Its `name` and its `arguments`."""
+Tool = dict[str, Any]
+"""Both are JSON, as chat templates take it."""
 ANSWERS_FILE = "answers.json"
 CALLS_FILE = "calls.json"
 METRICS = ("right_tool", "valid_arguments", "exact_arguments")
+
+
+class Call(TypedDict):
+    name: str
+    arguments: dict[str, Any]
 
 
 def stored_row(messages: list[Message]) -> tuple[str, str]:
@@ -37,7 +42,7 @@ def text_of(message: Message) -> str:
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def is_valid(call: Call, tools: list[dict[str, Any]]) -> bool:
+def is_valid(call: Call, tools: list[Tool]) -> bool:
     """Whether the tool is on offer, and the arguments fit its schema. A reference to elsewhere is not followed."""
     from jsonschema import Draft202012Validator
     from referencing import Registry
@@ -51,7 +56,7 @@ def is_valid(call: Call, tools: list[dict[str, Any]]) -> bool:
         return False
 
 
-def call_scores(wanted: list[Call], given: list[Call], tools: list[dict[str, Any]]) -> dict[str, bool]:
+def call_scores(wanted: list[Call], given: list[Call], tools: list[Tool]) -> dict[str, bool]:
     """The order of several calls does not count."""
     return {
         "right_tool": sorted(call["name"] for call in given) == sorted(call["name"] for call in wanted),

@@ -7,7 +7,7 @@ from typing import Any
 from prefect_finetune.data.lists import as_list
 from prefect_finetune.data.reader.table import as_cell, as_json
 from prefect_finetune.formatting import quoted
-from prefect_finetune.kinds.chat.calls import Message
+from prefect_finetune.kinds.chat.calls import Message, Tool
 
 
 class BadRow(ValueError):
@@ -37,7 +37,7 @@ def _functions(value: Any, what: str, example: str) -> list[tuple[dict[str, Any]
     return found
 
 
-def read_tools(cell: str) -> list[dict[str, Any]]:
+def read_tools(cell: str) -> list[Tool]:
     found = _functions(cell, "list of tools", '[{"name": "f", "parameters": {"type": "object"}}]')
     return [{"type": "function", "function": _without_nulls(own)} for _, own in found]
 

@@ -4,16 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from prefect_finetune.data.tables import dataset_of, info_of, read_columns
+from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.formatting import shorten
 from prefect_finetune.kinds.classify.metrics import one_hot
 from prefect_finetune.scores.outcomes import Array
 from prefect_finetune.spec.records import SuspectRow
-from prefect_finetune.spec.references import DatasetInfo
+from prefect_finetune.spec.references import DatasetInfo, Record
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 
 _SUSPECTS = 15
+
+
+class Tfidf(Record):
+    guesses: dict[str, list[Any]]
+    """By split, a label for each scored row."""
+    suspects: list[SuspectRow]
 
 
 def _guesses(info: DatasetInfo, scores: Array) -> list[Any]:
@@ -41,10 +47,10 @@ def _shown(guess: Any) -> str:
     return guess if isinstance(guess, str) else f"{guess:.4g}"
 
 
-def _fit(store: Store, trained_on: Artifact, scored: Artifact, balanced: bool) -> dict[str, Any]:
+def _fit(store: Store, trained_on: Artifact, scored: Artifact, balanced: bool) -> Tfidf:
     from prefect_finetune.kinds.classify import tfidf  # scikit-learn is slow to load, and a cached run needs none
 
-    info, scored_info = info_of(trained_on), info_of(scored)
+    info, scored_info = trained_on.as_dataset.info, scored.as_dataset.info
     *texts, labels = read_columns(store, trained_on, "train.parquet", [*info.text_columns, "label"])
     rows = tfidf.affordable_rows(texts, len(info.labels or [0]))
     *texts, labels = ([column[row] for row in rows] for column in (*texts, labels))
@@ -69,28 +75,24 @@ def _fit(store: Store, trained_on: Artifact, scored: Artifact, balanced: bool) -
             label=_shown(_guesses(info, given[[row]])[0]),
             suggestion=_shown(_guesses(info, unseen[[row]])[0]),
             disputed_by="TF-IDF",
-        ).model_dump()
+        )
         for row in np.argsort(-doubts, kind="stable")[:_SUSPECTS]
         if doubts[row] >= 1 and trained_on.id == scored.id
     ]
-    return {"guesses": guesses, "suspects": suspects}
+    return Tfidf(guesses=guesses, suspects=suspects)
 
 
-def tfidf_of(store: Store, evaluation: Artifact) -> dict[str, Any] | None:
+def _form(info: DatasetInfo) -> tuple[int, bool, bool]:
+    return len(info.text_columns), bool(info.labels), info.multi_label
+
+
+def tfidf_of(store: Store, evaluation: Artifact) -> Tfidf | None:
     """It learns from the scored dataset's train split, or else from the one that the model was trained on."""
     scored, info = dataset_of(store, evaluation)
     model = store.peek(f"models/{evaluation.as_evaluation.model}")
     trained_on = scored if "train" in info.splits else model and store.peek(f"datasets/{model.as_model.dataset}")
-    if not trained_on:
-        return None
-    own = info_of(trained_on)
-    if (len(own.text_columns), not own.labels, own.multi_label) != (
-        len(info.text_columns),
-        not info.labels,
-        info.multi_label,
-    ):
+    if not trained_on or _form(trained_on.as_dataset.info) != _form(info):
         return None
     balanced = bool(model and model.as_model.recipe.get("class_weights"))
     name = f"tfidf-{trained_on.id}{'-balanced' if balanced else ''}"
-    found: dict[str, Any] = cached_note(store, scored.path, name, lambda: _fit(store, trained_on, scored, balanced))
-    return found
+    return cached_note(store, scored.path, name, lambda: _fit(store, trained_on, scored, balanced), Tfidf)

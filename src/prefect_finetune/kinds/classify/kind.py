@@ -187,9 +187,7 @@ class ClassifyKind(Kind):
         found = tfidf_of(store, evaluation)
         if not found:
             return None
-        return replace(
-            self.outcomes(store, evaluation, split, ""), guess=list(map(_comparable, found["guesses"][split]))
-        )
+        return replace(self.outcomes(store, evaluation, split, ""), guess=list(map(_comparable, found.guesses[split])))
 
     def suspect_rows(self, store: Store, evaluation: Artifact) -> list[SuspectRow]:
         """Scored rows that the model surely answers otherwise, and training rows that TF-IDF does."""
@@ -209,7 +207,8 @@ class ClassifyKind(Kind):
                 for each in Breakdown.model_validate(breakdown).mistakes
                 if (each.confidence or 0) >= _SURE
             ]
-        return suspects + list(map(SuspectRow.model_validate, (tfidf_of(store, evaluation) or {}).get("suspects", ())))
+        tfidf = tfidf_of(store, evaluation)
+        return suspects + (tfidf.suspects if tfidf else [])
 
     def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]:
         return breakdown_sections(split, Breakdown.model_validate(read_json(store, evaluation, BREAKDOWN_FILE)[split]))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -11,7 +11,16 @@ from prefect_finetune.scores.outcomes import Array, Outcomes, ratio
 from prefect_finetune.spec.references import Figures
 
 METRICS = ("f1", "precision", "recall")
-Span = dict[str, Any]
+
+
+class Span(TypedDict):
+    """An entity, by its text's characters. One that a model has marked has the last two too."""
+
+    start: int
+    end: int
+    label: str
+    text: NotRequired[str]
+    confidence: NotRequired[float]
 
 
 def _value(metric: str, sums: Array) -> Array:
@@ -51,7 +60,7 @@ class Entities(Outcomes):
         return np.asarray(self.terms(metric, []) @ [2, -1, -1])
 
     def plain(self, value: Any) -> list[Span]:
-        return [dict(zip(("start", "end", "label", "text"), entity, strict=True)) for entity in value]
+        return [Span(start=start, end=end, label=label, text=text) for start, end, label, text in value]
 
     def describe(self, value: Any) -> str:
         return ", ".join(f"{text} ({label})" for *_, label, text in value) or "none"

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from prefect_finetune.errors import InputError
-from prefect_finetune.kinds.chat.calls import Call, calls_in
+from prefect_finetune.kinds.chat.calls import Call, Tool, calls_in
 from prefect_finetune.kinds.chat.engine.parsing import parse_calls
 from prefect_finetune.kinds.chat.engine.template import (
     END_THINK,
@@ -196,7 +196,7 @@ class Chat:
         question, answer = example_call()
         return parse_calls(self._example.rpartition(END_THINK)[2], question["tools"]) == calls_in(answer)
 
-    def calls(self, prompt: list[int], written: list[int], tools: list[dict[str, Any]]) -> list[Call]:
+    def calls(self, prompt: list[int], written: list[int], tools: list[Tool]) -> list[Call]:
         """The calls in what a model wrote after its reasoning."""
         text = self._tokenizer.decode(written, clean_up_tokenization_spaces=False)
         if END_THINK not in text and (THINK in text or _opens_reasoning(self._tokenizer.decode(prompt))):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from prefect_finetune.formatting import parse_value
-from prefect_finetune.kinds.chat.calls import Call
+from prefect_finetune.kinds.chat.calls import Call, Tool
 
 Schemas = dict[str, dict[str, Any]]
 """For each tool's name, the schemas of its arguments."""
@@ -79,7 +79,7 @@ def _literal(node: ast.expr) -> Any:
     return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
-def parse_calls(text: str, tools: list[dict[str, Any]]) -> list[Call]:
+def parse_calls(text: str, tools: list[Tool]) -> list[Call]:
     schemas = {}
     for function in (tool["function"] for tool in tools):
         parameters = function.get("parameters")

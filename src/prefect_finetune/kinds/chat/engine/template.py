@@ -10,8 +10,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds.chat.calls import Message
 
-Messages = list[dict[str, Any]]
+Messages = list[Message]
 
 THINK, END_THINK = "<think>", "</think>"
 _SWITCHES = ("enable_thinking", "thinking")
@@ -90,7 +91,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_probe(message: dict[str, Any]) -> dict[str, Any]:
+def _as_probe(message: Message) -> Message:
     """Keep only a message's shape, so that all rows of one shape need one check."""
     question, answer = example_call()
     probe = {"role": message["role"], "content": "a"}
@@ -102,7 +103,7 @@ def _as_probe(message: dict[str, Any]) -> dict[str, Any]:
     return probe | ({"tool_call_id": message["tool_call_id"], "name": "look_up"} if "tool_call_id" in message else {})
 
 
-def _changes(probe: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _changes(probe: Message) -> Iterator[tuple[str, Message]]:
     """Yield each part of a message, with a change to it that the text must show."""
     if tools := probe.get("tools"):
         yield "the tools", {"tools": [tools[0] | {"function": tools[0]["function"] | {"description": "b"}}]}
@@ -138,7 +139,7 @@ class Template:
             self.reasoning_marks = marks[1], marks[2]
         self._arguments_as_text = self._fails(example_call())  # as DeepSeek V3's wants them
 
-    def _in_own_form(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _in_own_form(self, message: Message) -> Message:
         reasoning, reply = split_reasoning(message["content"])
         message = {key: value for key, value in message.items() if key != "tools"}
         if self._arguments_as_text and "tool_calls" in message:
