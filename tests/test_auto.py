@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from prefect_finetune.cli.output import parse_parameters
+from prefect_finetune.coordinator.form_flow import plan
 from prefect_finetune.data.profile import Profile, is_english
 from prefect_finetune.flows import auto, evaluate, finetune
-from prefect_finetune.flows.form import plan
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, Card
 from prefect_finetune.spec.parameters import Budget

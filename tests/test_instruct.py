@@ -9,10 +9,10 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 from prefect.client.schemas.sorting import ArtifactSort
 from transformers import AutoModelForCausalLM
 
+from prefect_finetune.coordinator.presets import bundled_presets, read_preset
 from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import evaluate, finetune, predict
-from prefect_finetune.flows.presets import bundled_presets, read_preset
 from prefect_finetune.kinds import kind_of
 from tests.support.bench import run_here
 from tests.support.language import FACT_ROWS, FACTS, make_language_model, make_pairs
@@ -32,7 +32,7 @@ def facts(tmp_path):
 def instruct(api, store, facts, tiny_lm, monkeypatch):
     """The model is too small to generalise, so it is scored on the rows that it learns, as a benchmark might be."""
     monkeypatch.setattr(kind_of("instruct"), "is_benchmark", lambda _: True)
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     defaults = {"data": facts, "validation_data": facts, "model": str(tiny_lm), "gpus": 0, "precision": "fp32"}
     return lambda **values: finetune.instruct(**defaults | {"max_steps": 2, "max_new_tokens": 16} | values)
 

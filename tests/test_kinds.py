@@ -67,7 +67,7 @@ def test_two_processes_that_are_stopped_and_resumed_give_the_weights_of_one(task
 
 
 def test_cache_gate_sweep_report_predictions_and_stock_loading(task, api, store, rows, base, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     train, kind, metric = find_deployment(f"finetune/{task}").flow, kind_of(task), SAMPLES[task].metric
     values = {"data": str(rows), "model": str(base), "gpus": 0, "precision": "fp32", "lr": 3e-3} | SAMPLES[task].options
 

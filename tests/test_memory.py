@@ -11,7 +11,7 @@ from prefect_finetune.engine.lifetimes import Lifetimes
 from prefect_finetune.engine.networks import layers_of
 from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.engine.strategy import Strategy
-from prefect_finetune.errors import OutOfMemory, TooLarge
+from prefect_finetune.errors import OutOfMemory
 from prefect_finetune.kinds.chat.engine.objective import ChatObjective
 from prefect_finetune.kinds.chat.engine.packing import padded_logits
 from prefect_finetune.launch import run_engine
@@ -80,7 +80,7 @@ def test_a_step_that_cannot_be_traced_is_named_and_not_refused(glue, monkeypatch
     loss = ClassifyObjective.loss
     monkeypatch.setattr(ClassifyObjective, "loss", lambda *arguments: (found := loss(*arguments)) * bool(found > 0))
     messages = []
-    monkeypatch.setattr("prefect_finetune.flows.coordinator.log", lambda message, *_: messages.append(message))
+    monkeypatch.setattr("prefect_finetune.coordinator.approval.log", lambda message, *_: messages.append(message))
     assert glue()["training"]["steps"] == 3
     assert any("A step could not be traced without weights (DataDependent" in message for message in messages)
 
@@ -129,7 +129,7 @@ def test_when_nothing_fits_the_job_says_so(bench, tiny_lm, monkeypatch, asked, r
         except torch.OutOfMemoryError:
             raise OutOfMemory("The engine ran out of memory.") from None
 
-    with pytest.raises(TooLarge, match="Even one row at a time does not fit"):
+    with pytest.raises(OutOfMemory, match="Even one row at a time does not fit"):
         run_within_memory(job, bench.events.append, launch)
 
 

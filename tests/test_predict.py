@@ -145,7 +145,7 @@ def test_a_classifier_ranks_its_labels_and_holds_back_when_unsure(bench, classif
 def predict(api, store, classifier, monkeypatch):
     from prefect_finetune.flows.predict import batch
 
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     return lambda data, output=None, **values: batch(
         **{"model": str(classifier), "data": str(data), "output": output and str(output), "gpus": 0} | values
     )["predictions"]

@@ -9,12 +9,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from prefect_finetune.coordinator.form_flow import plan
 from prefect_finetune.engine import train
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.train import attach_references
 from prefect_finetune.errors import FinetuneError, InputError
 from prefect_finetune.flows import evaluate, finetune
-from prefect_finetune.flows.form import plan
 from prefect_finetune.launch import run_engine
 from tests.support.bench import assert_same_steps, history, rows_of, run_here, signal_ranks_at
 from tests.support.kinds import preferences
@@ -177,7 +177,7 @@ def test_a_sharded_run_resumes_although_its_reference_is_gone(bench, tiny_lm, st
 
 @pytest.fixture
 def values(api, store, tiny_lm, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefect_finetune.tasks.engine.run_engine", run_here)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     write_rows(tmp_path / "pairs.jsonl", preferences(30))
     return {"data": str(tmp_path / "pairs.jsonl"), "model": str(tiny_lm), "gpus": 0, "precision": "fp32"}
 

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds import with_each_kinds
-from prefect_finetune.kinds.classify import Classifying as Classifying
 from prefect_finetune.spec.fields import Duration, Group, Listed, Names, Tag, Text
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
