@@ -9,9 +9,9 @@ import pytest
 from datasets import Dataset
 from transformers import AutoTokenizer
 
-from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.summary import remarks
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds.chat.engine.chat import Chat
 from prefect_finetune.kinds.chat.engine.rows import Conversations, tokenise_answers

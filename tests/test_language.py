@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune.engine.batches import split_batch
-from prefect_finetune.engine.fast.attention import PACKED
+from prefect_finetune.engine.fast.attention import use_packed_attention
 from prefect_finetune.engine.fast.loss import token_losses
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.kinds.chat.engine import packing
@@ -74,7 +74,7 @@ def test_a_packed_row_does_not_see_its_neighbour(tmp_path, kind):
     first, other, second = np.random.RandomState(1).randint(250, size=(3, 20))
     alone = network(input_ids=torch.tensor(second[None])).logits[0]
     leaking = network(input_ids=torch.tensor(np.concatenate([first, second])[None])).logits[0, 20:]
-    network.set_attn_implementation(PACKED)
+    use_packed_attention(network)
 
     one, another = (packing.packed_logits(network, [row, second], torch.arange(20, 40)) for row in (first, other))
 

@@ -91,7 +91,7 @@ def let_rows_see_each_other(monkeypatch):
 
 def hide_that_from_the_trial(monkeypatch):
     let_rows_see_each_other(monkeypatch)
-    monkeypatch.setattr(trial, "_try_packing", lambda network, *_: network.set_attn_implementation(attention.PACKED))
+    monkeypatch.setattr(trial, "_try_packing", lambda network, *_: attention.use_packed_attention(network))
 
 
 def scale_the_loss(monkeypatch):

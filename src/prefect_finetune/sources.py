@@ -134,12 +134,11 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
 
 
 def _stored_files(artifact: Artifact, store: Store) -> Located:
-    info = artifact.as_dataset.info
 
     def fetch(scratch: Path) -> Files:
         store.fetch(artifact, scratch / "stored")
-        names = {"label": info.labels} if info.labels else {}
-        files = {split: scratch / "stored" / f"{split}.parquet" for split in info.splits}
+        names = {"label": artifact.as_dataset.info.labels} if artifact.as_dataset.info.labels else {}
+        files = {split: scratch / "stored" / f"{split}.parquet" for split in artifact.as_dataset.info.splits}
         return Files({split: [File(path, f"@{artifact.id}", class_names=names)] for split, path in files.items()})
 
     return Located(f"the stored dataset {artifact.id}", artifact.id, fetch)

@@ -7,7 +7,7 @@ import click
 from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
-from prefect_finetune.kinds import sweeps
+from prefect_finetune.kinds import sweeps, training_forms
 from prefect_finetune.spec import exports, parameters, reading
 
 _INTRODUCTION = """# Parameters and commands
@@ -31,7 +31,6 @@ _SECTIONS = {
     "Exports": [exports.Exporting],
     "Sweeps": [sweeps.Sweep],
 }
-_TRAINING = "glue, demo, text, instruct, preference, tokens, seq2seq, embeddings"
 _SHORT = {
     "download/dataset": "dataset",
     "evaluate/model": "evaluate",
@@ -55,9 +54,10 @@ def _parameters():
             if short != "sweep" or name not in sweeps.SHARED:
                 row = parameter_row(name, field)
                 found[name][row["default"], row["meaning"]].append(short)
+    training = ", ".join(each.name for each in deployments() if each.name in training_forms())
     for title, groups in _SECTIONS.items():
         rows = [
-            [f"`{name}`", default, meaning, ", ".join(where).replace(_TRAINING, "train")]
+            [f"`{name}`", default, meaning, ", ".join(where).replace(training, "train")]
             for name in (name for group in groups for name in group.model_fields)
             for (default, meaning), where in found.pop(name, {}).items()
         ]

@@ -14,7 +14,8 @@ from prefect_finetune.kinds import kind_of
 from prefect_finetune.spec.parameters import Predicting
 from prefect_finetune.store.index import resolve
 
-_BASE, _NEW = "base", "/new"
+_BASE = "base"
+_NEW = "/new"
 
 
 def _typed(count: int, is_chat: bool, output: Output) -> Iterator[list[str]]:

@@ -28,13 +28,11 @@ def _run(job: Job, session: Session) -> dict[str, Any]:
 
 def describe(error: Exception) -> Failure:
     if isinstance(error, FinetuneError):
-        return Failure(kind=error.kind, message=str(error))
-    known: FinetuneError
+        return Failure.of(error)
+    known: FinetuneError = EngineCrash(f"The engine failed with {type(error).__name__}: {error}")
     if is_out_of_memory(error):
         known = OutOfMemory("The engine ran out of memory.")
-    else:
-        known = EngineCrash(f"The engine failed with {type(error).__name__}: {error}")
-    return Failure(kind=known.kind, message=str(known), traceback="".join(traceback.format_exception(error)))
+    return Failure.of(known).model_copy(update={"traceback": "".join(traceback.format_exception(error))})
 
 
 def main() -> None:

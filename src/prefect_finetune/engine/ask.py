@@ -31,17 +31,16 @@ class _Streamer(TextStreamer):
 
 def _load(job: AskJob, inputs: Inputs) -> Strategy:
     files = inputs.files
-    session = inputs.session
     machine = ranks.claim_machine(job.hardware)
     files.require_fit(inputs.job)
     strategy = inputs.strategy(ranks.join(job.hardware), machine, precision=job.predicting.precision)
     strategy.packs = False  # a lone row has no padding
     base = job.model.base if job.as_base else None
-    weights = open_model(base, inputs.job.dataset.info.task, session) if base else files
+    weights = open_model(base, inputs.job.dataset.info.task, inputs.session) if base else files
     network, _ = files.loaded = weights.placed_network(strategy)
     has_beams = network.config.is_encoder_decoder and (files.generation_config().num_beams or 1) > 1
     if files.has_language_head and not has_beams:
-        network.generate = partial(network.generate, streamer=_Streamer(files.tokenizer, session))
+        network.generate = partial(network.generate, streamer=_Streamer(files.tokenizer, inputs.session))
     return strategy
 
 

@@ -29,7 +29,7 @@ from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.spec.workload import Trace
 from prefect_finetune.store import open_store
 
-_TOKENS = Compute().micro_batch_tokens
+_TOKENS = Compute.model_fields["micro_batch_tokens"].default
 
 
 class _AsOnGpu(TorchFunctionMode):
@@ -117,7 +117,6 @@ def trace(model: Objective[Any], rows: Tokens, precision: str, session: Session)
 def run(check: CheckJob, session: Session) -> dict[str, Any]:
     job = check.job
     store = open_store(check.store)
-    info = check.job.dataset.info
     recipe = job.recipe if isinstance(job, TrainJob) else None
     fetch_model(job.model, store, session, weights=False)
     files, max_length = open_for(job, session)
@@ -128,15 +127,15 @@ def run(check: CheckJob, session: Session) -> dict[str, Any]:
         return {"parameters": files.skeleton.num_parameters(), "active": active, "longest": max_length}
     files.require_fit(job)
     tokens = store.fetch(stored_tokens(store, job.dataset, files, max_length, session), session.folder / "tokens")
-    workload = measure(files, info, tokens, max_length, recipe).model_dump()
+    workload = measure(files, check.job.dataset.info, tokens, max_length, recipe).model_dump()
     if not recipe:
         return workload
 
     dataset = store.fetch(store.load(f"datasets/{job.dataset.id}"), session.folder / "dataset", ["train.parquet"])
-    rows = files.rows(dataset, tokens, "train", info)
+    rows = files.rows(dataset, tokens, "train", check.job.dataset.info)
     recipe = recipe.as_traced()
     quiet = Session(session.folder, lambda _: None)  # training says these things itself
-    model = build_fake(files, info, recipe, rows, quiet)
+    model = build_fake(files, check.job.dataset.info, recipe, rows, quiet)
     try:
         return workload | {"trace": trace(model, rows, recipe.precision, quiet).model_dump(mode="json")}
     except Exception as error:  # no reason to refuse: a sound network may need values, as some mixtures do

@@ -32,15 +32,14 @@ def _base_of(model: Objective[Any], inputs: Inputs, strategy: Strategy) -> Itera
             yield
         return
     job = inputs.job
-    session = inputs.session
     assert job.model.base
     model.network = strategy.network = strategy.module = None
     gc.collect()  # there may be room for only one of the two
     if strategy.accelerator.is_local_main_process:
-        fetch_model(job.model.base, open_store(job.store), session)
+        fetch_model(job.model.base, open_store(job.store), inputs.session)
     strategy.accelerator.wait_for_everyone()
     base = job.model.base.model_copy(update={"trust_remote_code": job.model.trust_remote_code})
-    model.network, _ = open_model(base, job.dataset.info.task, session).placed_network(strategy)
+    model.network, _ = open_model(base, job.dataset.info.task, inputs.session).placed_network(strategy)
     yield
 
 

@@ -142,6 +142,7 @@ def set_up_to_run(job: EvaluateJob | PredictJob, store: Store, session: Session)
 
 def local_inputs(job: DataJob, files: ModelFiles[Any], max_length: int, session: Session) -> Inputs:
     """The same for a dataset that is a folder on this machine, and leaves nothing in the store."""
-    dataset, tokens = Path(job.dataset.uri), Path(tempfile.mkdtemp(dir=session.folder))
+    dataset = Path(job.dataset.uri)
+    tokens = Path(tempfile.mkdtemp(dir=session.folder))
     _tokenise(files, dataset, job.dataset.info, max_length, tokens)
     return Inputs(job, session, dataset, tokens, files, max_length)

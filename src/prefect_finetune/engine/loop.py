@@ -218,7 +218,6 @@ class Loop:
     def _evaluate_if_due(self) -> None:
         done = self.state.done
         position = self.state.position
-        recipe = self.job.recipe
         if not self.schedule.evaluates_after(done) or (position.epochs and position.epochs[-1].step == done):
             return
         if len(self.set_aside):
@@ -231,9 +230,9 @@ class Loop:
         position.epochs.append(EpochRecord(step=done, epoch=epoch, scores=scores))
         self.trackers.log(position.epochs[-1])
         self.trackers.keep()
-        if recipe.keeps_best:
+        if self.job.recipe.keeps_best:
             first = next(name for name in self.job.dataset.info.metrics if name in scores[SET_ASIDE])
-            position.best_step = best_step(position.epochs, recipe.keep_metric or first)
+            position.best_step = best_step(position.epochs, self.job.recipe.keep_metric or first)
             if position.best_step == done < self.schedule.steps:
                 self.checkpointer.save()
 

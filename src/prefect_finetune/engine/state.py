@@ -37,12 +37,11 @@ class TrainingState:
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
         self.position = Position()
-        network = strategy.network
-        stored = network.state_dict().keys()
-        self._buffers = {name: buffer for name, buffer in network.named_buffers() if name in stored}
+        stored = strategy.network.state_dict().keys()
+        self._buffers = {name: buffer for name, buffer in strategy.network.named_buffers() if name in stored}
         # A tied weight may have been saved under any of its names.
         first = {id(parameter): name for name, parameter in strategy.parameters.items()}
-        everyone = network.named_parameters(remove_duplicate=False)
+        everyone = strategy.network.named_parameters(remove_duplicate=False)
         self._names = {name: first[id(parameter)] for name, parameter in everyone if id(parameter) in first}
 
     @property

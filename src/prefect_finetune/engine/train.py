@@ -80,9 +80,8 @@ def _checkpoints(job: TrainJob, schedule: Schedule, store: Store) -> Checkpoints
 def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs, int]:
     """The loop, its inputs, and the number of parameters that it trains."""
     recipe = job.recipe
-    info = job.dataset.info
     machine = ranks.claim_machine(job.hardware)
-    takes_fp16 = parts_of(info.task).load_engine().files.takes_fp16
+    takes_fp16 = parts_of(job.dataset.info.task).load_engine().files.takes_fp16
     precision = choose_precision(recipe.precision, job.hardware.device, machine.bf16, takes_fp16)
     accelerator = ranks.join(job.hardware, precision)
     if recipe.precision == "auto" and len(set(gather_object([machine.bf16]))) > 1:
@@ -90,7 +89,7 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
     inputs = fetch_inputs(job, store, session, accelerator)
     strategy = inputs.strategy(accelerator, machine, recipe, precision)
     train = inputs.rows("train")
-    validation = {split: inputs.rows(split) for split in info.validation}
+    validation = {split: inputs.rows(split) for split in job.dataset.info.validation}
     model = _load(job, inputs, train, strategy)
     harm = None if precision == "fp32" else harm_of_rounding(model, train, strategy)
     if harm and recipe.precision == "auto":

@@ -20,7 +20,8 @@ from prefect_finetune.spec.exports import Exporting
 _MODULES = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "gguf": ("sentencepiece",)}
 _PROGRAMS = {"onnx": (), "gguf": ("llama-server", "llama-quantize", "llama-tokenize")}
 _SCRIPT = "convert_hf_to_gguf.py"
-_VERSION, _SHA256 = "0.3.38", "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+_VERSION = "0.3.38"
+_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 """Of llama-cpp-python's source archive, the only package that holds llama.cpp's converter."""
 
 

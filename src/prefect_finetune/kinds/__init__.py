@@ -40,8 +40,8 @@ def _loaded(parts: Parts) -> "Kind":
     return parts.load_kind()(parts)
 
 
-def kind_of(task: str | None) -> "Kind":
-    return _loaded(parts_of(task or "text"))
+def kind_of(task: str) -> "Kind":
+    return _loaded(parts_of(task))
 
 
 def all_kinds() -> "list[Kind]":

@@ -3,11 +3,10 @@
 A form's docstring is its deployment's description.
 """
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from prefect_finetune.kinds import training_forms
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import GroupT, Names, Text
 from prefect_finetune.spec.parameters import (
@@ -124,9 +123,3 @@ class ExportParameters(Preset, Outcome, Exporting):
     model: Text = Field(description="Export the stored model with this id or tag, such as @production.")
     output: Text | None = Field(None, description="Copy the export's files into this new or empty folder.")
     trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "FORMS":
-        raise AttributeError(name)
-    return training_forms()

@@ -97,13 +97,12 @@ def _require_known(job: ExportJob, files: ChatFiles, folder: Path) -> None:
 def convert(job: ExportJob, files: ChatFiles, merged: Path, file: Path) -> None:
     # Not bf16, whose three fewer bits would round much of an adapter away.
     write_merged(files, merged, torch.float16)
-    quantize = job.exporting.quantize
-    plain = file if quantize == "none" else merged.with_suffix(".gguf")
+    plain = file if job.exporting.quantize == "none" else merged.with_suffix(".gguf")
     name = job.model.version
     cause = failure_of(sys.executable, job.converter, merged, "--outtype=f16", "--outfile", plain, "--model-name", name)
     shutil.rmtree(merged)
     if not cause and plain != file:
-        cause = failure_of("llama-quantize", plain, file, quantize)
+        cause = failure_of("llama-quantize", plain, file, job.exporting.quantize)
     if cause:
         raise ExportRefused(f"llama.cpp could not convert the model: {cause}")
 
@@ -159,9 +158,8 @@ def _run_export(
 
 @torch.no_grad()
 def _run_original(inputs: Inputs, rows: list[Row], file: Path) -> Measured:
-    job = inputs.job
-    strategy = inputs.strategy(ranks.join(job.hardware), ranks.claim_machine(job.hardware))
-    model = inputs.files.for_running(job, inputs.max_length, strategy)
+    strategy = inputs.strategy(ranks.join(inputs.job.hardware), ranks.claim_machine(inputs.job.hardware))
+    model = inputs.files.for_running(inputs.job, inputs.max_length, strategy)
     losses = []
     model.network.eval()
     for row in rows:

@@ -85,12 +85,11 @@ def _as_whole(model: ModelSource, folder: Path) -> ModelSource:
 def convert(job: ExportJob, session: Session, folder: Path) -> None:
     files, max_length = open_for(job, session)
     network = _merged(job, files, session)
-    tokenizer = files.tokenizer
     file = folder / ONNX_FILE
     quantized = job.exporting.quantize != "none"
     large = 4 * network.num_parameters() > _LARGEST_FILE
     plain = folder.parent / ONNX_FILE if quantized else file
-    graph = _graph(network, tokenizer)
+    graph = _graph(network, files.tokenizer)
     if quantized:  # the quantiser infers the shapes again, and refuses others
         inner = {value for node in graph.graph for value in node.outputs} - set(graph.graph.outputs)
         for value in (*inner, *graph.graph.initializers.values()):
@@ -100,8 +99,8 @@ def convert(job: ExportJob, session: Session, folder: Path) -> None:
         # Seven bits, since processors without VNNI overflow on eight, and the score must hold on those too.
         quantize_dynamic(plain, file, per_channel=True, reduce_range=True, use_external_data_format=large)
     network.config.save_pretrained(folder)
-    if tokenizer.is_fast:  # so that tokenizer.json alone cuts and pads a batch
-        tokenizer(_EXAMPLES, padding=True, truncation=True, max_length=max_length)
+    if files.tokenizer.is_fast:  # so that tokenizer.json alone cuts and pads a batch
+        files.tokenizer(_EXAMPLES, padding=True, truncation=True, max_length=max_length)
     files.save_beside_weights(folder)
     (folder / TRAINING_FILE).unlink(missing_ok=True)
 

@@ -167,4 +167,6 @@ def _attention(
     return pack.attend(rule, *inputs)[None], None
 
 
-AttentionInterface.register(PACKED, _attention)
+def use_packed_attention(network: Any) -> None:
+    AttentionInterface.register(PACKED, _attention)
+    network.set_attn_implementation(PACKED)

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.attention import PACKED, STOCK
+from prefect_finetune.engine.fast.attention import PACKED, STOCK, use_packed_attention
 from prefect_finetune.engine.fast.dropout import use_fast_dropout
 from prefect_finetune.engine.fast.products import use_fast_products
 from prefect_finetune.engine.strategy import Strategy
@@ -25,7 +25,7 @@ def start_packing(network: Any, strategy: Strategy, length: int, stock: Forward,
     if network.config._attn_implementation != STOCK or not network._can_set_attn_implementation():
         return FIXED_ATTENTION
     if is_fake(next(network.parameters())):  # a trace has no values to compare
-        network.set_attn_implementation(PACKED)
+        use_packed_attention(network)
     elif obstacle := _try_packing(network, strategy, length, stock, packed):
         network.set_attn_implementation(STOCK)
         return obstacle
@@ -47,7 +47,7 @@ def _try_packing(network: Any, strategy: Strategy, length: int, stock: Forward, 
     row, neighbours = tokens[0], tokens[1:, : max(1, length * 3 // 4)]
     with strategy.autocast():
         expected = stock([neighbours[0], row]).float()
-        network.set_attn_implementation(PACKED)
+        use_packed_attention(network)
         if network.config._attn_implementation != PACKED:
             return FIXED_ATTENTION
         try:

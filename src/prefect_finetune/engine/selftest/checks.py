@@ -181,11 +181,10 @@ def generation(harness: Harness, families: Iterable[str] = ("llama-3", _WRITER))
         job = harness.job(FAMILIES[name])
         run = harness.start(job)
         loop = run.loop
-        model = run.loop.model
-        assert isinstance(model, ChatObjective)
+        assert isinstance(run.loop.model, ChatObjective)
         loop.model.enable_packing(loop.strategy, [loop.train], loop.session)
         prompts = [Prompt(loop.train.row(row)[: 5 + 3 * row].tolist()) for row in range(6)]
-        answers = answer(model, loop.strategy, prompts, Generation(max_new_tokens=12))
+        answers = answer(run.loop.model, loop.strategy, prompts, Generation(max_new_tokens=12))
         network = stock.load(FAMILIES[name].auto_class, str(job.model.folder), loop)
         for prompt, tokens in ((one.tokens, other.tokens) for one, other in zip(prompts, answers, strict=True)):
             ids = torch.tensor([prompt + tokens], device=loop.strategy.device)

@@ -28,9 +28,8 @@ _WARM_UP_STEPS = 2
 
 
 def _job(harness: Harness, steps: int, precision: str = "auto") -> TrainJob:
-    on_gpus = harness.machine.on_gpus
     count = harness.hardware.world_size
-    hidden, layers, rows = (1024, 4 if harness.quick else 8, 16) if on_gpus else (256, 2, 4)
+    hidden, layers, rows = (1024, 4 if harness.quick else 8, 16) if harness.machine.on_gpus else (256, 2, 4)
     if (harness.machine.gpu_mib or 0) > 70_000:  # Trainer takes a whole batch at once, and a T4 must hold that
         rows *= 4
     sizes: dict[str, Any] = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "vocab_size": 16 * hidden}
@@ -121,11 +120,10 @@ def speed(harness: Harness) -> str:
     job = _job(harness, steps=_WARM_UP_STEPS + (20 if harness.machine.on_gpus else 6))
     run = harness.start(job, listen)
     run.take_steps()
-    loop = run.loop
     theirs = _trainers_seconds(run.loop)
     ours, theirs = gather_object([(times[-1] - times[_WARM_UP_STEPS - 1] if times else 0, theirs)])[0]
-    steps = range(_WARM_UP_STEPS, loop.schedule.steps)
-    tokens = sum(int(loop.train.lengths[loop.schedule.batch(step)].sum()) for step in steps)
+    steps = range(_WARM_UP_STEPS, run.loop.schedule.steps)
+    tokens = sum(int(run.loop.train.lengths[run.loop.schedule.batch(step)].sum()) for step in steps)
     seen = f"{tokens / ours:,.0f} tokens/s in {job.recipe.precision}, {theirs / ours:.2f} times Trainer's speed"
     if theirs / ours < _SLOWEST:
         raise Failed(seen)

@@ -292,8 +292,7 @@ class Strategy:
         yield
 
     def loss_scale(self) -> dict[str, Any] | None:
-        scaler = self.accelerator.scaler
-        return scaler.state_dict() if scaler else None
+        return self.accelerator.scaler.state_dict() if self.accelerator.scaler else None
 
     def restore_loss_scale(self, saved: dict[str, Any]) -> None:
         if scaler := self.accelerator.scaler:

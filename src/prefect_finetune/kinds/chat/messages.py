@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from prefect_finetune.data.columns import named_columns
-from prefect_finetune.data.lists import as_list
+from prefect_finetune.data.examples import as_list
 from prefect_finetune.data.names import SURE_LABEL, plain
 from prefect_finetune.data.reader.records import table_of
 from prefect_finetune.data.reader.table import Table, as_cell, file_error

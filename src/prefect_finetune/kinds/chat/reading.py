@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from prefect_finetune.data import names
 from prefect_finetune.data.examples import holds_texts, read_examples
-from prefect_finetune.data.parquet import read_rows
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
+from prefect_finetune.data.tables import read_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.formatting import quoted
 from prefect_finetune.kinds.chat.calls import METRICS, calls_in, conversation, is_valid, stored_row, text_of

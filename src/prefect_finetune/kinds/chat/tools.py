@@ -4,7 +4,7 @@ import json
 from itertools import count
 from typing import Any
 
-from prefect_finetune.data.lists import as_list
+from prefect_finetune.data.examples import as_list
 from prefect_finetune.data.reader.table import as_cell, as_json
 from prefect_finetune.formatting import quoted
 from prefect_finetune.kinds.chat.calls import Message, Tool

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Literal
 
-from prefect_finetune.data.lists import as_list
+from prefect_finetune.data.examples import as_list
 from prefect_finetune.data.names import SCORES, is_number, plain
 from prefect_finetune.data.reader.table import as_cell
 from prefect_finetune.errors import InputError

@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefect_finetune.data.columns import Choice, choose_columns, follow_columns
-from prefect_finetune.data.lists import as_list
-from prefect_finetune.data.parquet import read_rows, stored_schema, write_rows
+from prefect_finetune.data.columns import ChosenColumns, choose_columns, follow_columns
+from prefect_finetune.data.examples import as_list
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
+from prefect_finetune.data.tables import read_rows, stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import quoted
@@ -47,7 +47,7 @@ def label_type(schema: DatasetSchema) -> Any:
     return pa.int64() if schema.labels else pa.float64()
 
 
-def _class_names(table: Table, choice: Choice) -> list[str] | None:
+def _class_names(table: Table, choice: ChosenColumns) -> list[str] | None:
     names = table.class_names.get(table.columns[choice.labels[0]]) if len(choice.labels) == 1 else None
     return names if names and not all(map(str.isdigit, names)) else None  # "0" and "1" say nothing
 
@@ -67,7 +67,7 @@ class _Reader:
     """The splits that have labels."""
     counts: Counter[int] = field(default_factory=Counter)
 
-    def choose(self, first: Table) -> Choice:
+    def choose(self, first: Table) -> ChosenColumns:
         options = self.options
         if self.task and not options.text_columns and set(self.task.text_columns) <= set(first.columns):
             options = options.model_copy(update={"text_columns": self.task.text_columns})
@@ -81,7 +81,7 @@ class _Reader:
             )
         return choice
 
-    def _label_cell(self, table: Table, choice: Choice, cells: list[str], row: int) -> str:
+    def _label_cell(self, table: Table, choice: ChosenColumns, cells: list[str], row: int) -> str:
         if len(choice.labels) < 2:
             return cells[choice.labels[0]] if choice.labels else ""
         marks = {table.columns[index]: tidy(cells[index]).casefold() for index in choice.labels}
@@ -92,9 +92,8 @@ class _Reader:
                 )
         return json.dumps([name for name, mark in marks.items() if mark in _YES])
 
-    def raw_rows(self, table: Table, choice: Choice, seen: Seen, strays: Seen) -> Iterator[tuple[Any, ...]]:
+    def raw_rows(self, table: Table, choice: ChosenColumns, seen: Seen, strays: Seen) -> Iterator[tuple[Any, ...]]:
         self.tables.append(table)
-        name = table.name
         width = len(table.columns)
         number = len(self.tables) - 1
         index = table.columns.index("idx") if self.task and "idx" in table.columns else None
@@ -107,11 +106,11 @@ class _Reader:
             label = with_class_names(label, names) if names else label
             if not any(texts):
                 if self.task:
-                    raise file_error(name, "it has no text. Fill it in or remove the row.", row)
-                self.log.skipped.add("has no text", name, row)
+                    raise file_error(table.name, "it has no text. Fill it in or remove the row.", row)
+                self.log.skipped.add("has no text", table.name, row)
                 continue
             if label.strip():
-                (strays if stray else seen).add(label, name, row)
+                (strays if stray else seen).add(label, table.name, row)
             own = int(cells[index]) if index is not None and cells[index].isdecimal() else None
             yield texts[0], texts[-1] if len(texts) > 1 else None, label, number, row, stray, own
 

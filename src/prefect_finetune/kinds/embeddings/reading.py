@@ -11,6 +11,7 @@ import pyarrow as pa
 from prefect_finetune.data import examples, names
 from prefect_finetune.data.columns import choose_columns
 from prefect_finetune.data.examples import (
+    as_list,
     as_two_columns,
     asked_columns,
     columns_called,
@@ -19,7 +20,6 @@ from prefect_finetune.data.examples import (
     joined,
     sample_of,
 )
-from prefect_finetune.data.lists import as_list
 from prefect_finetune.data.reader.table import Table, as_cell, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog
 from prefect_finetune.formatting import listed, quoted

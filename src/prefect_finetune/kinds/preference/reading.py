@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from prefect_finetune.data import names
 from prefect_finetune.data.columns import named_columns
-from prefect_finetune.data.examples import read_examples
-from prefect_finetune.data.lists import as_list
+from prefect_finetune.data.examples import as_list, read_examples
 from prefect_finetune.data.reader.table import Table, as_json, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog
 from prefect_finetune.formatting import listed
@@ -114,17 +113,16 @@ def _pair(columns: _Columns, cells: list[str], unused: set[str]) -> tuple[list[M
 def _pairs(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, str, dict[str, str]]]:
     columns = _find_columns(table, options)
     name = table.name
-    skipped = log.skipped
     used = [*columns.chosen, *columns.rejected, *columns.tools, *_matching(table, _SPEAKERS)]
     for row, cells in log.rows(table, used + (columns.prompt.columns if columns.prompt else [])):
         with reading_row(table, row, log.noted) as unused:
             prompt, chosen, rejected = _pair(columns, cells, unused)
         if not (chosen.strip() and rejected.strip()):
-            skipped.add("lacks one of its two answers", name, row)
+            log.skipped.add("lacks one of its two answers", name, row)
         elif chosen.strip() == rejected.strip():
-            skipped.add("has two equal answers", name, row)
+            log.skipped.add("has two equal answers", name, row)
         elif not any(message["content"].strip() for message in prompt):
-            skipped.add("has no prompt", name, row)
+            log.skipped.add("has no prompt", name, row)
         elif prompt[-1]["role"] == ANSWER:
             raise file_error(name, "its prompt ends with an answer already. Remove that, or set text_columns.", row)
         else:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from prefect_finetune.data.examples import asked_columns, columns_called, sample_of
-from prefect_finetune.data.lists import as_list
+from prefect_finetune.data.examples import as_list, asked_columns, columns_called, sample_of
 from prefect_finetune.data.names import TAG, TAG_NAMES, TOKEN_NAMES
 from prefect_finetune.data.reader.table import Row, Table, file_error
 from prefect_finetune.formatting import listed

@@ -10,8 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_finetune.data.columns import choose_columns
-from prefect_finetune.data.examples import asked_columns, columns_called, read_examples, sample_of
-from prefect_finetune.data.lists import as_list
+from prefect_finetune.data.examples import as_list, asked_columns, columns_called, read_examples, sample_of
 from prefect_finetune.data.names import TOKEN_NAMES, is_number, plain
 from prefect_finetune.data.reader.table import Row, Table, as_cell, as_json, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows

@@ -98,11 +98,10 @@ class Chat:
     def transcripts(self, messages: Messages) -> list[Transcript]:
         """One for the whole conversation, and more for answers that the template rewrites once others follow."""
         messages = self._as_text(messages)
-        template = self._template
         learned = [
             n for n, each in enumerate(messages) if n and each["role"] == "assistant" and each.get("weight") != 0
         ]
-        prompts = {index: template.render(messages[:index], prompt=True) for index in learned}
+        prompts = {index: self._template.render(messages[:index], prompt=True) for index in learned}
         found = []
         while prompts:
             last, prompt = prompts.popitem()
@@ -115,7 +114,7 @@ class Chat:
                         spans.append((len(earlier), len(whole)))
                         del prompts[index]
                     continue
-                after = template.around(messages[:last], index, prompt=True)[1]
+                after = self._template.around(messages[:last], index, prompt=True)[1]
                 end = len(prompt) - len(after)
                 intact = prompt.startswith(earlier) and prompt.endswith(after) and not _opens_reasoning(earlier)
                 if intact and split_reasoning(messages[index]["content"])[0] in prompt[len(earlier) : end]:

@@ -51,15 +51,14 @@ def _with_padding(
 def _continue(model: ChatObjective, strategy: Strategy, prompts: list[Prompt], options: Generation) -> list[Answer]:
     ends = model.generation_config.eos_token_id
     rows = [prompt.tokens for prompt in prompts]
-    device = strategy.device
-    choose = Sampler(prompts, options, device)
+    choose = Sampler(prompts, options, strategy.device)
     count = min(options.max_new_tokens, model.limit - max(map(len, rows)))
     with strategy.autocast():
         if model.padded:
             written = _with_padding(model, strategy, rows, count, choose)
         else:
             budget = strategy.layout.micro_batch_tokens
-            written = decoding.write(model.network, rows, count, ends, choose.tokens, budget, device)
+            written = decoding.write(model.network, rows, count, ends, choose.tokens, budget, strategy.device)
     if not choose.finite:
         raise NonFiniteLoss.in_outputs()
     answers = []

@@ -29,13 +29,12 @@ _SHARPNESS = 20
 def contrastive_loss(vectors: torch.Tensor, search: Search, batch: Indices) -> torch.Tensor:
     """The sum over the batch's queries. A query's other positives, and its own text, are no negatives."""
     asks = search.roles[batch] == QUERY
-    device = vectors.device
     truth = np.flatnonzero(search.roles[batch[~asks]] == POSITIVE)
     hidden = np.logical_or(*search.judge(batch[asks], batch[~asks]))
     hidden[np.arange(len(truth)), truth] = False
-    queries, documents = (vectors[send(np.flatnonzero(side), device)] for side in (asks, ~asks))
-    scores = (_SHARPNESS * queries @ documents.T).masked_fill(send(hidden, device), -torch.inf)
-    return functional.cross_entropy(scores, send(truth, device), reduction="sum")
+    queries, documents = (vectors[send(np.flatnonzero(side), vectors.device)] for side in (asks, ~asks))
+    scores = (_SHARPNESS * queries @ documents.T).masked_fill(send(hidden, vectors.device), -torch.inf)
+    return functional.cross_entropy(scores, send(truth, vectors.device), reduction="sum")
 
 
 def mean_scores(found: dict[str, list[Any]]) -> Figures:
@@ -74,13 +73,12 @@ class EmbeddingsObjective(Objective[Texts]):
         """
         batch = np.sort(batch)
         seeds = torch.randint(2**31, [len(own)]).tolist()
-        device = strategy.device
-        places = [send(batch.searchsorted(micro_batch), device) for micro_batch, _ in own]
+        places = [send(batch.searchsorted(micro_batch), strategy.device) for micro_batch, _ in own]
 
         def embed(index: int, module: Any) -> torch.Tensor:
             torch.manual_seed(seeds[index])
             with strategy.autocast():
-                return self._embed(module, rows, own[index][0], device)
+                return self._embed(module, rows, own[index][0], strategy.device)
 
         with torch.no_grad():
             later = [embed(index, strategy.network) for index in range(1, len(own))]
