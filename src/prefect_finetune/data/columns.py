@@ -29,9 +29,6 @@ class ChosenColumns:
     warnings: list[str] = field(default_factory=list)
 
 
-Choice = ChosenColumns
-
-
 @dataclass(frozen=True)
 class _Profile:
     filled: float

@@ -44,10 +44,6 @@ def in_split_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (name != "train", not name.startswith("validation"), name))
 
 
-def info_of(dataset: Artifact) -> DatasetInfo:
-    return dataset.as_dataset.info
-
-
 def dataset_of(store: Store, evaluation: Artifact) -> tuple[Artifact, DatasetInfo]:
     dataset = store.load(f"datasets/{evaluation.dataset_id}")
     return dataset, dataset.as_dataset.info

@@ -171,10 +171,6 @@ def describe(store: Store, artifact: Artifact) -> Description:
     )
 
 
-def describe_artifact(store: Store, artifact: Artifact) -> dict[str, Any]:
-    return describe(store, artifact).as_json()
-
-
 def describe_reference(store: Store, reference: str) -> Description:
     """Describe what a reference stands for, with the moves of a tag."""
     description = describe(store, resolve(store, reference))

@@ -32,9 +32,6 @@ class FirstRun(Record):
     trust_remote_code: bool = False
 
 
-Origin = FirstRun
-
-
 class Notes(Record):
     first_run: FirstRun | None = Field(None, alias="origin")
     evaluations: list[str] = Field(default_factory=list)

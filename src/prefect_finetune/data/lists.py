@@ -1,3 +1,0 @@
-from prefect_finetune.data.examples import as_list
-
-__all__ = ["as_list"]
