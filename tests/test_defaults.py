@@ -184,7 +184,7 @@ def test_what_is_unset_follows_from_the_rules_of_auto(here, kind, request, tmp_p
     def recipe(flow, **values):
         form = flow.form.parse({"data": str(file), "model": model, "gpus": 0} | values)
         prepare = auto.prepare if flow is auto.auto else finetune.prepare
-        found = run_as_flow("recipe", lambda store: prepare(form, store).work.recipe.model_dump())
+        found = run_as_flow("recipe", lambda store: prepare(form, store).job.recipe.model_dump())
         return {name: found[name] for name in ("max_steps", "lr", "max_length")}
 
     usual = recipe(own := getattr(finetune, kind))
