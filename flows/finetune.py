@@ -38,7 +38,7 @@ def train_and_score(run: Run[TrainJob]) -> Results:
     for attempt in attempts(run, plan):  # the retry policy
         with attempt as nodes:  # rents on the first cache miss
             model = fine_tune(run, nodes)
-            scores = evaluate(run.scoring_of(model.id), nodes)
+            scores = evaluate(run.scoring_of(model.id), nodes, wait_for=[model])
             if run.holder:
                 evaluate(run.scoring_of_holder(run.holder), nodes)
     return record(run, plan, Results(model=model, evaluation=scores))
