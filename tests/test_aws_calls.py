@@ -360,7 +360,7 @@ def scaling_status(aws, waited=5, machines=(), members=(), activities=None):
 def test_a_task_waits_for_as_long_as_a_machine_is_on_its_way(aws, monkeypatch, situation, error, is_coming):
     monkeypatch.setattr("prefect_finetune.targets.ecs.scaling._OTHER_ZONES_SECONDS", 0)
     status = scaling_status(aws, **situation)
-    assert (status.error and status.error.kind) == error
+    assert (status.error and status.error.name) == error
     assert status.machine_is_coming == is_coming
 
 

@@ -126,7 +126,7 @@ def test_what_becomes_of_a_launch_and_its_machine(made_up, tmp_path, output, sta
 
     found = allocation.status()
     assert found.state == ("stopped" if error else "placed")
-    assert (found.error and found.error.kind) == error
+    assert (found.error and found.error.name) == error
     assert status != 100 or str(found.error).endswith(": No space left on device")
     assert allocation.release()
     assert (tmp_path / "calls").read_text().split() == (["launch", "down", "status"] if removed else ["launch"])
@@ -284,4 +284,4 @@ def test_why_a_pod_ended(status, ending, error):
     containers = [{"name": "prefect-job", "state": {"terminated": ending}}]
     found = pod_status({"status": {"phase": "Failed", "containerStatuses": containers} | status})
     assert found.state == "stopped"
-    assert (found.error and found.error.kind) == error
+    assert (found.error and found.error.name) == error

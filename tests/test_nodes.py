@@ -141,7 +141,7 @@ def test_setup_runs_in_a_login_shell_and_a_failure_is_its_cause_alone(tmp_path, 
     ],
 )
 def test_why_a_slurm_job_ended(job, kind):
-    assert getattr(why_ended({"JobId": "1"} | job, 180, ""), "kind", None) == kind
+    assert getattr(why_ended({"JobId": "1"} | job, 180, ""), "name", None) == kind
 
 
 @pytest.mark.parametrize("text", ["a b", "it's", '"', "$(echo no)", "`echo no`", "a\nb", "}", "\\", "~", "-n", "猫"])

@@ -150,7 +150,7 @@ def test_a_whole_job_that_hangs_at_its_end_fails_its_check(bench, tiny_lm, monke
     whole = bench.train_job(bench.conversations(FACT_ROWS), tiny_lm).model_dump(mode="json")
 
     def engine(job, listen, reason_to_stop):
-        if job.kind == "selftest":
+        if job.action == "selftest":
             return {"jobs": {"fsdp-job": whole, "zero3-job": whole}}
         raise reason_to_stop()
 

@@ -63,7 +63,7 @@ def test_a_run_that_loses_its_machine_before_and_after_training_finishes(glue, m
     losses = ["train", "train", "evaluate", "evaluate"]
 
     def spot_machine(job, *arguments):
-        if losses[:1] == [job.kind]:
+        if losses[:1] == [job.action]:
             raise MachineLost(f"It was taken away in {losses.pop(0)}.")
         return run_here(job, *arguments)
 
@@ -124,7 +124,7 @@ def test_no_attempt_starts_that_the_caps_leave_nothing_for():
 )
 def test_why_an_ecs_task_stopped(code, reason, container, kind):
     error = why_stopped({"stopCode": code, "stoppedReason": reason, "containers": [container]})
-    assert (error and error.kind) == kind
+    assert (error and error.name) == kind
 
 
 def test_a_workers_refusal_is_read_for_its_cause():
@@ -138,9 +138,9 @@ def test_the_engine_recognises_running_out_of_memory():
 
     with pytest.raises(RuntimeError) as start_error:
         torch.empty(2**60, dtype=torch.uint8)
-    assert describe(start_error.value).kind == "OutOfMemory"
-    assert describe(torch.OutOfMemoryError("CUDA out of memory.")).kind == "OutOfMemory"
-    assert describe(KeyError("bug")).kind == "EngineCrash"
+    assert describe(start_error.value).name == "OutOfMemory"
+    assert describe(torch.OutOfMemoryError("CUDA out of memory.")).name == "OutOfMemory"
+    assert describe(KeyError("bug")).name == "EngineCrash"
 
 
 def test_each_side_notices_the_others_silence(tmp_path):
@@ -165,7 +165,7 @@ def test_out_of_memory_keeps_the_global_batch_even_if_it_ends_the_nodes(glue, mo
     tokens = []
 
     def small_device(job, listen, *arguments):
-        if job.kind != "train":
+        if job.action != "train":
             return run_here(job, listen, *arguments)
         tokens.append(job.hardware.micro_batch_tokens)
         if len(tokens) == 1:
@@ -187,7 +187,7 @@ def test_a_later_attempt_does_not_refresh_what_an_earlier_one_finished(glue, mon
     jobs = []
 
     def scoring_fails_once(job, *arguments):
-        jobs.append(job.kind)
+        jobs.append(job.action)
         if jobs == ["train", "evaluate"]:
             raise MachineLost("It was taken away.")
         return run_here(job, *arguments)

@@ -26,7 +26,7 @@ def spelled_out(text: str) -> str:
 
 
 class FinetuneError(Exception):
-    """An expected failure. Its class name is its kind, which is how it crosses processes."""
+    """An expected failure. It crosses processes as its class's name and its message."""
 
     exit_status = 1
 
@@ -34,13 +34,8 @@ class FinetuneError(Exception):
         super().__init__(printable(" ".join(line.strip() for line in message.splitlines() if line.strip())))
 
     @property
-    def kind(self) -> str:
+    def name(self) -> str:
         return type(self).__name__
-
-    @property
-    def described(self) -> dict[str, str]:
-        """The error as the arguments of `from_kind`."""
-        return {"kind": self.kind, "message": str(self)}
 
 
 class InputError(FinetuneError):
@@ -130,10 +125,10 @@ class Unreachable(TargetError):
     """A machine did not answer, so a command may or may not have run there."""
 
 
-def from_kind(kind: str, message: str) -> FinetuneError:
+def from_name(name: str, message: str) -> FinetuneError:
     """Rebuild an error that another process reported."""
-    kinds = {cls.__name__: cls for cls in FinetuneError.__subclasses__()}
-    return kinds.get(kind, EngineCrash)(message)
+    known = {cls.__name__: cls for cls in FinetuneError.__subclasses__()}
+    return known.get(name, EngineCrash)(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -51,7 +51,7 @@ def main() -> int:
     except FinetuneError as error:
         print(f"Error: {error}", file=sys.stderr)
         if options.json:
-            print(json.dumps({"checks": [], "error": error.described}, indent=2))
+            print(json.dumps({"checks": [], "error": {"kind": error.name, "message": str(error)}}, indent=2))
         return error.exit_status
     counts = Counter(result.status for result in results)
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())

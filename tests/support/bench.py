@@ -49,7 +49,7 @@ def run_here(job, listen, *_, **__):
     assert job.hardware.world_size == 1
     with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as folder:
         AcceleratorState._reset_state(reset_partial_state=True)
-        module = import_module(f"prefect_finetune.engine.{job.kind}")
+        module = import_module(f"prefect_finetune.engine.{job.action}")
         return module.run(job, Guest(Path(folder), lambda event: context.copy().run(listen, event)))
 
 

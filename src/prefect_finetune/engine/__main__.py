@@ -16,7 +16,7 @@ from prefect_finetune.spec.jobs import JOB, Done, Failure, Job
 def _run(job: Job, session: Session) -> dict[str, Any]:
     # These imports make millions of objects and no garbage; collecting meanwhile only costs time.
     gc.disable()
-    module = import_module(f"prefect_finetune.engine.{job.kind}")
+    module = import_module(f"prefect_finetune.engine.{job.action}")
     from prefect_finetune.engine.strategy import ranks
 
     gc.freeze()

@@ -53,7 +53,7 @@ def run(job: AskJob, session: Session) -> dict[str, Any]:
         fetch_model(base, store, session)
     for dataset in map(DatasetRef.model_validate_json, sys.stdin):
         key = predict_key(dataset.id, job.model, job.predicting)
-        asked = PredictJob(key=key, dataset=dataset, **job.model_dump(exclude={"kind", "as_base"}))
+        asked = PredictJob(key=key, dataset=dataset, **job.model_dump(exclude={"action", "as_base"}))
         opened = opened or open_for(asked, session)
         inputs = local_inputs(asked, *opened, session)
         strategy = strategy or _load(job, inputs)

@@ -178,7 +178,7 @@ class Engine:
 
     def error(self) -> FinetuneError:
         # When one rank fails, the others fail on the broken connection; the one with a reason counts.
-        if explained := [failure for failure in self.failures if failure.kind != EngineCrash.__name__]:
+        if explained := [failure for failure in self.failures if failure.name != EngineCrash.__name__]:
             return explained[0].error
         output = "\n".join(self.output)
         if "SIGKILL" in output or self.process.returncode == -9:
@@ -204,7 +204,7 @@ def started_engine(
         process = subprocess.Popen(
             command(job, file, rendezvous),
             env=environment(job, extra_environment, rendezvous),
-            stdin=subprocess.PIPE if job.kind == "ask" else subprocess.DEVNULL,
+            stdin=subprocess.PIPE if job.action == "ask" else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

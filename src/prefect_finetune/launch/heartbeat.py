@@ -36,7 +36,7 @@ class Orders(Beat):
     nodes: int
     silence_seconds: float
     number: int = 0
-    job: Annotated[Job, Field(discriminator="kind")] | None = None
+    job: Annotated[Job, Field(discriminator="action")] | None = None
     abort: bool = False
     """A node has failed, so no checkpoint of this job can be made."""
     leave: bool = False

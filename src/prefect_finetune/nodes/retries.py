@@ -92,7 +92,7 @@ class RetryPolicy:
         """Return where the next attempt takes up the work."""
         last = self.attempts[-1]
         is_scoring = "model" in last.stored
-        progress = [self.first_progress, *(each.progress for each in self.attempts if each.ended == error.kind)]
+        progress = [self.first_progress, *(each.progress for each in self.attempts if each.ended == error.name)]
         if len(progress) > LOSSES_WITHOUT_PROGRESS and progress[-1] <= progress[-1 - LOSSES_WITHOUT_PROGRESS]:
             problem = "without a new checkpoint. Set spot=never or lower checkpoint_seconds"
             if is_scoring:
@@ -109,7 +109,7 @@ class RetryPolicy:
         if later:
             return Retry(later[0], f"Trying {later[0].name}.")
         # A refusal comes at once, and the last offer's machines may only be busy.
-        refused = takewhile(lambda each: each.offer == offer and each.ended == error.kind, reversed(self.attempts))
+        refused = takewhile(lambda each: each.offer == offer and each.ended == error.name, reversed(self.attempts))
         delay = self.capacity_seconds / _TRIES_OF_THE_LAST_OFFER
         if sum(attempt.waited + delay for attempt in refused) < self.capacity_seconds:
             return Retry(offer, f"Trying again in {describe_seconds(delay)}.", delay)

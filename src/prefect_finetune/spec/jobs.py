@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, TypeAdapter
 
-from prefect_finetune.errors import FinetuneError, from_kind
+from prefect_finetune.errors import FinetuneError, from_name
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import Spec
 from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding, Tracking
@@ -80,7 +80,7 @@ class DataJob(_Job):
 
 
 class TrainJob(DataJob):
-    kind: Literal["train"] = "train"
+    action: Literal["train"] = "train"
     key: Key
     recipe: Recipe
     checkpointing: Checkpointing = Checkpointing()
@@ -95,7 +95,7 @@ class TrainJob(DataJob):
 
 
 class EvaluateJob(DataJob):
-    kind: Literal["evaluate"] = "evaluate"
+    action: Literal["evaluate"] = "evaluate"
     key: Key
     scoring: Scoring
 
@@ -105,7 +105,7 @@ class EvaluateJob(DataJob):
 
 
 class PredictJob(DataJob):
-    kind: Literal["predict"] = "predict"
+    action: Literal["predict"] = "predict"
     key: Key
     predicting: Predicting
     shard_rows: int | None = None
@@ -118,7 +118,7 @@ class PredictJob(DataJob):
 class CheckJob(_Job):
     """Find what would fail a job, from the model's configuration and tokenizer alone."""
 
-    kind: Literal["check"] = "check"
+    action: Literal["check"] = "check"
     job: TrainJob | EvaluateJob | PredictJob
     size_only: bool = False
     """Whether to give only the model's size and the longest row that it reads, and look at no rows."""
@@ -127,7 +127,7 @@ class CheckJob(_Job):
 class MergeJob(_Job):
     """Write an adapter and its base as one model."""
 
-    kind: Literal["merge"] = "merge"
+    action: Literal["merge"] = "merge"
     model: ModelSource
     task: str
     folder: str
@@ -138,7 +138,7 @@ class MergeJob(_Job):
 class ExportJob(DataJob):
     """Convert a model into `folder`/files, and score both forms on a dataset that is on this machine."""
 
-    kind: Literal["export"] = "export"
+    action: Literal["export"] = "export"
     exporting: Exporting
     folder: str
     converter: str | None = None
@@ -152,7 +152,7 @@ class ExportJob(DataJob):
 class AskJob(_Job):
     """Keep a model loaded, and run it over each dataset that is named on standard input."""
 
-    kind: Literal["ask"] = "ask"
+    action: Literal["ask"] = "ask"
     model: ModelSource
     predicting: Predicting
     as_base: bool = False
@@ -162,7 +162,7 @@ class AskJob(_Job):
 class SelfTestJob(_Job):
     """Run the self-test, in a scratch store that all its nodes reach."""
 
-    kind: Literal["selftest"] = "selftest"
+    action: Literal["selftest"] = "selftest"
     key: Key | None = None
     quick: bool = False
     only: list[str] = Field(default_factory=list)
@@ -171,7 +171,7 @@ class SelfTestJob(_Job):
 
 
 Job = CheckJob | TrainJob | EvaluateJob | PredictJob | MergeJob | ExportJob | AskJob | SelfTestJob
-JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
+JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="action")])
 
 
 class Note(Spec):
@@ -232,17 +232,17 @@ class Answered(Spec):
 
 class Failure(Spec):
     event: Literal["failure"] = "failure"
-    kind: str
+    name: str
     message: str
     traceback: str | None = None
 
     @classmethod
     def of(cls, error: FinetuneError) -> Self:
-        return cls(kind=error.kind, message=str(error))
+        return cls(name=error.name, message=str(error))
 
     @property
     def error(self) -> FinetuneError:
-        return from_kind(self.kind, self.message)
+        return from_name(self.name, self.message)
 
 
 class Done(Spec):
