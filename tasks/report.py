@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from copy import deepcopy
+from functools import partial
 
 from prefect.runtime import flow_run
 
@@ -119,6 +120,7 @@ def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef)
     for name, value in kind.result_fields(store, artifact).items():
         setattr(result, name, value)
     sections = _drawn(store, artifact, lambda: kind.sections(store, artifact))
+    sections = [*sections, *kind.placed_sections(store, artifact, partial(places_of, store, dataset))]
     result.suspect_rows = _suspects(store, dataset, artifact)
     return [*sections, suspects_section(result.suspect_rows)] if result.suspect_rows else sections
 

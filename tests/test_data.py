@@ -87,8 +87,9 @@ def test_tagged_tokens_are_no_multi_label_task(bench):
         file := bench.scratch() / "a.jsonl", [{"tokens": ["to", "Rome", "now"], "labels": ["O", "B-X", "O"]}] * 3
     )
     assert read(file).summary["kind"] == "tokens"
+    assert read(file, text_columns="tokens").summary["kind"] == "tokens"
     with pytest.raises(InputError, match=r"has a tag for each token\. Use finetune/tokens"):
-        bench.dataset(file, None, options={"text_columns": "tokens"})
+        read(file, kind="multilabel", text_columns="tokens")
 
 
 def test_columns_that_no_model_reads_are_named(reads):

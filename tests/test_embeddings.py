@@ -192,3 +192,12 @@ def test_a_base_that_was_staged_without_its_pooling_is_staged_again(tmp_path, ti
     (folder / "1_Pooling/config.json").unlink()
     with pytest.raises(ValueError, match="which says how it pools, is missing"):
         Modules.read(folder)
+
+
+def test_a_prompt_that_the_file_has_already_is_read_once(bench, tiny_model):
+    prompts = {"query_prompt": "red: ", "document_prompt": "blue: "}
+    model = bench.train(bench.of_rows(searches(8)), tiny_model, max_steps=1, **prompts)
+    texts = [{"text": text} for text in ("the cat", "red: the cat", "green: the cat")]
+    bare, prefixed, other = (row["prediction"] for row in bench.predict(texts, model, embed_as="query"))
+    assert prefixed == pytest.approx(bare, abs=1e-6)
+    assert other != pytest.approx(bare, abs=1e-3)

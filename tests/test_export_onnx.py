@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from prefect_finetune import api as finetune
@@ -89,6 +90,8 @@ def test_vectors_come_back(here, tiny_model, tmp_path):
     assert export(model=model.id, output=str(tmp_path / "onnx"))["export"]["scores"]["rows_changed"] == 0
     found = served(here.store, model, tmp_path, TEXTS)[0]
     np.testing.assert_allclose(found, predictions(here, model, TEXTS), atol=1e-5)
+    outputs = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx").get_outputs()
+    assert [each.name for each in outputs] == ["last_hidden_state", "sentence_embedding"]
 
 
 def test_entities_come_back(here, tiny_model, tmp_path):

@@ -125,6 +125,14 @@ def test_a_western_file_with_a_little_old_damage_is_still_read(reads):
     assert "was read as Windows-1252" in found.remarks
 
 
+def test_another_one_byte_encoding_shows_its_nonsense_and_the_remedy(reads):
+    content = "text,label\nжди щит,a\nящик щит,b\n".encode("cp1251")
+    assert 'was read as Windows-1252: row 2 has "æäè". If not, set encoding' in reads(content).remarks
+    assert reads(content, encoding="cp1251").rows == [("жди щит", "a"), ("ящик щит", "b")]
+    mixed = "text,label\ncafé,a\n".encode() + "naïve,b\n".encode("cp1252")
+    assert 'was read as Windows-1252: row 2 has "cafÃ©"' in reads(mixed).remarks
+
+
 def test_a_very_long_cell(reads):
     assert len(reads(written([*TABLE, ("word " * 1_000_000 + "end", "bug")])).rows[-1][0]) == 5_000_003
 
@@ -145,12 +153,6 @@ RAGGED = "text,label\nhello,a\nwell, then,b\nbye,b\nagain,a,seen\n"
         (RAGGED, "row 3: it has 3 cells", {"text_columns": "text", "label_column": "label"}, 3),
         ("one,x\nthree,y\nfour,z\nfive,y\nsix,z\nseven,z\n", "row 1: .* Set header=true", {"header": False}, 6),
         ("".join(f"a b c {i};x|{i % 2}\n" for i in range(9)), "Set separator=semicolon or", {"separator": "|"}, 9),
-        (
-            "text,label\nжди щит,a\nящик щит,b\n".encode("cp1251"),
-            "row 2: .* Set encoding",
-            {"encoding": "cp1251"},
-            2,
-        ),
         (workbook(A=TABLE, B=TABLE[:4]), 'several sheets \\("A", "B"\\). Set sheet', {"sheet": "B"}, 3),
         ("text,team,urgent\n" + "a b c,x,0\nd e f,y,1\n" * 3, "could each be the label", {"label_column": 3}, 6),
         ("title,body,label\na b,c d e,x\nf g,h i j,y\n", "could each be the text", {"text_columns": "title body"}, 2),
@@ -187,10 +189,10 @@ def test_rows_that_are_left_out_are_counted_with_their_reasons(reads):
         "holds units": 1,
         "has no text": 1,
         "is a total": 1,
-        "has no label": 2,
-        "has a label that is not a number": 1,
+        "has no label": 3,
     }
-    assert "Skipped 2 rows (has no label), from row 4 of" in found.remarks
+    assert "Skipped 3 rows (has no label), from row 4 of" in found.remarks
+    assert "1 row (has a label that is not a number)" in reads("text,score\na,1.5\nb,n/a\nc,2.5\n").remarks
 
 
 def zipped(**files):
@@ -211,7 +213,6 @@ REFUSED = {
     "archive.csv": (zipped(a="text,label"), "it is an archive"),
     "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-20], "cannot be unpacked"),
     "cut.parquet": (FRAME.to_parquet()[:-20], "cannot be read"),
-    "mixed.csv": ("text,label\ncafé,a\n".encode() + "naïve,b\n".encode("cp1252"), "row 2: it is neither all UTF-8"),
     "unclosed.csv": ('text,label\n"a, b",x\n"c,y\nd,x\n', "row 3: a quoted cell is not closed"),
     "bad.jsonl": ('{"text": "a", "label": 1}\n{"text": "b",\n', "row 2: it is not valid JSON"),
     "unlabelled.csv": ("id,text\n1,a b c\n2,d e f\n3,g h i\n", "no column holds labels"),

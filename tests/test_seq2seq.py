@@ -135,3 +135,9 @@ def test_a_model_keeps_its_languages_and_a_wrong_one_is_refused(bench, tiny_t5, 
     ]:
         with pytest.raises(InputError, match=message):
             bench.check(dataset, base, **options)
+
+
+def test_line_breaks_that_the_tokenizer_drops_are_announced(bench, tiny_t5):
+    assert "line breaks" not in bench.check(bench.of_rows(ROWS), tiny_t5).concerns
+    rows = [*ROWS, {"source": "the cat", "target": "red\nblue"}]
+    assert "of 2 targets" in bench.check(bench.of_rows(rows), tiny_t5).concerns["line breaks"]

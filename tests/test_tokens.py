@@ -10,6 +10,7 @@ import transformers as hf
 from seqeval.metrics import classification_report
 
 from prefect_finetune.errors import InputError
+from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.tokens.engine.rows import _windows
 from prefect_finetune.kinds.tokens.metrics import Entities
 from prefect_finetune.kinds.tokens.tags import entities_of, parse_tag
@@ -210,6 +211,13 @@ def test_a_long_document_loses_no_entity_and_gets_spans_of_its_own_text(bench, t
     scored = bench.evaluate(dataset, model)
     assert scored.details["metrics"]["validation"]["f1"] == scored.details["baseline"]["validation"]["f1"] == 1
     assert rows_of(f"{scored.uri}/predictions", "validation")[0]["prediction"][0]["confidence"] > 0.5
+
+    wrong = bench.evaluate(bench.of_rows([{"text": t, "label": [[0, 3, "red"]]} for t in ("red", "cat")]), model)
+    evaluation = bench.store.load(f"evaluations/{wrong.id}")
+    (mistakes,) = kind_of("tokens").placed_sections(
+        bench.store, evaluation, lambda split, rows: [{"file": f"{split}.csv", "line": row + 2} for row in rows]
+    )
+    assert "validation.csv, line 3" in mistakes.data
 
     bench.train(dataset, model, max_steps=1)
     assert "Keeping the model's head" in bench.notes

@@ -17,21 +17,21 @@ from prefect_finetune.spec.references import ModelSource
 # Raise a stage's version when the same inputs come to give a different result. Where only some trained models are
 # wrong, `store/index.py` names those instead, so that the others and all checkpoints stay in use.
 VERSIONS = {
-    "download": 2,
+    "download": 3,
     "stage": 1,
     "merge": 1,
-    "check": 5,
-    "tokenise": 2,
+    "check": 6,
+    "tokenise": 3,
     "reference": 1,
     "pause": 2,
     "fine-tune": 1,
     "evaluate": 2,
     "predict": 2,
-    "export": 2,
+    "export": 3,
     "selftest": 1,
 }
 # The same for what is worked out from an artifact and kept beside it, by the first word of its name.
-NOTE_VERSIONS = {"exhibits": 2, "intervals": 2, "leak": 2, "metric": 2, "rivals": 1, "suspects": 1, "tfidf": 1}
+NOTE_VERSIONS = {"exhibits": 3, "intervals": 2, "leak": 2, "metric": 2, "rivals": 1, "suspects": 1, "tfidf": 1}
 _SAME_AS_UNSET = [("scheduler", "linear"), ("optimizer", "adamw"), ("keep", "last"), ("label_smoothing", 0)]
 
 

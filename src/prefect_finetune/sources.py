@@ -13,17 +13,19 @@ from prefect_finetune.data.names import plain
 from prefect_finetune.data.pinning import Access, Files, Located
 from prefect_finetune.data.reader import open_table
 from prefect_finetune.data.reader.files import File
-from prefect_finetune.data.reader.table import Table
+from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, file_error
 from prefect_finetune.data.splits import HoldOut
 from prefect_finetune.data.summary import ParsedDataset, RowLog
 from prefect_finetune.data.tables import in_split_order
+from prefect_finetune.data.transform import Transform, transformed
 from prefect_finetune.errors import InputError, redacted
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import digest, file_digest
-from prefect_finetune.kinds import all_kinds, kind_of
+from prefect_finetune.kinds import all_kinds, data_kinds, kind_of
 from prefect_finetune.kinds.base import Kind
+from prefect_finetune.scores.functions import load_function
 from prefect_finetune.spec.groups import Groups
-from prefect_finetune.spec.reading import USUAL_GLUE_TASK, Columns, DataSource, Reading
+from prefect_finetune.spec.reading import USUAL_GLUE_TASK, DataSource, Reading
 from prefect_finetune.spec.references import DatasetSchema, ModelSource
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve, suggesting_at
@@ -50,15 +52,31 @@ class PinnedData:
 
 
 def _kind_in(table: Table, options: Reading) -> Kind:
-    if options.part(Columns) != Columns():  # a user who names columns has not asked for a guess
+    if options.kind or options.label_separator or options.decimal:
         return kind_of(options.kind or _OWN_TASK)
     for kind in all_kinds():
         if kind.parts.reading and options.part(kind.parts.reading).model_dump(exclude_none=True):
             return kind
-    return next(kind for kind in all_kinds() if kind.reader.recognises(table, options))
+    for kind in all_kinds():
+        if kind.reader.recognises(table, options):
+            return kind
+    problem = f"its columns ({listed(table.columns, 30)}) hold no labels, and show no other kind of training."
+    remedy = f"Set kind to one of {', '.join(data_kinds())}, with text_columns and label_column."
+    raise file_error(table.name, f"{problem} {remedy} {OR_TRANSFORM}")
 
 
-def _tables(files: Files, options: Reading, scratch: Path) -> dict[str, list[Table]]:
+def _transform(source: DataSource, access: Access) -> tuple[Transform | None, dict[str, Any]]:
+    """Return the user's function, and the options for the key, which has the function's source and not its path."""
+    options = source.model_dump(exclude=_PLACES, exclude_none=True)
+    if not source.transform:
+        return None, options
+    function, version = load_function(source.transform, access.base_folder, "transform")
+    return function, options | {"transform": [source.transform.rpartition(":")[2], version]}
+
+
+def _tables(
+    files: Files, options: Reading, scratch: Path, transform: Transform | None = None
+) -> dict[str, list[Table]]:
     splits = {}
     for split in in_split_order(files.splits):
         if not re.fullmatch(r"[\w.]+", split):
@@ -66,6 +84,8 @@ def _tables(files: Files, options: Reading, scratch: Path) -> dict[str, list[Tab
         splits[split] = [open_table(file, options, scratch) for file in files.splits[split]]
         for table, file in zip(splits[split], files.splits[split], strict=True):
             table.class_names |= file.class_names
+        if transform:
+            splits[split] = [transformed(table, transform, scratch) for table in splits[split]]
     next(iter(splits.values()))[0].warnings += files.notes
     return splits
 
@@ -94,9 +114,9 @@ def _hold_out(source: DataSource) -> HoldOut:
 
 def pin_data(source: DataSource, access: Access, store: Store | None = None, for_training: bool = True) -> PinnedData:
     """Without `for_training`, nothing is held out and a lone file is all there is to score."""
-    options = source.model_dump(exclude=_PLACES, exclude_none=True)
     if store and source.data.startswith("@"):
         return _stored(source, store)
+    transform, options = _transform(source, access)
     task = kind_of(source.kind or _OWN_TASK).named_task(source, access.base_folder)
     with suggesting_at(store, "data", source.data, "dataset"):
         main = locate("data", source, access, task)
@@ -119,7 +139,7 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
             raise InputError(
                 f"{min(idle)}: no rows are held out, since there are already rows to score on. Leave it out."
             )
-        tables = _tables(Files(splits, files.notes), source.part(Reading), scratch)
+        tables = _tables(Files(splits, files.notes), source.part(Reading), scratch, transform)
         kind = kind_of(task) if task else _kind_in(next(iter(tables.values()))[0], source.part(Reading))
         rows = kind.read(tables, source.part(Reading), task, scratch)
         _require_unchanged(main, extra)
@@ -160,6 +180,7 @@ def pin_unlabelled(
 
     If they have the columns that the model was trained on, those are read.
     """
+    transform, options = _transform(source, access)
     if source.data.startswith("@"):
         main = _stored_files(resolve(store, source.data, "dataset"), store)
     else:
@@ -172,13 +193,12 @@ def pin_unlabelled(
         notes = list(files.notes)
         if len(files.splits) > 1:
             notes.append(f"Of the splits {listed(list(files.splits))}, only {split} is read.")
-        tables = _tables(Files({split: files.splits[split]}, notes), source.part(Reading), scratch)
+        tables = _tables(Files({split: files.splits[split]}, notes), source.part(Reading), scratch, transform)
         reading = _with_trained_columns(source.part(Reading), tables[split][0], trained_columns)
         rows = kind.reader.read_inputs(tables[split], reading, scratch)
         _require_unchanged(main)
         return rows, None
 
-    options = source.model_dump(exclude=_PLACES, exclude_none=True)
     options |= {"unlabelled": True, "trained_columns": trained_columns}
     return PinnedData(redacted(main.description), kind.task, main.content, read, options)
 

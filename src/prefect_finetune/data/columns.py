@@ -9,7 +9,7 @@ from statistics import mean
 
 from prefect_finetune.data import names
 from prefect_finetune.data.names import is_number, plain, words
-from prefect_finetune.data.reader.table import Table, file_error
+from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, file_error
 from prefect_finetune.data.summary import Tally, data_rows
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.formatting import listed, quoted
@@ -25,7 +25,7 @@ _DATE_OR_LINK = re.compile(
 class ChosenColumns:
     texts: list[int]
     labels: list[int]
-    """One column, several 0/1 columns, or none in a file without labels."""
+    """One column, several of marks or of names, or none in a file without labels."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -90,7 +90,9 @@ class _Chooser:
         if self.table.has_header:
             have = f"its columns are {listed(columns, 30)}"
         hint = ", or set separator" if len(columns) == 1 else ""
-        return file_error(self.table.name, f"{cause}; {have}. Set {option} to a name or a position from 1{hint}.")
+        return file_error(
+            self.table.name, f"{cause}; {have}. Set {option} to a name or a position from 1{hint}. {OR_TRANSFORM}"
+        )
 
     def find(self, wanted: str) -> int | None:
         columns = self.table.columns
@@ -123,9 +125,14 @@ class _Chooser:
         return [index for index, name in enumerate(self.names) if name in choices and index not in taken]
 
     def label_by_name(self, taken: list[int]) -> list[int]:
+        annotated = self.named(set(map(plain, self.table.likely_labels)), taken)
+        if len(annotated) > 1:
+            raise self.problem(f"{self.shown(annotated)} could each be the label", "label_column")
+        if annotated:
+            return annotated
         for name in names.SURE_LABEL:
             found = self.named({name}, taken)
-            if len(found) > 1:
+            if len(found) > 1 and name != "labels":  # Jira gives each of a row's labels a column of that name
                 raise self.problem(f'{len(found)} columns are named "{name}"', "label_column")
             if found:
                 return found
@@ -180,7 +187,7 @@ class _Chooser:
 
 def named_columns(table: Table, option: str, wanted: list[str]) -> list[int]:
     """The columns that an option names."""
-    return _Chooser(table).require(option, wanted, " ")
+    return _Chooser(table).require(option, wanted, "," if option == "label_column" else " ")
 
 
 def choose_columns(table: Table, options: Reading, needs_label: bool = True) -> ChosenColumns:
@@ -203,7 +210,7 @@ def choose_columns(table: Table, options: Reading, needs_label: bool = True) -> 
 
 def follow_columns(table: Table, first: Table, choice: ChosenColumns, needs_label: bool) -> ChosenColumns:
     """The columns of another file of the same dataset."""
-    if not table.has_header and len(table.columns) == len(first.columns):
+    if table.columns == first.columns or (not table.has_header and len(table.columns) == len(first.columns)):
         return ChosenColumns(choice.texts, choice.labels)
     chooser = _Chooser(table)
     if first.has_header and table.has_header:

@@ -3,20 +3,22 @@
 import ast
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from prefect_finetune.data.columns import choose_columns, named_columns
-from prefect_finetune.data.names import is_number, plain
-from prefect_finetune.data.reader.records import DECODER
+from prefect_finetune.data.names import JUDGEMENTS, is_number, plain, words
+from prefect_finetune.data.reader.records import DECODER, MAX_DEPTH, flat, is_too_deep
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows
 from prefect_finetune.data.tables import stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
+from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema
 
@@ -37,7 +39,7 @@ def as_list(cell: str) -> list[Any] | None:
     for parse in (DECODER.decode, _from_python):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(cell.strip())
-            if isinstance(value, list):
+            if isinstance(value, list) and not (len(cell) > 2 * MAX_DEPTH and is_too_deep(value)):
                 return value
     return None
 
@@ -60,6 +62,56 @@ def holds_texts(table: Table, column: int) -> bool:
     return 2 * len(set(cells)) > len(cells) and not all(map(is_number, cells))
 
 
+def holds_prose(table: Table, column: int) -> bool:
+    return holds_texts(table, column) and mean(map(words, sample_of(table, column))) >= 3
+
+
+def holds_lists(table: Table, column: int) -> bool:
+    cells = sample_of(table, column)
+    return 2 * sum(as_list(cell) is not None for cell in cells) > len(cells)
+
+
+def holds_real_lists(table: Table, column: int) -> bool:
+    """Whether some cells are lists, and not texts that look like one. Only a file with types can tell them apart."""
+    name = table.columns[column]
+    if table.batches:
+        return bool(next(table.batches()).schema.field(column).type.num_fields) and holds_lists(table, column)
+    if table.objects:
+        values = (value for _, record in table.objects() for key, value in flat(record) if plain(key) == plain(name))
+        return any(isinstance(value, list) for value in values)
+    return holds_lists(table, column)
+
+
+def require_no_lists(table: Table, columns: Iterable[int]) -> None:
+    """Refuse columns that should hold a text each."""
+    for column in columns:
+        if holds_lists(table, column) and holds_real_lists(table, column):
+            problem = f"column {quoted(table.columns[column])} holds lists, and a model reads texts."
+            remedy = "Set text_columns to another, or join the items with transform=FILE.py:FUNCTION."
+            raise file_error(table.name, f"{problem} {remedy}")
+
+
+def judgement_columns(table: Table, used: Iterable[int]) -> list[int]:
+    """Return the unread columns whose names say that they judge the rows, and which do not judge all alike."""
+    named = set(columns_called(table, tuple(JUDGEMENTS))) - set(used)
+    return [index for index in sorted(named) if _varies(table, index)]
+
+
+def _varies(table: Table, column: int) -> bool:
+    cells = (cells[column].strip().casefold() for _, cells in data_rows(table, Tally()))
+    values = filter(None, cells)
+    first = next(values, None)
+    return any(value != first for value in values) and not holds_prose(table, column)
+
+
+def require_no_judgement(table: Table, options: Reading, judging: list[int], settles: str) -> None:
+    """Refuse to learn from rows that may be marked as bad, unless the user has named the columns as in `settles`."""
+    if judging and not (options.text_columns or options.label_column):
+        problem = f"{listed([table.columns[index] for index in judging])} may say that some rows are bad examples."
+        remedy = f"Keep the good ones with transform=FILE.py:FUNCTION, or set {settles} to learn from all."
+        raise file_error(table.name, f"{problem} {remedy}")
+
+
 def has_labels(table: Table, options: Reading) -> bool:
     """Whether a classifier or a regressor could learn from the table."""
     try:
@@ -72,14 +124,11 @@ def joined(cells: list[str], columns: list[int]) -> str:
     return "\n\n".join(filter(None, (cells[index].strip() for index in columns)))
 
 
-def as_two_columns(table: Table, roles: str) -> tuple[list[int], list[int]] | None:
-    """Take a table of two columns in their order, and say so."""
-    if len(table.columns) != 2:
-        return None
-    warning = f"{table.name}: its two columns are taken for {roles}. If not, set text_columns and label_column."
-    if warning not in table.warnings:
-        table.warnings.append(warning)
-    return [0], [1]
+def in_their_order(table: Table, columns: list[int], roles: str) -> tuple[list[int], list[int]]:
+    """Take two columns for the text and the label, and say so."""
+    both = " and ".join(quoted(table.columns[index]) for index in columns)
+    table.warnings.append(f"{table.name}: {both} are taken for {roles}. If not, set text_columns and label_column.")
+    return columns[:1], columns[1:]
 
 
 def asked_columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from prefect_finetune.data import cards, remote
 from prefect_finetune.data.hub import Repo, local_path, refuse_revision
 from prefect_finetune.data.pinning import SPLITS, SUFFIXES, Access, Files, Located, local_files, sort_into_splits
+from prefect_finetune.data.reader.beir import lookups_among
 from prefect_finetune.data.reader.files import File
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import DataSource
@@ -21,8 +22,13 @@ def _folder(folder: Path, subset: str | None, required: bool) -> Located:
     if subset and required:
         raise InputError(f'subset: {folder} has no subfolder "{subset}". Leave subset out.')
     paths = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
-    names, notes = sort_into_splits(str(folder), (path.relative_to(folder).as_posix() for path in paths))
-    splits = {split: [File(folder / name, str(folder / name)) for name in group] for split, group in names.items()}
+    present = [path.relative_to(folder).as_posix() for path in paths]
+    names, notes = sort_into_splits(str(folder), present)
+    lookups = tuple(File(folder / name, str(folder / name)) for name in lookups_among(present))
+    splits = {
+        split: [File(folder / name, str(folder / name), lookups=lookups) for name in group]
+        for split, group in names.items()
+    }
     return local_files(str(folder), Files(splits, notes=notes))
 
 

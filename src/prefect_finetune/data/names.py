@@ -32,8 +32,15 @@ LABEL_NAMES = {*SURE_LABEL, *LIKELY_LABEL}
 TOKEN_NAMES = ("tokens", "words", "token", "word", "form", "text", "sentence")
 TAG_NAMES = ("nertags", "nertag", "ner", "tags", "tag", "labels", "label", "bio", "iob", "upos", "postags", "pos")
 
-TAG = re.compile(r"[Oo]|[BIESLUMbieslum][-_]\S.*?")
-"""Of a token, in IOB and its relatives."""
+JUDGEMENTS = {
+    *("accepted", "approved", "correct", "grade", "helpful", "iscorrect", "ismatch", "isrelevant", "isselected"),
+    *("judgement", "judgment", "match", "rating", "rel", "relevance", "relevant", "score", "thumbs", "verdict"),
+}
+YES = {"1", "1.0", "true", "yes", "y"}
+NO = {"0", "0.0", "false", "no", "n"}
+
+TAG = re.compile(r"[Oo]|[BIESLU]|[BIESLUMbieslum][-_]\S.*?|\S+[-_][BIESLU]")
+"""Of a token, in IOB and its relatives: with its place before its type, after it, or alone."""
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 _IDENTIFIER = re.compile(
@@ -42,12 +49,19 @@ _IDENTIFIER = re.compile(
 )
 
 
+_ID = re.compile(r"[A-Za-z_:#-]{0,12}\d[\w:./#-]*|[0-9a-fA-F-]{16,}", re.ASCII)
+
+
 def plain(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def are_ids(values: list[str]) -> bool:
+    return sum(bool(_ID.fullmatch(value)) for value in values) > 0.9 * len(values)
 
 
 def known_names(cells: list[str], options: Reading) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_finetune.data.reader import conll
+from prefect_finetune.data.reader import beir, conll
 from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
@@ -86,16 +86,21 @@ def sort_into_splits(place: str, names: Iterable[str]) -> tuple[dict[str, list[s
             )
         if len(files) > 1 and split not in exact:
             notes.append(f"{listed(files)} together are the {split} split.")
-    if unused := [name for name in names if not any(name in files for files in splits.values())]:
+    read = [beir.lookups_among(names), *splits.values()]
+    if unused := [name for name in names if not any(name in files for files in read)]:
         notes.append(f"Not read from {place}: {listed(unused)}.")
     return splits, notes
+
+
+def _version(file: File) -> list[str]:
+    return [suffix_of(file.name), *(file_digest(each.path) for each in (file, *file.lookups))]
 
 
 def local_files(description: str, files: Files, extra: Path | None = None) -> Located:
     def content() -> str:
         # Bytes, not sizes and times, which an edit can leave as they were.
         try:
-            splits = {s: [[suffix_of(f.name), file_digest(f.path)] for f in group] for s, group in files.splits.items()}
+            splits = {split: list(map(_version, group)) for split, group in files.splits.items()}
         except OSError as error:
             raise InputError(f"data: cannot read {error.filename} ({error.strerror}). Check the file.") from None
         return digest([splits, file_digest(extra) if extra else None])

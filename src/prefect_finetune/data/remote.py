@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import fsspec
 
 from prefect_finetune.data.pinning import Access, Files, Located, local_files, sort_into_splits
+from prefect_finetune.data.reader.beir import lookups_among
 from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.data.sql import export_rows
 from prefect_finetune.errors import FinetuneError, InputError, StoreError, naming_full_disks
@@ -38,18 +39,21 @@ def _objects(
         raise InputError(f"{parameter}: there is nothing at {uri}. Check the URI.")
     splits = {"train": [key]}
     notes = list[str]()
+    lookups = [prefix + name for name in lookups_among([name.removeprefix(prefix) for name in pinned])]
     if list(pinned) != [key]:
         names, notes = sort_into_splits(uri, (name.removeprefix(prefix) for name in pinned))
         splits = {split: [prefix + name for name in group] for split, group in names.items()}
 
     def fetch(scratch: Path) -> Files:
-        def copy(name: str) -> File:
+        def copy(name: str, beside: tuple[File, ...] = ()) -> File:
             download(name, scratch / digest(name))
-            return File(scratch / digest(name), root + name)
+            return File(scratch / digest(name), root + name, lookups=beside)
 
-        return Files({split: list(map(copy, group)) for split, group in splits.items()}, notes=notes)
+        beside = tuple(map(copy, lookups))
+        return Files({split: [copy(name, beside) for name in group] for split, group in splits.items()}, notes=notes)
 
-    content = digest({split: [[suffix_of(name), pinned[name]] for name in group] for split, group in splits.items()})
+    read = {split: [*group, *lookups] for split, group in splits.items()}
+    content = digest({split: [[suffix_of(name), pinned[name]] for name in group] for split, group in read.items()})
     return Located(uri, content, fetch, lambda: versions() == pinned)
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.data.names import is_number
-from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, cell_too_long, file_error
+from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, cell_too_long, file_error, require_few
+from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import counted, listed
 from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.reading import Reading
@@ -19,6 +20,10 @@ from prefect_finetune.spec.references import DatasetSchema
 _RULE = re.compile(r"\s*(:?-{3,}:?|={3,}|```\w*)?\s*")
 _UNIT = re.compile(r"\s*(\(.*\)|\[[^'\"]*[a-z%][^'\"]*\])?\s*")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_SHEET_ERROR = re.compile(
+    r"#(N/[ADB]|NV|SPILL!|CALC!|ERROR!|[¡¿]?(REF|BEZUG|VALUE|VALEUR|VALOR|WERT|NAME|NOM|NOMBRE|NUM|ZAHL|NULL|DIV/0)[!?])"
+    r"|Err:5\d\d"
+)
 
 
 @dataclass
@@ -38,6 +43,13 @@ class Tally:
 def _is_total(cells: list[str]) -> bool:
     first, *rest = (cell.strip() for cell in cells if cell.strip())
     return bool(_TOTAL.fullmatch(first)) and all(map(is_number, rest)) and rest not in (["0"], ["1"])
+
+
+def _as_meant(cell: str, is_sheet: bool) -> str:
+    """A formula's error is no value, and the line ends in a sheet's cells are those of the system that saved it."""
+    if len(cell) < 20 and _SHEET_ERROR.fullmatch(cell.strip()):
+        return ""
+    return cell.replace("\r\n", "\n").replace("\r", "\n") if is_sheet else cell
 
 
 def data_rows(table: Table, skipped: Tally) -> Iterator[Row]:
@@ -75,28 +87,52 @@ class RowLog:
         self._options = options
         self.skipped = Tally()
         self.noted = Tally()
+        self._faults = defaultdict[Table, dict[int, InputError]](dict)
         self.sizes = Counter[str]()
         self.others: dict[Table, list[int]] = {}
         """The columns that no model reads."""
         self.kept = defaultdict[str, dict[Table, "array[int]"]](lambda: defaultdict(lambda: array("q")))
         """The numbers of each split's rows."""
 
-    def rows(self, table: Table, used: Iterable[int], every: bool = False) -> Iterator[Row]:
-        """Stray cells may have shifted the others, so they are refused unless the user has named the columns."""
+    def rows(self, table: Table, used: Iterable[int], every: bool = False, verbatim: bool = False) -> Iterator[Row]:
+        """With `every`, no row may be skipped. With `verbatim`, cells stay as they are, since offsets count them."""
         width = len(table.columns)
         self.others[table] = sorted(set(range(width)) - set(used))
+        is_sheet = table.facts["format"] in ("delimited", "xlsx")
+        count = 0
         for row, cells in table.rows() if every else data_rows(table, self.skipped):
+            count += 1
             if max(map(len, cells), default=0) > MAX_CELL_CHARACTERS:
                 raise cell_too_long(table.name, row)
-            if len(cells) > width:
+            if len(cells) > width:  # stray cells may have shifted the others
                 if not (self._options.text_columns or self._options.label_column):
                     problem = (
                         f"it has {len(cells)} cells and the table has {width} columns. Put quotes around a text that "
                         "holds the separator, or set text_columns and label_column to ignore what lies outside them."
                     )
-                    raise file_error(table.name, problem, row)
+                    if every:
+                        raise file_error(table.name, problem, row)
+                    self.irregular(table, row, file_error(table.name, problem, row))
+                    continue
                 self.noted.add("had stray cells outside the table's columns, which were ignored", table.name, row)
-            yield row, cells
+            yield row, cells if verbatim else [_as_meant(cell, is_sheet) for cell in cells]
+        for row, error in table.faults.items():
+            if every:
+                raise error
+            self.irregular(table, row, error)
+        self.require_regular(table, count + len(table.faults))
+
+    def irregular(self, table: Table, row: int, error: InputError) -> None:
+        """Skip a row that cannot be read. `error` refuses the file if there are more than a few such rows."""
+        self._faults[table][row] = error
+        self.skipped.add("is irregular", table.name, row)
+
+    def require_regular(self, table: Table, rows: int) -> None:
+        require_few(self._faults[table], rows)
+
+    def require_none_irregular(self) -> None:
+        for faults in self._faults.values():
+            require_few(faults, 0)
 
     def keep(self, split: str, table: Table, row: int) -> int:
         """Return the row's place in its split."""
@@ -126,8 +162,9 @@ class RowLog:
             "splits": dict(self.sizes),
             "skipped_rows": [{"reason": k, "rows": n, "first": skipped.firsts[k]} for k, n in skipped.counts.items()],
             "warnings": [
-                *(warning for table in self.others for warning in table.warnings),
+                *dict.fromkeys(warning for table in self.others for warning in table.warnings),
                 *warnings,
+                *(f"An irregular row was skipped: {each[min(each)]}" for each in self._faults.values() if each),
                 *(f"{counted(n, 'row')} {what}, from {noted.firsts[what]}." for what, n in noted.counts.items()),
             ],
         }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from prefect_finetune.data.reader.table import Digits, Table, as_cell, file_error
+from prefect_finetune.data.reader.table import Table, as_plain, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
 from prefect_finetune.data.tables import in_batches, stored_schema, write_rows
 from prefect_finetune.spec.reading import Reading
@@ -19,21 +19,11 @@ _JSON = pa.json_(pa.large_string())
 _ARROW_TYPES = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {as_cell(key): _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    if isinstance(value, Digits):
-        return json.loads(value)
-    return as_cell(value) if isinstance(value, str) else value
-
-
 def _from_objects(tables: list[Table]) -> Iterator[Any]:
     """A key with one type of value becomes a column of that type. Any other is kept as JSON."""
 
     def objects() -> Iterator[dict[str, Any]]:
-        return (_plain(each) for table in tables if table.objects for _, each in table.objects())
+        return (as_plain(each) for table in tables if table.objects for _, each in table.objects())
 
     types = defaultdict[str, set[type]](set)
     for each in objects():
@@ -85,6 +75,7 @@ class RowReader(NamedTuple):
     """From a row's number and cells to the texts that are stored."""
     empty: str = ""
     """What is stored for a text that holds nothing."""
+    verbatim: bool = False
 
 
 def read_unlabelled(
@@ -104,7 +95,8 @@ def read_unlabelled(
         nonlocal filled
         for table in tables:
             reader = reader_for(table, log.noted)
-            for row, cells in log.rows(table, range(len(table.columns)), every=True):  # all go into the output
+            used = range(len(table.columns))  # all go into the output
+            for row, cells in log.rows(table, used, every=True, verbatim=reader.verbatim):
                 texts = reader.read(row, cells)
                 if set(texts) == {reader.empty}:
                     log.noted.add("had no text, and will get no prediction", table.name, row)

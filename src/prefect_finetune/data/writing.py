@@ -118,7 +118,7 @@ def _write_other_columns(log: RowLog, split: str, keep: Mask, file: Path) -> Non
 
 
 def _write_lines(log: RowLog, split: str, keep: Mask, file: Path) -> None:
-    places = ((table.name, row) for table, rows in log.kept[split].items() for row in rows)
+    places = (table.place_of(row) for table, rows in log.kept[split].items() for row in rows)
     write_rows(file, pa.schema({"file": pa.string(), "line": pa.int64()}), compress(places, keep))
 
 

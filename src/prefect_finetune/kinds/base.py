@@ -30,6 +30,8 @@ from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store
 
 Splits = dict[str, list[Table]]
+Places = Callable[[str, list[int]], list[dict[str, Any]]]
+"""From a split and positions in it to each row's `file` and `line`, which are None where they are unknown."""
 
 
 class Reader(NamedTuple):
@@ -270,6 +272,10 @@ class Kind(ABC):
 
     @abstractmethod
     def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]: ...
+
+    def placed_sections(self, store: Store, evaluation: Artifact, places: Places) -> Iterable[Section]:
+        """Return further sections, which say where rows are in the user's files."""
+        return []
 
     def suspect_rows(self, store: Store, evaluation: Artifact) -> list[SuspectRow]:
         """Return the rows that are most likely to be mislabelled."""

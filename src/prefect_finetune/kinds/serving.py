@@ -19,7 +19,6 @@ session = onnxruntime.InferenceSession("onnx/{ONNX_FILE}")
 rows = tokenizer.encode_batch(TEXTS)
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
 inputs = {{each.name: np.array([getattr(row, fields[each.name]) for row in rows]) for each in session.get_inputs()}}
-outputs = session.run(None, inputs)[0]
 """
 
 
@@ -39,11 +38,15 @@ def export_command(model: Artifact, format: str) -> str:
     return f"prefect-finetune export {model.id} --format {format} -o {format}"
 
 
-def onnx_lines(model: Artifact, reading_outputs: str) -> list[str]:
-    """`reading_outputs` is Python that turns the `outputs` for the tokenizer's `rows` into `predictions`."""
+def onnx_lines(model: Artifact, reading_outputs: str, output: str | None = None) -> list[str]:
+    """`reading_outputs` is Python that turns the `outputs` for the tokenizer's `rows` into `predictions`.
+
+    `output` names the graph's output to take, if that is not its first.
+    """
+    names = f'["{output}"]' if output else "None"
     texts = "pairs of texts" if model.as_model.texts == 2 else "texts"
     return [
         f"onnxruntime runs its export without torch. `TEXTS` is a list of {texts}.",
         f"```sh\n{export_command(model, 'onnx')}\n```",
-        f"```python\n{_ONNX}{reading_outputs}\n```",
+        f"```python\n{_ONNX}outputs = session.run({names}, inputs)[0]\n{reading_outputs}\n```",
     ]

@@ -91,6 +91,9 @@ class SweepParameters(Preset, Outcome, Sweep):
             raise InputError("grid: there is nothing to sweep over. Set grid, seeds or tasks.")
         if foreign := {*self.shared, *axes} & (SHARED.keys() - form.model_fields.keys()):
             raise InputError(f"{min(foreign)}: finetune/{self.deployment} has no such parameter. Check deployment.")
+        count = math.prod(max(1, len(values)) for values in axes.values())
+        if count > _MOST_TRIALS:  # before the values are compared, which takes the square of their number
+            raise InputError(f"grid: it makes {count:,} trials, and a sweep takes {_MOST_TRIALS:,}. Split it.")
         for name, values in axes.items():
             if name not in allowed:
                 raise InputError(f'grid: "{name}" is not a parameter that changes a model. {suggest(name, allowed)}')
@@ -98,9 +101,6 @@ class SweepParameters(Preset, Outcome, Sweep):
                 raise InputError(f"{name}: it is both set and swept. Leave one out.")
             if not values or any(value in values[:index] for index, value in enumerate(values)):
                 raise InputError(f"grid: {name} needs at least one value, and each only once.")
-        count = math.prod(map(len, axes.values()))
-        if count > _MOST_TRIALS:
-            raise InputError(f"grid: it makes {count:,} trials, and a sweep takes {_MOST_TRIALS:,}. Split it.")
         self.trials()
         return self
 

@@ -1,4 +1,4 @@
-"""Loading a user's metric: a function in a module, or a module of the `evaluate` library."""
+"""Loading a user's code: a function in a file or a module, or a metric of the `evaluate` library."""
 
 import inspect
 import runpy
@@ -18,31 +18,33 @@ Function = Callable[[list[str], list[Any], list[Any]], Any]
 
 
 @contextmanager
-def explaining(spec: str) -> Iterator[None]:
+def explaining(spec: str, parameter: str = "metrics") -> Iterator[None]:
     try:
         yield
     except FinetuneError:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"metrics: {spec} failed ({type(error).__name__}: {error}). Mend it, or leave it out."
+            f"{parameter}: {spec} failed ({type(error).__name__}: {error}). Mend it, or leave it out."
         ) from None
 
 
-def load_function(spec: str, folder: Path) -> tuple[Function, str]:
+def load_function(spec: str, folder: Path, parameter: str = "metrics") -> tuple[Callable[..., Any], str]:
     """Return the function and a digest of its file. A file is read afresh, so a worker sees every edit."""
     module, _, name = spec.rpartition(":")
     file = folder / (Path(module).expanduser() if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+    if module.endswith(".py") and not file.is_file():
+        raise InputError(f"{parameter}: there is no file at {file}. Check the path.")
     sys.path.insert(0, str(folder))
     try:
-        with explaining(spec):
+        with explaining(spec, parameter):
             names = runpy.run_path(str(file)) if file.is_file() else vars(import_module(module))
             source = file_digest(Path(names["__file__"]))
     finally:
         sys.path.remove(str(folder))
     if not callable(names.get(name)):
         functions = (each for each, value in names.items() if callable(value))
-        raise InputError(f'metrics: {module} has no function "{name}". {suggest(name, functions)}')
+        raise InputError(f'{parameter}: {module} has no function "{name}". {suggest(name, functions)}')
     return names[name], source
 
 

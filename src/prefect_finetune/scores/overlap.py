@@ -53,12 +53,18 @@ def chrf(sums: Array) -> Array:
     return np.asarray(100 * 5 * precision * recall / (4 * precision + recall).clip(min=1e-12))
 
 
-def bleu_counts(reference: str, output: str) -> list[int]:
+def best_chrf_counts(references: list[str], output: str) -> list[int]:
+    """Return the counts of the reference that the output is closest to."""
+    counts = [chrf_counts(reference, output) for reference in references]
+    return counts[int(chrf(np.array(counts, dtype=float)).argmax())]
+
+
+def bleu_counts(references: list[str], output: str) -> list[int]:
     """Return the shared word n-grams of each length, then the output's, and last the reference's length."""
     from sacrebleu import BLEU
 
-    wanted, given = (_UNSPACED.sub(r" \1 ", text) for text in (reference, output))
-    found = BLEU(effective_order=True).sentence_score(given, [wanted])
+    given, *wanted = (_UNSPACED.sub(r" \1 ", text) for text in (output, *references))
+    found = BLEU(effective_order=True).sentence_score(given, wanted)
     return [*found.counts, *found.totals, found.ref_len]
 
 
@@ -72,16 +78,16 @@ def bleu(sums: Array) -> Array:
 
 
 class NGrams(Outcomes):
-    """A row's `guess` is its counts for chrF or BLEU."""
+    """A row's `guess` is its counts for chrF or BLEU, and its `truth` is its weight."""
 
     def terms(self, metric: str, models: Sequence[Self]) -> Array:
-        return np.array(self.guess, dtype=float)
+        return np.asarray(np.array(self.truth)[:, None] * self.guess, dtype=float)
 
     def value(self, metric: str, sums: Array) -> Array:
         return bleu(sums) if metric == "bleu" else chrf(sums)
 
     def row_scores(self, metric: str) -> Array:
-        return self.value(metric, self.terms(metric, []))
+        return self.value(metric, np.array(self.guess, dtype=float))
 
     def describe(self, value: Any) -> str:
         of_counts = chrf if len(value) == 3 * len(_CHRF_ORDERS) else bleu

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.fields import GroupT, Names, Text
 from prefect_finetune.spec.parameters import (
+    MOST_EPOCHS,
     Budget,
     Checkpointing,
     Compute,
@@ -56,6 +57,7 @@ class SizedParameters(FinetuneParameters):
     epochs: float | None = Field(  # type: ignore[assignment]
         None,
         gt=0,
+        le=MOST_EPOCHS,
         description="Train for this many passes over the training rows. By default, it follows from the data.",
     )
     lr: float | None = Field(  # type: ignore[assignment]

@@ -12,13 +12,14 @@ from prefect_finetune.kinds import with_each_kinds
 from prefect_finetune.spec.fields import Duration, Group, Listed, Names, Tag, Text
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+MOST_EPOCHS = 100_000
 
 # Fields whose default differs between deployments.
 Model = Annotated[
     Text,
     Field(description="The model is a Hub id, a folder, or a stored model's id or tag after an @, as in @production."),
 ]
-Epochs = Annotated[float, Field(gt=0, description="Train for this many passes over the training rows.")]
+Epochs = Annotated[float, Field(gt=0, le=MOST_EPOCHS, description="Train for this many passes over the training rows.")]
 LearningRate = Annotated[float, Field(gt=0, description="The learning rate rises to this value during the warm-up.")]
 LoraRank = Annotated[
     int, Field(ge=0, description="Train a LoRA adapter of this rank. With 0, all weights are trained.")
@@ -72,7 +73,12 @@ class SharedRecipe(Group):
         description="The learning rate rises linearly for this many steps. The default is a tenth of all steps.",
     )
     batch_size: int = Field(16, ge=1, description="Each step learns from this many rows, over all GPUs together.")
-    max_length: MaxLength = 128
+    max_length: int | None = Field(
+        128,
+        ge=4,
+        description="Cut rows to this many tokens. An empty box gives the default too, so for whole rows give the "
+        "model's own limit.",
+    )
     seed: int = Field(
         42, ge=0, lt=2**32, description="The seed decides the order of rows, a new head's weights and dropout."
     )

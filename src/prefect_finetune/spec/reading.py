@@ -36,6 +36,13 @@ def _encoding(value: str) -> str:
         raise ValueError("it is not an encoding. Give one such as utf-8, cp1252 or shift_jis") from None
 
 
+def _function(value: str) -> str:
+    file, _, name = value.strip().rpartition(":")
+    if not (file and name.isidentifier()):
+        raise ValueError("give a file and a function in it, as in convert.py:to_row")
+    return value.strip()
+
+
 Separator = Annotated[str, BeforeValidator(_separator)]
 Data = Annotated[
     Text,
@@ -135,6 +142,11 @@ class Dialect(Group):
     )
     skip_rows: int | None = Field(None, ge=0, description="Ignore this many rows above the table.")
     sheet: Text | None = Field(None, description="Read this sheet of a workbook that has several.")
+    transform: Annotated[Text, AfterValidator(_function)] | None = Field(
+        None,
+        description="Pass each record through this Python function, given as FILE.py:FUNCTION. It returns a record "
+        "in a known layout, a list of them, or None.",
+    )
 
 
 @with_each_kinds(lambda parts: parts.reading)

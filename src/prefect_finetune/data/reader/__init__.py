@@ -1,9 +1,10 @@
 """One reader for every file of rows. It gives the rows that a person sees, or names the option that settles a doubt."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from prefect_finetune.data.reader import conll
+from prefect_finetune.data.reader import beir, conll
 from prefect_finetune.data.reader.columnar import read_columnar
 from prefect_finetune.data.reader.delimited import read_delimited
 from prefect_finetune.data.reader.files import File, suffix_of
@@ -23,6 +24,10 @@ _NO_TABLES = {
 
 def open_table(file: File, options: Reading, scratch: Path) -> Table:
     """The content decides the format, since names often lie."""
+    if file.lookups:
+        judgements = open_table(replace(file, lookups=()), options, scratch)
+        queries, corpus = (open_table(each, Reading(encoding=options.encoding), scratch) for each in file.lookups)
+        return beir.with_texts(judgements, queries, corpus)
     file = file.unpacked(scratch)
     head = file.head()
     suffix = suffix_of(file.name)

@@ -1,31 +1,62 @@
-"""CSV and its relatives. CleverCSV sniffs a sample, the standard library parses, and the whole file is checked."""
+"""CSV and its relatives. CleverCSV finds the separator, and the standard library parses."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice, tee
+from itertools import islice
 
 from prefect_finetune.data.names import known_names
 from prefect_finetune.data.reader.layout import lay_out
 from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, cell_too_long, file_error
 from prefect_finetune.data.reader.text import Text
-from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import SEPARATORS, Reading
 
 _NO_SEPARATOR = "\x1f"
 _NAMES = {character: name for name, character in SEPARATORS.items()} | {_NO_SEPARATOR: "none"}
 _ESCAPED = '" with backslash escapes'
+_HEAD_LINES = 1000
 
 
-def _parse(name: str, lines: Iterator[str], separator: str, quote: str) -> Iterator[Row]:
+def _separator(name: str, head: str) -> str:
+    # Imported here, since a run whose data is cached would spend a fifth of a second on it.
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.cparser_util import field_size_limit
+    from clevercsv.dialect import SimpleDialect
+
+    field_size_limit(2**31 - 1)  # a wrong dialect may take all the lines for one cell
+    # A comma comes last among equals, since prose and decimals have commas too.
+    dialects = [SimpleDialect(separator, quote, "") for separator in "\t;|," for quote in ('"', "'", "")]
+    scores = ConsistencyDetector().compute_consistency_scores(head.replace("\0", " "), dialects)
+    best = max(score.Q or 0 for score in scores.values())
+    tied = list(dict.fromkeys(str(each.delimiter) for each in dialects if best == scores[each].Q))
+    if tied[:2] == [";", "|"] and ";" in head:
+        problem = "more than one character could separate its columns. Set separator=semicolon or separator=pipe."
+        raise file_error(name, problem, 1)
+    return tied[0]
+
+
+def _quote(head: str, separator: str) -> str:
+    """Return the standard quotes, unless cells are wrapped in others, or most quotes that open a cell wrap none."""
+    edge = rf"{re.escape(separator)}\r\n"
+    wrapped = r"""(?P<double>"(?:[^"]|"")*+")|(?P<escaped>"(?:[^"\\]|\\.)*+")|(?P<single>'(?:[^']|'')*+')"""
+    cells = list(re.finditer(rf'(?<![^{edge}]) *+(?:(?:{wrapped})(?![^{edge}])|(?P<loose>"))', head))
+    counts = Counter(cell.lastgroup for cell in cells)
+    needs_single = any(re.search(f"[{edge}']", cell["single"][1:-1]) for cell in cells if cell["single"])
+    if counts["single"] > counts["double"] and (needs_single or 2 * counts["single"] > len(head.splitlines())):
+        return "'"
+    if counts["loose"] > counts["double"] + counts["escaped"]:
+        return "none"
+    return _ESCAPED if counts["escaped"] else '"'
+
+
+def _parse(name: str, lines: Iterator[str], separator: str, quote: str, is_padded: bool) -> Iterator[Row]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     if quote == _ESCAPED:
         lines = (re.sub(r'\\(["\\])', lambda match: '""' if match[1] == '"' else "\\", line) for line in lines)
     mark = None if quote == "none" else quote[0]
     start = 1
-    reader = csv.reader(lines, delimiter=separator, quotechar=mark, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator, quotechar=mark, skipinitialspace=is_padded, strict=True)
     try:
         for cells in reader:
             yield start, cells
@@ -37,109 +68,61 @@ def _parse(name: str, lines: Iterator[str], separator: str, quote: str) -> Itera
         raise file_error(name, problem, start) from None
 
 
-def _fit(separator: str, sample: str, options: Reading) -> tuple[int, float]:
-    """Return the column names that a separator finds, and the share of the rows that it gives one width."""
-    # Imported here, since a run whose data is cached would spend a fifth of a second on it.
-    from clevercsv.cparser_util import field_size_limit, parse_string
-    from clevercsv.detect_pattern import pattern_score
-    from clevercsv.dialect import SimpleDialect
-
-    field_size_limit(2**31 - 1)  # a wrong dialect may take all the sample for one cell
-    dialects = [SimpleDialect(separator, quote, "") for quote in ('"', "'", "")]
-    rows = list(parse_string(sample, max(dialects, key=partial(pattern_score, sample, eps=0))))
-    names = [known_names(cells, options) if cells[1:] else 0 for cells in rows[:30]]
-    width, count = max(Counter(map(len, rows)).items(), key=lambda item: (item[0] > 1, item[1]))
-    share = count / len(rows) if width > 1 else 0
-    if 2 in names:  # a text's and a label's, even below a title
-        return 2, share
-    first_row_fits = len(rows[0]) == width and share >= 0.5
-    return (names[0] if first_row_fits else 0), share
+def _has_columns(rows: list[list[str]], options: Reading) -> bool:
+    """A single column of prose has commas too, but neither in a header nor equally many in its rows."""
+    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+    share = max(widths.values(), default=0) / len(rows)
+    if any(cells[1:] and known_names(cells, options) == 2 for cells in rows[:30]):
+        return True
+    is_lone_name = len(rows[0]) == 1 and rows[0][0].strip().isalnum() and known_names(rows[0], options)
+    return share >= (0.9 if is_lone_name else 0.5)
 
 
-def _separator(name: str, lines: list[str], options: Reading) -> str:
-    lines = [line for line in lines if line.strip()] or ["-"]
-    sample = "".join(lines).replace("\0", " ")
-    fits = {each: _fit(each, sample, options) for each in "\t;|,"}
-    named, share = max(fits.values())
-    first = lines[0].strip().strip('"')
-    lone_name = first.isalnum() and known_names([first], options)
-    if not named and share < (0.9 if lone_name else 0.5):
-        return _NO_SEPARATOR
-    tied = [each for each, fit in fits.items() if fit[0] == named and fit[1] >= share - 0.1]
-    if len(tied) > 1 and not re.search(r"(?<!\d),(?! )|,(?![\d ])", sample):
-        tied = [each for each in tied if each != ","]  # prose and decimals explain every comma
-    tied = [each for each in tied if re.search(f"(?m)^[\"'].*[\"'][{each}]|[{each}][\"']", sample)] or tied
-    if len(tied) > 1 and "\t" not in tied:
-        choices = " or ".join(f"separator={_NAMES[each]}" for each in tied)
-        raise file_error(name, f"more than one character could separate its columns. Set {choices}.", 1)
-    return tied[0]
+def _is_padded(rows: list[list[str]]) -> bool:
+    """Spaces that start a cell are part of its text, unless most rows have one after their separators."""
+    padded = [cells for cells in rows if cells[1:] and cells[1].startswith(" ") and cells[-1].startswith(" ")]
+    return 2 * len(padded) > len(rows)
 
 
-class _Trial:
-    """How the whole file reads with one style of quotes."""
-
-    def __init__(self, text: Text, separator: str, quote: str) -> None:
-        mark = "'" if quote == "'" else '"'
-        widths = Counter[int]()
-        wrapped = 0
-        lines, copies = tee(text.lines())
-        opening = re.compile(rf"(^|{re.escape(separator)}) *{mark}")
-        self.error: InputError | None = None
-        self.needed = False  # around a separator, a line break or another quote
-        self.swallows = 0  # a row that runs over several lines, each of which would pass for a row
-        try:
-            for number, cells in _parse(text.name, lines, separator, quote):
-                raw = list(islice(copies, 1 + "".join(cells).count("\n")))
-                widths[len(cells)] += bool(cells)
-                if mark in raw[0] and opening.search(raw[0]):
-                    wrapped += 1
-                    if raw[1:] and all(line.count(separator) == len(cells) - 1 > 0 for line in raw if line.strip()):
-                        self.swallows = self.swallows or number
-                    elif raw[1:] or any(separator in cell or (mark in cell and mark * 2 in raw[0]) for cell in cells):
-                        self.needed = True
-        except InputError as error:
-            self.error = error
-        self.misfits = widths.total() - max(widths.values(), default=0)
-        self.wrapped = wrapped / (widths.total() or 1)  # the share of rows in which a cell starts with a quote
-        self.is_clean = not (self.error or self.swallows)
-
-
-def _quote(text: Text, separator: str) -> str:
-    """Choose the standard quotes, unless the file shows that it uses others, or that its quotes are just text."""
-    chosen = '"'
-    trial = _Trial(text, separator, '"')
-    if not trial.error and trial.needed and not trial.misfits:
-        return chosen
-    single = _Trial(text, separator, "'")
-    is_used = single.needed or single.wrapped > 0.5 or (single.swallows and not trial.needed)
-    if is_used and not single.error and (trial.error or single.misfits <= trial.misfits):
-        chosen = "'"
-        trial = single
-    elif trial.error and _Trial(text, separator, _ESCAPED).is_clean:
-        return _ESCAPED
-    elif trial.error or (trial.misfits and (trial.needed or not trial.swallows)):
-        bare = _Trial(text, separator, "none")
-        is_quoted_throughout = bare.wrapped > 0.5 and trial.wrapped
-        reads_without_quotes = not trial.needed if trial.error else not bare.misfits
-        if reads_without_quotes and not is_quoted_throughout:
-            return "none"
-    if trial.swallows and not (trial.needed or trial.wrapped > 0.5 or trial.error):
-        remedy = f"Set quote=none if quotes are just text, else quote={'single' if trial is single else 'double'}."
-        raise file_error(text.name, f"a quote opens here and closes rows later. {remedy}", trial.swallows)
-    return chosen
+def _require_no_swallowed_rows(name: str, rows: Iterator[Row], separator: str, quote: str) -> None:
+    """Refuse a file whose only quotes that matter are around lines that would each pass for a row."""
+    swallowing = []
+    count = 0
+    for number, cells in rows:
+        count += 1
+        joined = separator.join(cells)
+        lines = list(filter(str.strip, re.split("[\r\n]", joined)))
+        if lines[1:] and all(line.count(separator) == len(cells) - 1 > 0 for line in lines):
+            swallowing.append(number)
+        elif lines[1:] or joined.count(separator) >= len(cells) > 0:
+            return
+    if 0 < len(swallowing) <= count / 2:
+        style = "single" if quote == "'" else "double"
+        remedy = f"Set quote=none if quotes are just text, else quote={style}."
+        raise file_error(name, f"a quote opens here and closes rows later. {remedy}", swallowing[0])
 
 
 def read_delimited(text: Text, options: Reading) -> Table:
-    lines = list(islice(text.lines(), 2000))
+    lines = list(islice(text.lines(), _HEAD_LINES))
     if len(lines) > 1 and all(line.startswith("__label__") for line in lines if line.strip()) and "\t" not in lines[0]:
         raise file_error(text.name, "it is in fastText's format. Save it with a text and a label column.")
     declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', lines[0]) if lines else None
-    separator = options.separator or (declared and declared[1])
-    separator = separator or _separator(text.name, lines[options.skip_rows or 0 :], options)
-    quote = options.quote or _quote(text, separator)
-    facts = {"format": "delimited", "separator": _NAMES.get(separator, separator), "quote": quote}
+    lines = [line for line in lines[max(bool(declared), options.skip_rows or 0) :] if line.strip()] or ["-"]
+    head = "".join(lines)
+    given = options.separator or (declared[1] if declared else None)
+    separator = given or _separator(text.name, head)
+    quote = options.quote or _quote(head, separator)
+    csv.field_size_limit(2**31 - 1)
+    rows = list(csv.reader(lines, delimiter=separator, quotechar=None if quote == "none" else quote[0]))
+    if not (given or _has_columns(rows, options)):
+        separator = _NO_SEPARATOR
+        quote = options.quote or _quote(head, separator)
+    is_padded = separator == " " or _is_padded(rows)
 
     def grid() -> Iterator[Row]:
-        return islice(_parse(text.name, text.lines(), separator, quote), bool(declared), None)
+        return islice(_parse(text.name, text.lines(), separator, quote, is_padded), bool(declared), None)
 
+    if not options.quote and quote != "none" and quote[0] * 2 not in head:  # only a CSV writer doubles them
+        _require_no_swallowed_rows(text.name, grid(), separator, quote)
+    facts = {"format": "delimited", "separator": _NAMES.get(separator, separator), "quote": quote}
     return lay_out(text.name, grid, options, facts)

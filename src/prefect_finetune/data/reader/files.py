@@ -28,15 +28,17 @@ class File:
     name: str
     class_names: dict[str, list[str]] = field(default_factory=dict)
     """What a dataset card calls the numbers in its columns."""
+    lookups: tuple["File", ...] = ()
+    """The queries and the corpus, if it is BEIR's file of judgements, which holds only their ids."""
 
     def require_expansion(self, unpacked: int) -> None:
         if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * self.path.stat().st_size):
             problem = f"it unpacks to more than the limit of {MAX_EXPANSION} times its size. If it is sound, "
             raise file_error(self.name, problem + "save it unpacked, as CSV or JSON Lines.")
 
-    def head(self) -> bytes:
+    def head(self, size: int = 2**16) -> bytes:
         with self.path.open("rb") as stream:
-            return stream.read(2**16)
+            return stream.read(size)
 
     def unpacked(self, scratch: Path) -> "File":
         """Return itself, or a plain copy, since the readers go over a file several times."""

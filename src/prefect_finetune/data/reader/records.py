@@ -2,11 +2,22 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from prefect_finetune.data.reader.layout import lay_out
-from prefect_finetune.data.reader.table import MAX_COLUMNS, Digits, Row, Table, as_cell, empty, file_error
+from prefect_finetune.data.reader.table import (
+    MAX_COLUMNS,
+    OR_TRANSFORM,
+    Digits,
+    Row,
+    Table,
+    as_cell,
+    empty,
+    file_error,
+    require_few,
+)
 from prefect_finetune.data.reader.text import Text
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
@@ -19,17 +30,20 @@ DECODER = json.JSONDecoder(parse_float=Digits, parse_int=Digits, parse_constant=
 Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
-def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    inner = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(_depth, inner), default=0)
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def _parse(source: str, name: str, line: int) -> Any:
     try:
         value = DECODER.decode(source)
-        if source.count("[") + source.count("{") <= MAX_DEPTH or _depth(value) <= MAX_DEPTH:
+        if source.count("[") + source.count("{") <= MAX_DEPTH or not is_too_deep(value):
             return value
     except json.JSONDecodeError as error:
         problem = f"it is not valid JSON ({error.msg}, column {error.colno}). Mend it there."
@@ -49,7 +63,12 @@ def _is_one_per_line(text: Text) -> bool:
         return first.lstrip().startswith("{") and second.startswith("{")  # its first row is damaged
 
 
-def _entries(document: Any, name: str) -> list[Any]:
+def _is_annotated_text(value: Any) -> bool:
+    """Whether it is a text and its annotations, as spaCy pairs them."""
+    return isinstance(value, list) and list(map(type, value)) == [str, dict]
+
+
+def _entries(document: Any, name: str, is_transformed: bool) -> list[Any]:
     """Return the rows of a document: a list, a list under one key, or one of pandas's layouts."""
     if not (isinstance(document, dict) and document):
         return document if isinstance(document, list) else [document]
@@ -59,9 +78,16 @@ def _entries(document: Any, name: str) -> list[Any]:
     if any(row.get("role", row.get("from")) in _OPENING_ROLES and "label" not in row for row in tables.values()):
         return [document]  # one conversation, whose messages are not rows
     if {"columns", "data"} <= lists.keys():
+        if is_transformed:
+            return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
         return [document["columns"], *document["data"]]
+    if any(map(_is_annotated_text, lists.get("annotations", ()))):
+        return list(filter(None, lists["annotations"]))
+    if len(tables) > 1 and is_transformed:
+        return [document]
     if len(tables) > 1:
-        raise file_error(name, f"it holds several lists of rows ({listed([*tables])}). Save each in a file of its own.")
+        problem = f"it holds several lists of rows ({listed([*tables])}). Save each in a file of its own."
+        raise file_error(name, f"{problem} {OR_TRANSFORM}")
     if tables:
         return lists[min(tables)]
     if len(lists) == len(values) and len(set(map(len, values))) == 1:
@@ -72,10 +98,10 @@ def _entries(document: Any, name: str) -> list[Any]:
     return [{name: cells.get(key) for name, cells in document.items()} for key in values[0]] if by_column else values
 
 
-def _flat(record: dict[str, Any], whole: Collection[str] = (), prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(record: dict[str, Any], whole: Collection[str] = (), prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         if isinstance(value, dict) and key not in whole:
-            yield from _flat(value, (), f"{prefix}{key}.")
+            yield from flat(value, (), f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
@@ -85,7 +111,7 @@ def table_of(name: str, records: Records, facts: dict[str, Any], whole: Collecti
     places = dict[str, int]()
     columns = dict[str, str]()
     for number, record in records():
-        for key in (key for key, _ in _flat(record, whole) if key not in places):
+        for key in (key for key, _ in flat(record, whole) if key not in places):
             columns.setdefault(key.strip().casefold(), as_cell(key.strip()))  # "Label" and "label" are one column
             places[key] = list(columns).index(key.strip().casefold())
             if len(places) > MAX_COLUMNS:
@@ -94,7 +120,7 @@ def table_of(name: str, records: Records, facts: dict[str, Any], whole: Collecti
     def rows() -> Iterator[Row]:
         for number, record in records():
             cells = [""] * len(columns)
-            for key, value in _flat(record, whole):
+            for key, value in flat(record, whole):
                 cell = as_cell(value)
                 if cell and cells[places[key]] not in ("", cell):
                     raise file_error(name, f'"{key}" is there twice, in different spellings. Rename one.', number)
@@ -104,28 +130,51 @@ def table_of(name: str, records: Records, facts: dict[str, Any], whole: Collecti
     return Table(name, list(columns.values()), rows, facts, objects=records)
 
 
+def with_records(table: Table, records: Records, whole: Collection[str] = ()) -> Table:
+    """Return a table of other records from the same file."""
+    made = table_of(table.name, records, table.facts, whole)
+    return replace(made, warnings=table.warnings, faults=table.faults, origin=table.origin)
+
+
 def read_json(text: Text, options: Reading) -> Table:
+    name = text.name
+    faults = dict[int, InputError]()
+
     def each_line() -> Iterator[tuple[int, Any]]:
-        lines = enumerate((line.strip().removesuffix(",") for line in text.lines()), 1)
-        return ((number, _parse(line, text.name, number)) for number, line in lines if line)
+        for number, line in enumerate(text.lines(), 1):
+            if line.strip():
+                try:
+                    yield number, _parse(line.strip().removesuffix(","), name, number)
+                except InputError as error:
+                    faults[number] = error
 
     records: Records = each_line
-    name = text.name
     facts = {"format": "JSON Lines" if _is_one_per_line(text) else "JSON"}
     if facts["format"] == "JSON":
         if text.file.path.stat().st_size > MAX_DOCUMENT_BYTES:
             raise file_error(name, "one JSON document is read whole, up to a limit of 1 GiB. Save it as JSON Lines.")
         document = _parse("".join(text.lines(MAX_DOCUMENT_BYTES)), name, 1)
-        records = partial(enumerate, _entries(document, name), 1)
+        records = partial(enumerate, _entries(document, name, bool(options.transform)), 1)
     first = next(records(), None)
     if first is None:
-        raise empty(name)
-    is_grid = isinstance(first[1], list)
+        raise faults[min(faults)] if faults else empty(name)
+    if options.transform:  # which takes records of any shape
+        return Table(name, [], lambda: iter(()), facts, objects=records, faults=faults)
+    is_grid = isinstance(first[1], list) and not _is_annotated_text(first[1])
 
     def checked() -> Iterator[tuple[int, Any]]:
+        count = 0
         for number, record in records():
-            if not isinstance(record, list if is_grid else dict):
-                raise file_error(name, 'it should be an object, such as {"text": "...", "label": "..."}.', number)
-            yield number, list(map(as_cell, record)) if is_grid else record
+            if not is_grid and _is_annotated_text(record):
+                record = {"text": record[0], **record[1]}
+            if isinstance(record, list if is_grid else dict):
+                count += 1
+                yield number, list(map(as_cell, record)) if is_grid else record
+            else:
+                problem = 'it should be an object, such as {"text": "...", "label": "..."}.'
+                faults[number] = file_error(name, f"{problem} {OR_TRANSFORM}", number)
+        require_few(faults, count + len(faults))
 
-    return lay_out(name, checked, options, facts) if is_grid else table_of(name, checked, facts)
+    table = lay_out(name, checked, options, facts) if is_grid else table_of(name, checked, facts)
+    table.faults = faults
+    return table

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, time
 from typing import Any
@@ -12,6 +12,7 @@ from prefect_finetune.errors import InputError
 
 MAX_CELL_CHARACTERS = 10_000_000
 MAX_COLUMNS = 20_000
+OR_TRANSFORM = "For any other layout, set transform=FILE.py:FUNCTION."
 
 Row = tuple[int, list[str]]
 """A row's number as a person would find it (its line, where there are lines), and its cells."""
@@ -38,10 +39,27 @@ class Table:
     """The same rows as they are in a JSON file."""
     batches: Callable[[], Iterator[Any]] | None = None
     """The same rows as they are in a Parquet or Arrow file."""
+    likely_labels: list[str] = field(default_factory=list)
+    """The columns that the file itself shows to be annotations."""
+    faults: dict[int, InputError] = field(default_factory=dict)
+    """Lines that are no row, by their number. It is complete once the rows have been read."""
+    origin: tuple[str, Sequence[int]] | None = None
+    """The file that the rows were made from and the line of each, if their numbers are not those lines."""
+
+    def place_of(self, row: int) -> tuple[str, int]:
+        return (self.origin[0], self.origin[1][row - 1]) if self.origin else (self.name, row)
 
 
 def file_error(file: str, problem: str, row: int | None = None) -> InputError:
     return InputError(f"{file}{f', row {row:,}' if row else ''}: {problem}")
+
+
+def require_few(faults: Mapping[int, InputError], rows: int) -> None:
+    """A few irregular rows are accidents. More show that the file is not what it was taken for."""
+    allowed = max(rows // 20, min(3, rows // 5))
+    if len(faults) > allowed:
+        others = f" Of its {rows:,} rows, {len(faults):,} are irregular, which is too many to skip."
+        raise InputError(f"{faults[min(faults)]}{others if len(faults) > 1 else ''}")
 
 
 def empty(file: str) -> InputError:
@@ -58,6 +76,17 @@ def as_json(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(as_json, value))}]"
     return value if isinstance(value, Digits) else as_cell(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def as_plain(value: Any) -> Any:
+    """Return JSON with Python's own numbers."""
+    if isinstance(value, dict):
+        return {as_cell(key): as_plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(as_plain, value))
+    if isinstance(value, Digits):
+        return json.loads(value)
+    return as_cell(value) if isinstance(value, str) else value
 
 
 def as_cell(value: Any) -> str:

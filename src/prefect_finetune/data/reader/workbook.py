@@ -37,7 +37,7 @@ def _opened(file: File) -> Iterator[Any]:
 def _shown(cell: Any) -> str:
     if type(cell.value) is int and re.fullmatch("00+", cell.number_format):
         return f"{cell.value:0{len(cell.number_format)}}"  # 7, shown as 007
-    return re.sub("_x000D_\n?|\r\n", "\n", as_cell(cell.value))
+    return as_cell(cell.value).replace("_x000D_", "\r")
 
 
 def _grid(sheet: Any) -> Iterator[Row]:

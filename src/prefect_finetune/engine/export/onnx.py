@@ -4,7 +4,7 @@ import inspect
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import onnx_ir
 import onnxruntime
@@ -33,6 +33,12 @@ _LARGEST_FILE = 2**31 - 2**26
 """Protobuf ends at 2 GiB, so larger weights go into a second file."""
 _EXAMPLES = ["a b c d e f g", "a", "a b"]
 """Their number and their length differ, and neither is 1, or the trace would fix them."""
+
+
+@runtime_checkable
+class _HasOwnOutputs(Protocol):
+    def graph_outputs(self, outputs: Any, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return a graph's outputs by name, from its network's. The first is the one that an objective reads."""
 
 
 class OnnxNetwork(torch.nn.Module):
@@ -89,6 +95,11 @@ def convert(job: ExportJob, session: Session, folder: Path) -> None:
     quantized = job.exporting.quantize != "none"
     large = 4 * network.num_parameters() > _LARGEST_FILE
     plain = folder.parent / ONNX_FILE if quantized else file
+    if isinstance(files, _HasOwnOutputs):
+        own = files.graph_outputs
+        network.register_forward_hook(
+            lambda _, __, inputs, outputs: own(outputs, inputs["attention_mask"]), with_kwargs=True
+        )
     graph = _graph(network, files.tokenizer)
     if quantized:  # the quantiser infers the shapes again, and refuses others
         inner = {value for node in graph.graph for value in node.outputs} - set(graph.graph.outputs)

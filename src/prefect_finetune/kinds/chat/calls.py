@@ -4,7 +4,11 @@ In a row that has tools or calls, the first message has the key `tools`, and the
 """
 
 import json
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, TypedDict
+
+import regex
 
 from prefect_finetune.spec.references import Record
 
@@ -14,6 +18,7 @@ Tool = dict[str, Any]
 ANSWERS_FILE = "answers.json"
 CALLS_FILE = "calls.json"
 METRICS = ("right_tool", "valid_arguments", "exact_arguments")
+_PATTERN_SECONDS = 1
 
 
 class Call(TypedDict):
@@ -42,17 +47,58 @@ def text_of(message: Message) -> str:
     return "\n".join(filter(None, [message["content"], *calls]))
 
 
-def is_valid(call: Call, tools: list[Tool]) -> bool:
-    """Whether the tool is on offer, and the arguments fit its schema. A reference to elsewhere is not followed."""
-    from jsonschema import Draft202012Validator
+def _match_in_time(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
+    """Python's own `re`, which jsonschema would use, cannot be stopped while it backtracks."""
+    from jsonschema import ValidationError
+
+    try:
+        if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+            yield ValidationError("it does not match the pattern")
+    except TimeoutError:
+        raise TimeoutError(pattern) from None
+
+
+def _checkable(schema: Any) -> Any:
+    """Leave out the keywords through which jsonschema would still reach `re`, and those that depend on them."""
+    if isinstance(schema, list):
+        return list(map(_checkable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    left_out = {"$schema"}
+    if "patternProperties" in schema:
+        left_out |= {"patternProperties", "additionalProperties", "unevaluatedProperties"}
+    return {key: _checkable(value) for key, value in schema.items() if key not in left_out}
+
+
+@cache
+def _validator() -> Any:
+    from jsonschema import Draft202012Validator, validators
+
+    return validators.extend(Draft202012Validator, {"pattern": _match_in_time})  # type: ignore[no-untyped-call]
+
+
+def fits_its_tool(call: Call, tools: list[Tool]) -> bool:
+    """Whether the tool is on offer, and the arguments fit its schema. A reference to elsewhere is not followed.
+
+    A pattern that backtracks raises TimeoutError.
+    """
     from referencing import Registry
 
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     if call["name"] not in schemas:
         return not tools
     try:
-        return Draft202012Validator(schemas[call["name"]], registry=Registry()).is_valid(call["arguments"])
+        return bool(_validator()(_checkable(schemas[call["name"]]), registry=Registry()).is_valid(call["arguments"]))
+    except TimeoutError:
+        raise
     except Exception:  # a broken schema can raise almost anything, and the reader has warned of it
+        return False
+
+
+def is_valid(call: Call, tools: list[Tool]) -> bool:
+    try:
+        return fits_its_tool(call, tools)
+    except TimeoutError:  # a pattern backtracks on what it does not match
         return False
 
 

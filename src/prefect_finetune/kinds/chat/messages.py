@@ -1,5 +1,6 @@
 """One row as a conversation, from any of the usual layouts: Dolly, Alpaca, prompt and completion, chat, ShareGPT."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 from prefect_finetune.data.columns import named_columns
 from prefect_finetune.data.examples import as_list
 from prefect_finetune.data.names import SURE_LABEL, plain
-from prefect_finetune.data.reader.records import table_of
-from prefect_finetune.data.reader.table import Table, as_cell, file_error
+from prefect_finetune.data.reader.records import with_records
+from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, as_cell, file_error
 from prefect_finetune.data.summary import Tally, data_rows
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.kinds.chat.calls import Message
@@ -35,6 +36,8 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MASK_KEYS = ("weight", "loss_mask", "loss", "train")
 _YES = ("1", "1.0", "true")
 _NO = ("0", "0.0", "false")
+_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+"""Of Anthropic's transcripts."""
 
 
 def _is_message(value: Any) -> bool:
@@ -85,8 +88,24 @@ def _message(value: Any, unused: set[str]) -> Message:
     return message
 
 
+def is_transcript(cell: str) -> bool:
+    return cell.startswith(("\n\nHuman:", "\n\nAssistant:")) or (
+        cell.lstrip().startswith("Human:") and "\n\nAssistant:" in cell
+    )
+
+
+def _turns(cell: str, role: str) -> list[Message]:
+    _, *parts = _TURN.split(cell)
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    messages = [{"role": "user" if speaker == "Human" else ANSWER, "content": text} for speaker, text in turns]
+    awaits_an_answer = role != ANSWER and messages[-1]["role"] == ANSWER and not messages[-1]["content"].strip()
+    return messages[:-1] if awaits_an_answer else messages
+
+
 def messages_in(cell: str, role: str, unused: set[str]) -> list[Message]:
-    """Read a cell that holds a list of messages, a single one, or else the text of one."""
+    """Read a cell that holds a list of messages, a single one, a transcript, or else the text of one."""
+    if is_transcript(cell):
+        return _turns(cell, role)
     values = as_list(f"[{cell}]" if cell.lstrip().startswith("{") else cell) or [None]
     if all(
         _is_message(value) and (len(values) > 1 or value.keys() & {*_CONTENT_KEYS, *_CALL_KEYS}) for value in values
@@ -131,6 +150,10 @@ class Layout:
     def is_rated_bad(self, cells: list[str]) -> bool:
         return self.rating is not None and cells[self.rating].strip().lower() in _NO
 
+    def answer_in(self, cells: list[str], column: int) -> str:
+        """After a transcript, an answer starts with the space that follows its speaker's name."""
+        return cells[column].removeprefix(" ") if is_transcript(cells[self.prompt[0]]) else cells[column]
+
     def read(self, cells: list[str], unused: set[str]) -> list[Message]:
         texts = [cells[index] for index in self.prompt if cells[index].strip()]
         if self.is_chat:
@@ -145,7 +168,7 @@ class Layout:
         if self.system is not None and not any(message["role"] == "system" for message in messages[:1]):
             messages.insert(0, {"role": "system", "content": cells[self.system]})
         if self.answer is not None:
-            messages += messages_in(cells[self.answer], ANSWER, unused)
+            messages += messages_in(self.answer_in(cells, self.answer), ANSWER, unused)
         messages = [message for message in messages if message["role"] != "system" or message["content"].strip()]
         link_results(messages)
         tools = [] if self.tools is None else read_tools(cells[self.tools])
@@ -162,7 +185,7 @@ def with_whole_objects(table: Table, options: Reading) -> Table:
     whole = {key for key in objects if plain(key) in named}
     if not (whole and table.objects):
         return table
-    return replace(table_of(table.name, table.objects, table.facts, whole), warnings=table.warnings)
+    return with_records(table, table.objects, whole)
 
 
 def _rating(table: Table, layout: Layout) -> int | None:
@@ -208,6 +231,10 @@ def find_layout(table: Table, options: Reading, needs_answer: bool = True) -> La
     return Layout(text, None) if is_text and not (answers or first(tuple(SURE_LABEL))) else None
 
 
+def names_an_answer(table: Table, column: int) -> bool:
+    return plain(table.columns[column]) in _ANSWERS
+
+
 def require_layout(table: Table, options: Reading, needs_answer: bool = True) -> Layout:
     if layout := find_layout(table, options, needs_answer):
         return replace(layout, rating=_rating(table, layout)) if needs_answer else layout
@@ -215,5 +242,6 @@ def require_layout(table: Table, options: Reading, needs_answer: bool = True) ->
         table.name,
         f"its columns ({listed(table.columns, 30)}) are in no layout of conversations, such as instruction and "
         "response, prompt and completion, or messages. Set text_columns to the prompt's columns"
-        + (" and label_column to the answer's." if needs_answer else "."),
+        + (" and label_column to the answer's." if needs_answer else ".")
+        + f" {OR_TRANSFORM}",
     )

@@ -8,14 +8,36 @@ from pathlib import Path
 import pyarrow as pa
 
 from prefect_finetune.data import names
-from prefect_finetune.data.examples import holds_texts, read_examples
+from prefect_finetune.data.examples import (
+    asked_columns,
+    holds_texts,
+    judgement_columns,
+    read_examples,
+    require_no_judgement,
+)
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
 from prefect_finetune.data.tables import read_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
+from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import quoted
-from prefect_finetune.kinds.chat.calls import METRICS, calls_in, conversation, is_valid, stored_row, text_of
-from prefect_finetune.kinds.chat.messages import ANSWER, USUAL_ROLES, find_layout, require_layout, with_whole_objects
+from prefect_finetune.kinds.chat.calls import (
+    METRICS,
+    Message,
+    calls_in,
+    conversation,
+    fits_its_tool,
+    stored_row,
+    text_of,
+)
+from prefect_finetune.kinds.chat.messages import (
+    ANSWER,
+    USUAL_ROLES,
+    find_layout,
+    names_an_answer,
+    require_layout,
+    with_whole_objects,
+)
 from prefect_finetune.kinds.chat.tools import BadRow
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema
@@ -30,9 +52,12 @@ _MOST_NOTES = 100
 
 def holds_conversations(table: Table, options: Reading) -> bool:
     """Only if the columns say so and the answers do not look like labels."""
-    if {names.plain(name) for name in table.columns} & set(names.SURE_LABEL):
+    if not options.label_column and {names.plain(name) for name in table.columns} & set(names.SURE_LABEL):
         return False
     table = with_whole_objects(table, options)
+    named = asked_columns(table, options)[1]
+    if named[1:] or not all(names_an_answer(table, index) for index in named):
+        return False
     layout = find_layout(table, options)
     if layout is None or layout.answer is None:
         return layout is not None
@@ -52,11 +77,31 @@ def reading_row(table: Table, row: int, noted: Tally) -> Iterator[set[str]]:
             noted.add(f"had messages with the key {quoted(key)}, which is not used", table.name, row)
 
 
+def _up_to_the_last_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Return those messages, and the rest."""
+    ends = [n for n, message in enumerate(messages, 1) if message["role"] == ANSWER and "weight" not in message]
+    end = max(ends, default=0)
+    for role in (message["role"] for message in messages[end:] if message["role"] not in USUAL_ROLES):
+        raise BadRow(f'no answer follows its message of the role {quoted(role)}. If that is one, call it "{ANSWER}".')
+    return messages[:end], messages[end:]
+
+
+def _calls_fit(messages: list[Message], file: str, row: int) -> bool:
+    try:
+        return all(fits_its_tool(call, messages[0]["tools"]) for message in messages for call in calls_in(message))
+    except TimeoutError as error:
+        problem = f"a tool's pattern {quoted(str(error))} takes too long to match. Simplify it, or remove it."
+        raise file_error(file, problem, row) from None
+
+
 def _conversations(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, str, str]]:
     layout = require_layout(table, options)
     name = table.name
     skipped = log.skipped
     noted = log.noted
+    if not layout.is_plain_text:
+        settles = f"text_columns={','.join(table.columns[index] for index in layout.prompt)}"
+        require_no_judgement(table, options, judgement_columns(table, layout.columns), settles)
     for row, cells in log.rows(table, layout.columns):
         if layout.is_plain_text:
             text = cells[layout.prompt[0]]
@@ -65,13 +110,12 @@ def _conversations(table: Table, options: Reading, log: RowLog) -> Iterator[tupl
             else:
                 skipped.add("has no text", name, row)
             continue
-        with reading_row(table, row, noted) as unused:
-            messages = layout.read(cells, unused)
-        ends = [n for n, message in enumerate(messages, 1) if message["role"] == ANSWER and "weight" not in message]
-        kept, rest = messages[: max(ends, default=0)], messages[max(ends, default=0) :]
-        for role in (message["role"] for message in rest if message["role"] not in USUAL_ROLES):
-            problem = f'no answer follows its message of the role {quoted(role)}. If that is one, call it "{ANSWER}".'
-            raise file_error(name, problem, row)
+        try:
+            with reading_row(table, row, noted) as unused:
+                kept, rest = _up_to_the_last_answer(layout.read(cells, unused))
+        except InputError as error:
+            log.irregular(table, row, error)
+            continue
         if layout.is_rated_bad(cells):
             skipped.add("has an answer that is labelled as bad", name, row)
         elif not kept or not text_of(kept[-1]).strip():
@@ -85,7 +129,7 @@ def _conversations(table: Table, options: Reading, log: RowLog) -> Iterator[tupl
                 noted.add(f"ended with an unanswered message of the role {quoted(role)}, which was left off", name, row)
             for role in dict.fromkeys(message["role"] for message in kept if message["role"] not in USUAL_ROLES):
                 noted.add(f"had messages of the role {quoted(role)}, which are read and not learned", name, row)
-            if not all(is_valid(call, kept[0]["tools"]) for message in kept for call in calls_in(message)):
+            if not _calls_fit(kept, name, row):
                 noted.add("had a call that does not fit the row's tools, or whose tool has a broken schema", name, row)
             yield row, *stored_row(kept)
 

@@ -5,9 +5,13 @@ from itertools import count
 from typing import Any
 
 from prefect_finetune.data.examples import as_list
+from prefect_finetune.data.reader.records import MAX_DEPTH
 from prefect_finetune.data.reader.table import as_cell, as_json
-from prefect_finetune.formatting import quoted
+from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.kinds.chat.calls import Message, Tool
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = ("name", "id", "call_id", "type", "index")
 
 
 class BadRow(ValueError):
@@ -33,7 +37,8 @@ def _functions(value: Any, what: str, example: str) -> list[tuple[dict[str, Any]
     entries = _objects(value)
     found = [(each, each.get("function") or each) for each in entries or ()]
     if entries is None or not all(isinstance(own, dict) and isinstance(own.get("name"), str) for _, own in found):
-        raise BadRow(f"{quoted(as_cell(value), 60)} is no {what}. Write it as JSON, such as {example}.")
+        remedy = f"Write it as JSON of at most {MAX_DEPTH} levels, such as {example}."
+        raise BadRow(f"{quoted(as_cell(value), 60)} is no {what}. {remedy}")
     return found
 
 
@@ -45,7 +50,11 @@ def read_tools(cell: str) -> list[Tool]:
 def read_calls(value: Any) -> list[dict[str, Any]]:
     calls = []
     for entry, own in _functions(value, "call of a tool", '{"name": "f", "arguments": {"x": 1}}'):
-        given = own.get("arguments") or own.get("parameters") or {}
+        given: Any = next((own[key] for key in _ARGUMENT_KEYS if own.get(key)), {})
+        unread = [key for key, each in own.items() if key not in _CALL_KEYS and each not in (None, "", {}, [])]
+        if unread and not own.keys() & {*_ARGUMENT_KEYS}:
+            problem = f"the call of {quoted(own['name'])} has no arguments, but it has {listed(unread)}."
+            raise BadRow(f'{problem} Call them "arguments", in the file or with transform=FILE.py:FUNCTION.')
         found = _objects(given) or []
         if len(found) != 1:
             raise BadRow(

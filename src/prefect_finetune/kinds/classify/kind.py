@@ -90,7 +90,7 @@ class DemoParameters(FinetuneParameters):
 
 class ClassifyKind(Kind):
     forms: ClassVar = {"glue": GlueParameters, "demo": DemoParameters, "text": TextParameters}
-    reader = Reader(lambda table, options: True, reading.read_labelled, reading.read_texts)
+    reader = Reader(reading.holds_labels, reading.read_labelled, reading.read_texts)
     rules = RULES
     holds = "labelled texts"
     column_titles = ("Text", "Label")

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Literal
 
 from prefect_finetune.data.examples import as_list
-from prefect_finetune.data.names import SCORES, is_number, plain
+from prefect_finetune.data.names import NO, SCORES, YES, is_number, plain
 from prefect_finetune.data.reader.table import as_cell
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed, quoted
@@ -251,14 +251,22 @@ def _classes(
 def _multi_label(seen: Seen, separator: str | None, cells: Iterable[str], given: list[str] | None) -> Scheme:
     lists = [_as_list(cell) for cell in seen.counts]
     sizes = {len(items or ()) for items in lists}
-    is_vector = all(items and set(items) <= {"0", "1"} for items in lists) and len(sizes) == 1 and min(sizes) > 1
+    flags = {item.casefold() for items in lists for item in items or ("",)}
+    is_vector = flags <= YES | NO and len(sizes) == 1 and min(sizes) > 1
+    if not is_vector and flags <= {"true", "false"} and max(sizes) > 1:
+        problem = "its lists of true and false differ in length. Give each row a flag for every label."
+        raise seen.doubt(next(iter(seen.counts)), problem)
 
     @lru_cache(maxsize=MAX_CLASSES)
     def parts(cell: str) -> list[str]:
         items = _as_list(cell)
         if items is None:
             items = [part.strip() for part in cell.split(separator)] if separator else [cell]
-        return [str(i) for i, item in enumerate(items) if item == "1"] if is_vector else list(filter(None, items))
+        return (
+            [str(i) for i, item in enumerate(items) if item.casefold() in YES]
+            if is_vector
+            else list(filter(None, items))
+        )
 
     names, find, warnings = _classes(Counter(part for cell in cells for part in parts(cell)), seen.column, given)
 

@@ -11,8 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from prefect_finetune.data.columns import ChosenColumns, choose_columns, follow_columns
-from prefect_finetune.data.examples import as_list
-from prefect_finetune.data.reader.table import Table, file_error
+from prefect_finetune.data.examples import as_list, holds_lists, holds_prose, require_no_lists, sample_of
+from prefect_finetune.data.names import TAG, are_ids, is_number, names_an_identifier
+from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, file_error
+from prefect_finetune.data.studio import with_answers
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
 from prefect_finetune.data.tables import read_rows, stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
@@ -35,6 +37,8 @@ OWN_TASK = "text"
 """The task of a user's own data."""
 _YES = ("1", "true", "yes", "x")
 _NO = ("0", "false", "no", "")
+_ROWS_TO_RECUR = 20
+"""Among this many rows, some class should occur twice."""
 _RAW = pa.schema(
     {"first": pa.large_string(), "second": pa.large_string(), "label": pa.large_string()}
     | {"file": pa.int32(), "row": pa.int64(), "stray": pa.bool_(), "idx": pa.int64()}
@@ -50,6 +54,32 @@ def label_type(schema: DatasetSchema) -> Any:
 def _class_names(table: Table, choice: ChosenColumns) -> list[str] | None:
     names = table.class_names.get(table.columns[choice.labels[0]]) if len(choice.labels) == 1 else None
     return names if names and not all(map(str.isdigit, names)) else None  # "0" and "1" say nothing
+
+
+def holds_labels(table: Table, options: Reading) -> bool:
+    """Whether the table has texts, and beside them values that are no prose, no ids and no tags of tokens."""
+    table = with_answers(table)
+    choice = choose_columns(table, options)
+    for column in choice.texts:
+        if names_an_identifier(table.columns[column]) and are_ids(sample_of(table, column)):
+            problem = f"column {quoted(table.columns[column])} holds ids, not texts. If it is BEIR's, give its folder."
+            raise file_error(table.name, f"{problem} {OR_TRANSFORM}")
+    column = choice.labels[0]
+    cells = sample_of(table, column)
+    if holds_lists(table, column) or table.columns[column] in table.class_names or all(map(is_number, cells)):
+        return True
+    different = set(cells)
+    are_tags = {"O"} < different and all(map(TAG.fullmatch, different)) and any(len(cell) > 1 for cell in different)
+    never_recur = len(different) == len(cells)
+    are_joined = any(mark in cell for cell in cells for mark in "|;")
+    is_prose = holds_prose(table, column) and not are_joined and len(different) > 0.9 * len(cells)
+    return not (are_tags or is_prose or (never_recur and len(cells) >= _ROWS_TO_RECUR and not are_joined))
+
+
+def _holds_marks(table: Table, columns: list[int]) -> bool:
+    """Whether each of several columns stands for a label, and does not hold the name of one."""
+    cells = [tidy(cell).casefold() for column in columns for cell in sample_of(table, column)]
+    return 2 * sum(cell in _YES + _NO for cell in cells) >= len(cells)
 
 
 @dataclass
@@ -81,9 +111,11 @@ class _Reader:
             )
         return choice
 
-    def _label_cell(self, table: Table, choice: ChosenColumns, cells: list[str], row: int) -> str:
+    def _label_cell(self, table: Table, choice: ChosenColumns, cells: list[str], row: int, are_marks: bool) -> str:
         if len(choice.labels) < 2:
             return cells[choice.labels[0]] if choice.labels else ""
+        if not are_marks:
+            return json.dumps([cells[index] for index in choice.labels if cells[index].strip()])
         marks = {table.columns[index]: tidy(cells[index]).casefold() for index in choice.labels}
         for name, mark in marks.items():
             if mark not in _YES + _NO:
@@ -99,10 +131,16 @@ class _Reader:
         index = table.columns.index("idx") if self.task and "idx" in table.columns else None
         # Each file's own names come first: two sources may number the same classes differently.
         names = _class_names(table, choice) or self.class_names
-        for row, cells in self.log.rows(table, [*choice.texts, *choice.labels, *([] if index is None else [index])]):
+        are_marks = len(choice.labels) > 1 and _holds_marks(table, choice.labels)
+        used = [*choice.texts, *choice.labels, *([] if index is None else [index])]
+        for row, cells in self.log.rows(table, used):
             stray = len(cells) > width
             texts = [cells[i] if self.task else cells[i].strip() for i in choice.texts]
-            label = self._label_cell(table, choice, cells, row)
+            try:
+                label = self._label_cell(table, choice, cells, row, are_marks)
+            except InputError as error:
+                self.log.irregular(table, row, error)
+                continue
             label = with_class_names(label, names) if names else label
             if not any(texts):
                 if self.task:
@@ -159,6 +197,7 @@ def read_labelled(
     splits: dict[str, list[Table]], options: Reading, scratch: Path, task: DatasetSchema | None = None
 ) -> ParsedDataset:
     """`task` is a GLUE task: its rows are taken as they are, so a bad one is an error instead of being skipped."""
+    splits = {split: list(map(with_answers, tables)) for split, tables in splits.items()}
     work = _Reader(splits, options, task, scratch, RowLog(options))
     first = next(iter(splits.values()))[0]
     choice = work.choose(first)
@@ -209,6 +248,8 @@ def read_labelled(
             raise file_error(
                 splits[split][0].name, "none of its rows has a text and a usable label. Check the columns."
             )
+    if task:
+        work.log.require_none_irregular()
     empty = work.log.skipped.counts.get("has no text", 0)
     if empty > work.log.sizes.total():
         raise InputError(f"text_columns: {empty:,} rows, most of them, have no text there. Positions count from 1.")
@@ -222,6 +263,7 @@ def read_labelled(
     summary = work.log.summary(decided, choice.warnings + scheme.warnings)
     if scheme.multi_label and _holds_tagged_tokens(scratch / f"{next(iter(splits))}.raw"):
         raise file_error(first.name, "it has a tag for each token. Use finetune/tokens, or set kind=tokens.")
+    require_no_lists(first, choice.texts)
     return ParsedDataset(schema, label_type(schema), files, summary, work.log)
 
 

@@ -22,9 +22,6 @@ from prefect_finetune.spec.reading import ExamplesSource
 from prefect_finetune.spec.records import Section
 from prefect_finetune.spec.references import DatasetSchema
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.artifacts import read_json
-
-_POOLING = {"cls_token": "each[0]", "mean_tokens": "each.mean(0)", "max_tokens": "each.max(0)", "lasttoken": "each[-1]"}
 
 _ROWS_SHOWN = 16
 _RULES = RecipeRules(
@@ -142,14 +139,11 @@ class EmbeddingsKind(Kind):
         return self.usage()
 
     def serving_lines(self, store: Store, model: Artifact, is_adapter: bool) -> list[str]:
-        modes = read_json(store, model, "1_Pooling/config.json")
-        pooling = next(code for name, code in _POOLING.items() if modes[f"pooling_mode_{name}"])
         return onnx_lines(
             model,
             "# Put the model's query or document prompt, if it has one, before each text.\n"
-            "states = [each[np.array(row.attention_mask) == 1] for row, each in zip(rows, outputs)]\n"
-            f"vectors = np.stack([{pooling} for each in states])\n"
-            "predictions = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).tolist()",
+            "predictions = outputs.tolist()",
+            output="sentence_embedding",
         )
 
     def mlflow_model(self, store: Store, model: Artifact) -> MlflowModel:

@@ -1,6 +1,7 @@
 """From a dataset's files to queries with their documents, or to texts with their classes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
@@ -12,16 +13,20 @@ from prefect_finetune.data import examples, names
 from prefect_finetune.data.columns import choose_columns
 from prefect_finetune.data.examples import (
     as_list,
-    as_two_columns,
     asked_columns,
     columns_called,
     has_labels,
     holds_texts,
+    in_their_order,
     joined,
+    judgement_columns,
+    require_no_judgement,
+    require_no_lists,
     sample_of,
 )
-from prefect_finetune.data.reader.table import Table, as_cell, file_error
-from prefect_finetune.data.summary import ParsedDataset, RowLog
+from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, as_cell, file_error
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows
+from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema
@@ -38,6 +43,9 @@ _POSITIVES = ("positive", "pos", "positives", "positivepassages", "positivectxs"
 _DOCUMENTS = ("passage", "document", "code", "snippet")
 _ANSWERS = ("answer", "response", "output", "completion")
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(passages|ctxs|\d+)?")
+_BODIES = ("text", "content", "contents", "body", "passage", "passage_text")
+"""The keys of a document that is an object."""
+_MOST_GRADES = 12
 
 
 class _Columns(NamedTuple):
@@ -48,7 +56,12 @@ class _Columns(NamedTuple):
 
 
 def holds_queries(table: Table, options: Reading) -> bool:
-    if not columns_called(table, _QUERIES) or columns_called(table, tuple(names.SURE_LABEL)):
+    query, labels = asked_columns(table, options)
+    if labels:
+        return labels[0] in columns_called(table, _POSITIVES + _DOCUMENTS)
+    if not (query or columns_called(table, _QUERIES)) or columns_called(table, tuple(names.SURE_LABEL)):
+        return False
+    if set(query) & set(columns_called(table, _POSITIVES + _DOCUMENTS)):
         return False
     has_documents = columns_called(table, _DOCUMENTS) and not columns_called(table, _ANSWERS)
     return bool(columns_called(table, _POSITIVES) or (has_documents and not has_labels(table, options)))
@@ -77,48 +90,128 @@ def _find_columns(table: Table, options: Reading) -> _Columns:
         if not choice or len(choice.texts) > 1:
             raise file_error(
                 table.name,
-                "its pairs have labels or scores, so some may not belong together. Keep those that do, and set "
-                "text_columns to the query and label_column to the document.",
+                "its pairs have labels or scores, so some may not belong together. Keep those that do with "
+                "transform=FILE.py:FUNCTION. Or set text_columns to the query and label_column to the document, which "
+                "makes negatives of the pairs that are marked 0 or false, and positives of all others.",
             )
         return _Columns(choice.texts, choice.labels[0], [], _is_class(table, choice.labels[0]))
     if len(table.columns) == 2 and len(query) == 1:
         return _Columns(query, 1 - query[0], [])
-    if as_two_columns(table, "the query and its document"):
+    if len(table.columns) == 2:
+        in_their_order(table, [0, 1], "the query and its document")
         return _Columns([0], 1, [])
     raise file_error(
         table.name,
         f"its columns ({listed(table.columns, 30)}) are in no layout for embeddings, such as query and positive, or "
-        "text and label. Set text_columns to the query, and label_column to its document or its label.",
+        "text and label. Set text_columns to the query, and label_column to its document or its label. " + OR_TRANSFORM,
     )
 
 
-def _documents(cell: str, is_list: bool) -> list[str]:
-    def text(item: Any) -> str:
-        parts = (item.get("title"), item.get("text")) if isinstance(item, dict) else (item,)
-        return " ".join(map(as_cell, parts)).strip()
+def _document(item: Any) -> str:
+    if isinstance(item, list):
+        raise InputError("a document is a list. Join its parts with transform=FILE.py:FUNCTION.")
+    if not isinstance(item, dict):
+        return as_cell(item).strip()
+    bodies = [as_cell(item[key]) for key in _BODIES if key in item]
+    if not bodies:
+        problem = f"a document has the keys {listed(list(map(str, item)))}, and none is known as its body."
+        raise InputError(f'{problem} Call that "text", in the file or with transform=FILE.py:FUNCTION.')
+    return f"{as_cell(item.get('title'))} {max(bodies, key=bool)}".strip()
 
+
+def _documents(cell: str, is_list: bool) -> list[str]:
     items = as_list(cell) if is_list else None
-    return list(filter(None, map(text, [cell] if items is None else items)))
+    return list(filter(None, map(_document, [cell] if items is None else items)))
+
+
+def _require_no_ids(table: Table, column: int, is_list: bool) -> None:
+    items = (item for cell in sample_of(table, column) for item in (as_list(cell) or [] if is_list else [cell]))
+    values = [as_cell(item) for item in items]
+    if names.are_ids(values):
+        problem = (
+            f"column {quoted(table.columns[column])} holds ids such as {quoted(values[0])}, and a model reads texts."
+        )
+        remedy = "Look them up with transform=FILE.py:FUNCTION, or give the folder if the file is BEIR's."
+        raise file_error(table.name, f"{problem} {remedy}")
+
+
+def _is_irrelevant(cell: str) -> bool:
+    mark = cell.strip().casefold()
+    return mark in names.NO or bool(re.fullmatch(r"-\d+(\.0+)?", mark))
+
+
+def _relevance_column(table: Table, options: Reading, columns: _Columns) -> int | None:
+    """Return the column that says which pairs do not belong together. One that only may say so is refused."""
+    used = [*columns.query, columns.positive, *columns.negatives]
+    unread = [index for index in range(len(table.columns)) if index not in used]
+    marks = {index: set[str]() for index in unread}
+    for _, cells in data_rows(table, Tally()) if unread else ():
+        for index, seen in marks.items():
+            if len(seen) <= _MOST_GRADES:
+                seen.add(cells[index].strip().casefold())
+    named = columns_called(table, ("label", *sorted(names.JUDGEMENTS)))
+    for index in (index for index in named if index in unread):
+        are_grades = all(
+            re.fullmatch(r"-?\d(\.0+)?", mark) or mark in names.YES | names.NO for mark in marks[index] - {""}
+        )
+        if are_grades and any(map(_is_irrelevant, marks[index])):
+            return index
+    flags = [
+        index
+        for index, seen in marks.items()
+        if seen & names.NO and seen & names.YES and seen <= {"", *names.YES, *names.NO}
+    ]
+    judging = sorted({*flags, *judgement_columns(table, used)})
+    require_no_judgement(
+        table, options, judging, f"label_column={','.join(table.columns[n] for n in used[len(columns.query) :])}"
+    )
+    return None
+
+
+def _irrelevant(table: Table, columns: _Columns, relevance: int | None) -> dict[str, list[str]]:
+    """Return the documents that were judged not to answer each query."""
+    found = defaultdict[str, list[str]](list)
+    if relevance is not None:
+        for _, cells in RowLog(Reading(label_column=str(relevance + 1))).rows(table, ()):
+            if _is_irrelevant(cells[relevance]) and cells[columns.positive].strip():
+                found[joined(cells, columns.query)].append(cells[columns.positive].strip())
+    return found
 
 
 def _rows(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    query, positive, negatives, is_class = _find_columns(table, options)
+    columns = _find_columns(table, options)
+    query, positive, negatives, is_class = columns
     # By the column, since a single document may look like a list, as code does.
     lists = {n: all(as_list(cell) is not None for cell in sample_of(table, n)) for n in (positive, *negatives)}
-    for row, cells in log.rows(table, [*query, positive, *negatives]):
+    require_no_lists(table, query)
+    for index in [] if is_class else [*query, positive, *negatives]:
+        _require_no_ids(table, index, lists.get(index, False))
+    relevance = None if is_class or lists[positive] else _relevance_column(table, options, columns)
+    irrelevant = _irrelevant(table, columns, relevance)
+    for row, cells in log.rows(table, [*query, positive, *negatives, *([] if relevance is None else [relevance])]):
         text = joined(cells, query)
-        found = _documents(cells[positive], lists[positive])
-        others = [each for index in negatives for each in _documents(cells[index], lists[index])]
+        if relevance is not None and not cells[relevance].strip():
+            log.skipped.add("was not judged", table.name, row)
+            continue
+        if relevance is not None and _is_irrelevant(cells[relevance]):
+            log.noted.add(f"had a pair that {quoted(table.columns[relevance])} makes a negative", table.name, row)
+            continue
+        try:
+            found = _documents(cells[positive], lists[positive])
+            others = [each for index in negatives for each in _documents(cells[index], lists[index])]
+            if is_class and found[1:]:
+                raise InputError(f"it has several labels ({quoted(cells[positive])}). Keep one.")
+        except InputError as error:
+            log.irregular(table, row, file_error(table.name, str(error), row))
+            continue
         if not (text and found):
             log.skipped.add(f"has no {'label' if is_class else 'positive'}" if text else "has no text", table.name, row)
             continue
-        if is_class and found[1:]:
-            raise file_error(table.name, f"it has several labels ({quoted(cells[positive])}). Keep one.", row)
         for each in found:
-            label = (
-                {"class": " ".join(each.casefold().split())} if is_class else {"positive": each, "negatives": others}
-            )
-            yield row, text, label
+            if is_class:
+                yield row, text, {"class": " ".join(each.casefold().split())}
+            else:
+                yield row, text, {"positive": each, "negatives": others + irrelevant.get(text, [])}
 
 
 def _shown_columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:

@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from prefect_finetune.data import names
 from prefect_finetune.data.columns import named_columns
-from prefect_finetune.data.examples import as_list, read_examples
-from prefect_finetune.data.reader.table import Table, as_json, file_error
+from prefect_finetune.data.examples import as_list, asked_columns, read_examples
+from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, as_json, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog
+from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
 from prefect_finetune.kinds.chat.calls import Message
 from prefect_finetune.kinds.chat.messages import ANSWER, Layout, find_layout, messages_in
@@ -32,8 +33,6 @@ LABEL = pa.struct({"chosen": pa.large_string(), "rejected": pa.large_string()})
 _CHOSEN = re.compile(r"chosen(value|content|response|answer)?|preferredoutput")
 _REJECTED = re.compile(r"rejected(value|content|response|answer)?|nonpreferredoutput")
 _SPEAKERS = re.compile(r"(chosen|rejected)(from|role)")
-_TURN = re.compile(r"\n\n(Human|Assistant): ?")
-"""Of Anthropic's transcripts, which TRL takes as pairs without a prompt."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,13 @@ def _matching(table: Table, pattern: re.Pattern[str]) -> list[int]:
 
 
 def holds_pairs(table: Table, options: Reading) -> bool:
-    labelled = {names.plain(name) for name in table.columns} & set(names.SURE_LABEL)
-    return bool(_matching(table, _CHOSEN) and _matching(table, _REJECTED)) and not labelled
+    chosen = _matching(table, _CHOSEN)
+    rejected = _matching(table, _REJECTED)
+    if not (chosen and rejected):
+        return False
+    if options.label_column:
+        return set(asked_columns(table, options)[1]) <= {*chosen, *rejected}
+    return not {names.plain(name) for name in table.columns} & set(names.SURE_LABEL)
 
 
 def _find_columns(table: Table, options: Reading) -> _Columns:
@@ -63,7 +67,8 @@ def _find_columns(table: Table, options: Reading) -> _Columns:
         raise file_error(
             table.name,
             f"its columns ({listed(table.columns, 30)}) are in no layout of preference pairs, such as prompt, chosen "
-            "and rejected. Set label_column to the two answers' columns, the better one first, as in good,bad.",
+            "and rejected. Set label_column to the two answers' columns, the better one first, as in good,bad. "
+            + OR_TRANSFORM,
         )
     openai = [table.columns[index] for index in _matching(table, re.compile("inputmessages"))]
     prompt = find_layout(table, Reading(text_columns=options.text_columns or openai or None), needs_answer=False)
@@ -74,14 +79,10 @@ def _find_columns(table: Table, options: Reading) -> _Columns:
     return _Columns(prompt, chosen, rejected, _matching(table, re.compile("(input)?tools")))
 
 
-def _answer(cells: list[str], columns: list[int], unused: set[str]) -> list[Message]:
+def _answer(cells: list[str], columns: list[int], prompt: Layout | None, unused: set[str]) -> list[Message]:
     """Return the answer, after whatever the cell holds of the conversation before it."""
-    cell = next((cells[index] for index in columns if cells[index].strip()), "")
-    if not _TURN.match(cell):
-        return messages_in(cell, ANSWER, unused)
-    _, *parts = _TURN.split(cell)
-    turns = zip(parts[::2], parts[1::2], strict=True)
-    return [{"role": "user" if speaker == "Human" else ANSWER, "content": text} for speaker, text in turns]
+    column = next((index for index in columns if cells[index].strip()), columns[0])
+    return messages_in(prompt.answer_in(cells, column) if prompt else cells[column], ANSWER, unused)
 
 
 def _pair(columns: _Columns, cells: list[str], unused: set[str]) -> tuple[list[Message], str, str]:
@@ -92,7 +93,8 @@ def _pair(columns: _Columns, cells: list[str], unused: set[str]) -> tuple[list[M
             case [{"messages": messages} as request]:  # OpenAI's input, from a file that keeps it in one cell
                 cells[index] = as_json(messages)
                 tools = tools or bool(request.get("tools"))
-    (*shared, chosen), (*other, rejected) = (_answer(cells, one, unused) for one in (columns.chosen, columns.rejected))
+    *shared, chosen = _answer(cells, columns.chosen, columns.prompt, unused)
+    *other, rejected = _answer(cells, columns.rejected, columns.prompt, unused)
     prompt = columns.prompt.read(cells, unused) if columns.prompt else []
     if tools or any("tool_calls" in message for message in (*prompt, *shared, chosen, rejected)):
         raise BadRow("it has tools or calls, which a preference pair cannot have here. Write them out as text.")
@@ -115,8 +117,12 @@ def _pairs(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, s
     name = table.name
     used = [*columns.chosen, *columns.rejected, *columns.tools, *_matching(table, _SPEAKERS)]
     for row, cells in log.rows(table, used + (columns.prompt.columns if columns.prompt else [])):
-        with reading_row(table, row, log.noted) as unused:
-            prompt, chosen, rejected = _pair(columns, cells, unused)
+        try:
+            with reading_row(table, row, log.noted) as unused:
+                prompt, chosen, rejected = _pair(columns, cells, unused)
+        except InputError as error:
+            log.irregular(table, row, error)
+            continue
         if not (chosen.strip() and rejected.strip()):
             log.skipped.add("lacks one of its two answers", name, row)
         elif chosen.strip() == rejected.strip():
@@ -124,7 +130,8 @@ def _pairs(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, s
         elif not any(message["content"].strip() for message in prompt):
             log.skipped.add("has no prompt", name, row)
         elif prompt[-1]["role"] == ANSWER:
-            raise file_error(name, "its prompt ends with an answer already. Remove that, or set text_columns.", row)
+            problem = "its prompt ends with an answer already. Remove that, or set text_columns."
+            log.irregular(table, row, file_error(name, problem, row))
         else:
             yield row, json.dumps(prompt, ensure_ascii=False), {"chosen": chosen, "rejected": rejected}
 

@@ -59,7 +59,9 @@ class Seq2SeqParameters(Prefixing, SizedParameters, ExamplesSource):
         description="Join these columns to make the source. They are detected from the file unless you set them.",
     )
     label_column: Text | None = Field(
-        None, description="Read the targets from this column. It is detected from the file unless you set it."
+        None,
+        description="Read the targets from this column, or several references from several. It is detected from the "
+        "file unless you set it.",
     )
 
 
@@ -90,7 +92,8 @@ class Seq2SeqKind(Kind):
 
     def outcomes(self, store: Store, evaluation: Artifact, split: str, metric: str, of_base: bool = False) -> Outcomes:
         if metric != "loss":
-            return outcomes_of(self.outputs(store, evaluation, split, of_base), metric)
+            _, info = dataset_of(store, evaluation)
+            return outcomes_of(self.outputs(store, evaluation, split, of_base), metric, info.multi_label)
         return WeightedMean(*read_scored(store, evaluation, split, ["idx", "source", "tokens", "loss"], of_base))
 
     def constant(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Rival | None:
@@ -100,7 +103,7 @@ class Seq2SeqKind(Kind):
         own = self.outputs(store, evaluation, split)
         targets = read_columns(store, dataset, "train.parquet", ["label"])[0] if "train" in info.splits else own.truth
         written = replace(own, guess=[mode(targets)] * len(own.rows))
-        return Rival("always writing the most common target", outcomes_of(written, metric))
+        return Rival("always writing the most common target", outcomes_of(written, metric, info.multi_label))
 
     def _sections_of(self, store: Store, evaluation: Artifact, split: str) -> Iterable[Section]:
         own = self.outputs(store, evaluation, split)
@@ -108,7 +111,7 @@ class Seq2SeqKind(Kind):
         if split in evaluation.as_evaluation.baseline:
             columns["before"] = self.outputs(store, evaluation, split, of_baseline=True).guess
         columns |= {"after": own.guess, "target": own.truth}
-        worst = np.argsort(outcomes_of(own, "rouge_l").guess, kind="stable").tolist()
+        worst = np.argsort(self.outcomes(store, evaluation, split, "rouge_l").guess, kind="stable").tolist()
         for key, title, places in (("answers", "The first", range(len(worst))), ("mistakes", "The worst", worst)):
             rows = {own.rows[n]: {name: each[n] for name, each in columns.items()} for n in places[:_ROWS_SHOWN]}
             yield texts_section(key, f"{title} outputs on {split}", rows)

@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import Field
 
 from prefect_finetune.data.audit import concern
-from prefect_finetune.data.tables import dataset_of
+from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.formatting import describe_figure, listed, table
-from prefect_finetune.kinds.base import Kind, Reader, read_scored, texts_section
+from prefect_finetune.kinds.base import Kind, Places, Reader, read_scored, texts_section
 from prefect_finetune.kinds.serving import MlflowModel, onnx_lines
 from prefect_finetune.kinds.sizing import BaseModel, RecipeRules
 from prefect_finetune.kinds.tokens import TagNames, reading
@@ -124,17 +124,26 @@ class TokensKind(Kind):
             for label, figures in own.by_type().items()
         ]
         yield Section(key="per-class", description=f"By type, on {split}", format="markdown", data=table(types))
-        rows = {
-            own.rows[row]: {
+
+    def placed_sections(self, store: Store, evaluation: Artifact, places: Places) -> Iterable[Section]:
+        split = next(iter(evaluation.as_evaluation.metrics), None)
+        if split is None:
+            return
+        own = self.outcomes(store, evaluation, split, "")
+        worst = np.argsort(own.row_scores(""), kind="stable")[:_ROWS_SHOWN]
+        wrong = [row for row in worst if own.truth[row] != own.guess[row]]
+        if not wrong:
+            return
+        (numbers,) = read_columns(store, dataset_of(store, evaluation)[0], f"{split}.parquet", ["idx"])
+        rows = {}
+        for row, place in zip(wrong, places(split, [numbers.index(own.rows[row]) for row in wrong]), strict=True):
+            where = {"where": f"{Path(place['file']).name}, line {place['line']:,}"} if place["file"] else {}
+            rows[own.rows[row]] = where | {
                 "missed": own.describe(sorted({*own.truth[row]} - {*own.guess[row]})),
                 "made up": own.describe(sorted({*own.guess[row]} - {*own.truth[row]})),
                 "text": own.texts[row],
             }
-            for row in np.argsort(own.row_scores(""), kind="stable")[:_ROWS_SHOWN]
-            if own.truth[row] != own.guess[row]
-        }
-        if rows:
-            yield texts_section("mistakes", f"The rows of {split} with most mistakes", rows)
+        yield texts_section("mistakes", f"The rows of {split} with most mistakes", rows)
 
     def result_fields(self, store: Store, evaluation: Artifact) -> dict[str, Any]:
         splits = evaluation.as_evaluation.metrics

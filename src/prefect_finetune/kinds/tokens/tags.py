@@ -1,6 +1,6 @@
 """Words, their tags, and the entities that those spell."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import regex
 
@@ -11,6 +11,9 @@ Entity = tuple[int, int, str]
 OUTSIDE: Tag = ("O", "")
 
 _PREFIXED = regex.compile(r"([BIESLUM])[-_](.+)", regex.IGNORECASE)
+_SUFFIXED = regex.compile(r"(?:(.+)[-_])?([BIESLU])")
+_UNNAMED = "ENTITY"
+"""The type of entities whose tags give only their place."""
 _PLACES = {"L": "E", "U": "S", "M": "I"}
 _UNSPACED = "".join(
     rf"\p{{{name}}}" for name in ["Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar"]
@@ -19,6 +22,7 @@ _WORDS = {
     "tokens": regex.compile("[^ ]+"),
     "text": regex.compile(rf"(?V1)[\p{{L}}--[{_UNSPACED}]][[\p{{L}}\p{{M}}]--[{_UNSPACED}]]*|\p{{N}}+|(?!\s)\X"),
 }
+_INSIDE_A_WORD = regex.compile(rf"(?V1)(?<=[\p{{L}}--[{_UNSPACED}]])[\p{{L}}--[{_UNSPACED}]]|(?<=\d)\d")
 
 
 def words_in(text: str, column: str) -> list[tuple[int, int]]:
@@ -26,8 +30,24 @@ def words_in(text: str, column: str) -> list[tuple[int, int]]:
     return [match.span() for match in _WORDS[column].finditer(text)]
 
 
+def cuts_a_word(text: str, offset: int) -> bool:
+    return bool(_INSIDE_A_WORD.match(text, offset))
+
+
 def has_prefix(name: str) -> bool:
     return bool(_PREFIXED.fullmatch(name))
+
+
+def are_suffixed(names: Collection[str]) -> bool:
+    """Whether these tags have their place after their type, as in CITY-B, or have no type."""
+    marked = [name for name in names if name.upper() != "O"]
+    places = [match[2] for match in map(_SUFFIXED.fullmatch, marked) if match]
+    return "B" in places and len(places) > max(len(marked) / 2, sum(map(has_prefix, marked)))
+
+
+def as_prefixed(name: str) -> str:
+    match = _SUFFIXED.fullmatch(name)
+    return f"{match[2]}-{match[1] or _UNNAMED}" if match else name
 
 
 def parse_tag(name: str, in_runs: bool) -> Tag:

@@ -70,6 +70,19 @@ class EmbeddingsFiles(WholeFiles[Texts, EmbeddingsObjective]):
             )
         return found
 
+    def graph_outputs(self, outputs: Any, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        """An export gives the model's vector in place of BERT's `pooler_output`, which was never trained."""
+        states = outputs.last_hidden_state
+        kept = attention_mask[:, :, None].to(states.dtype)  # texts, tokens, 1
+        if self.modules.pooling == "max":
+            pooled = states.masked_fill(kept == 0, torch.finfo(states.dtype).min).amax(dim=1)
+        else:
+            if self.modules.pooling != "mean":  # padding may be on either side
+                place = 1 if self.modules.pooling == "cls" else kept.sum(dim=1, keepdim=True)
+                kept = kept * (kept.cumsum(dim=1) == place)
+            pooled = (states * kept).sum(dim=1)  # a sum points the same way as a mean
+        return {"last_hidden_state": states, "sentence_embedding": torch.nn.functional.normalize(pooled)}
+
     def _require(self, missing: list[str]) -> None:
         """No vector passes BERT's pooler, so its files may well lack it."""
         super()._require([name for name in missing if not name.startswith("pooler.")])

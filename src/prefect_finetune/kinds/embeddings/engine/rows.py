@@ -18,6 +18,12 @@ _TEXTS_AT_ONCE = 2000
 _ARRAYS = ("sources", "roles", "texts.int", "groups.int")
 
 
+def _without_prompt(text: str, prompts: list[str]) -> str:
+    """A file may have the prompts already. One without a colon could start a text by chance, so that stays."""
+    found = [prompt for prompt in prompts if ":" in prompt and text.startswith(prompt)]
+    return text.removeprefix(max(found, key=len, default=""))
+
+
 def tokenise_queries(file: Path, tokenizer: Any, modules: Modules, max_length: int, folder: Path) -> dict[str, int]:
     """A row to predict is there as a query and as a document, if their prompts differ."""
     queries, labels = pq.read_table(file, columns=["query", "label"]).to_pydict().values()
@@ -38,7 +44,7 @@ def tokenise_queries(file: Path, tokenizer: Any, modules: Modules, max_length: i
     cut = set()
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         places = range(start, min(start + _TEXTS_AT_ONCE, len(texts)))
-        part = [prompts[roles[place]] + texts[place] for place in places]
+        part = [prompts[roles[place]] + _without_prompt(texts[place], prompts) for place in places]
         part = list(map(str.lower, part)) if modules.lower_case else part
         encoded, too_long = encode(tokenizer, max_length, text=part)
         ids = [each or [tokenizer.pad_token_id] for each in encoded["input_ids"]]

@@ -85,6 +85,11 @@ class Seq2SeqFiles(WholeFiles[Pairs, Seq2SeqObjective]):
                 f"This model cannot write some characters of {counted(rows, 'target')}, since its tokenizer lacks "
                 "them. Choose another model if they matter."
             )
+        if rows := counts["reshaped"]:
+            found["line breaks"] = (
+                f"This model cannot write the line breaks or tabs of {counted(rows, 'target')}, since its tokenizer "
+                "drops them. If they matter, choose one that keeps them, such as BART or ByT5."
+            )
         return found
 
     def _objective(self, **shared: Any) -> Seq2SeqObjective:

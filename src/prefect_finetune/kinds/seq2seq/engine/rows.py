@@ -11,8 +11,13 @@ from prefect_finetune.engine.texts import encode, marks
 from prefect_finetune.engine.tokens import Tokens, append_arrays, chunks_of
 
 
+def _layout(text: str) -> tuple[int, int]:
+    """Return how many line breaks and tabs a text has."""
+    return text.strip().count("\n"), text.strip().count("\t")
+
+
 def tokenise_pairs(file: Path, tokenizer: Any, prefix: str, max_length: int, folder: Path) -> dict[str, int]:
-    counts = Counter(tokens=0, answer_tokens=0, cut=0, unwritable=0)
+    counts = Counter(tokens=0, answer_tokens=0, cut=0, unwritable=0, reshaped=0)
     for texts, labels in chunks_of(file, ["source", "label"]):
         encoded, cut = encode(tokenizer, max_length, text=[prefix + text for text in texts])
         sources = encoded["input_ids"]
@@ -21,6 +26,9 @@ def tokenise_pairs(file: Path, tokenizer: Any, prefix: str, max_length: int, fol
             encoded, also_cut = encode(tokenizer, max_length, text_target=labels)
             targets = encoded["input_ids"]
             cut = cut | also_cut
+            written = tokenizer.batch_decode(targets, skip_special_tokens=True)
+            whole = (row for row in range(len(labels)) if row not in also_cut)
+            counts.update(reshaped=sum(_layout(written[row]) != _layout(labels[row]) for row in whole))
         rows = [source + target if text else [] for text, source, target in zip(texts, sources, targets, strict=True)]
         arrays = {"input_ids": rows, "lengths": [list(map(len, rows))], "answers.int": [list(map(len, targets))]}
         append_arrays(folder, file.stem, {**arrays, "cut": [marks(cut, len(rows))]})

@@ -63,7 +63,8 @@ class Seq2SeqScorer(Scorer[_Written]):
         stored = pq.read_table(self.inputs.dataset / f"{split}.parquet", columns=["idx", "source", "label"]).to_pydict()
         tokens = self.splits[split].target_lengths(slice(None))
         outputs = Outputs(stored["idx"], stored["source"], stored["label"], given.texts)
-        figures: Figures = {"rows": len(tokens)} | {name: outcomes_of(outputs, name).score(name) for name in OF_TEXTS}
+        figures: Figures = {"rows": len(tokens)}
+        figures |= {name: outcomes_of(outputs, name, self.info.multi_label).score(name) for name in OF_TEXTS}
         figures["loss"] = sum(given.losses) / int(tokens.sum())
         columns = {"prediction": given.texts, "finish_reason": given.reasons, "tokens": tokens}
         return Scored(figures, pa.table(stored | columns | {"loss": given.losses / tokens}))
