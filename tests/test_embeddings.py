@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from prefect_finetune.data.models import model_files
 from prefect_finetune.errors import InputError
 from prefect_finetune.keys import stage_key
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.kinds.embeddings.engine.files import EmbeddingsFiles
 from prefect_finetune.kinds.embeddings.engine.modules import Modules
 from prefect_finetune.kinds.embeddings.engine.objective import contrastive_loss
 from prefect_finetune.kinds.embeddings.search import Search, bm25
@@ -201,3 +203,14 @@ def test_a_prompt_that_the_file_has_already_is_read_once(bench, tiny_model):
     bare, prefixed, other = (row["prediction"] for row in bench.predict(texts, model, embed_as="query"))
     assert prefixed == pytest.approx(bare, abs=1e-6)
     assert other != pytest.approx(bare, abs=1e-3)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean", "max", "lasttoken"])
+def test_an_exports_vector_is_pooled_as_the_models_is(pooling):
+    states = torch.randn(2, 4, 3, generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])
+    files = SimpleNamespace(modules=SimpleNamespace(pooling=pooling))
+    found = EmbeddingsFiles.graph_outputs(files, {"last_hidden_state": states}, mask)["sentence_embedding"]
+    for vector, own in zip(found, (states[0, :2], states[1, 1:]), strict=True):
+        pooled = {"cls": own[0], "mean": own.mean(0), "max": own.amax(0), "lasttoken": own[-1]}[pooling]
+        torch.testing.assert_close(vector, pooled / pooled.norm())

@@ -134,6 +134,8 @@ TAGGED = {
     "layers.tsv": conll("{2}\t{0}\t{1}\tO", "#\thttp://example.org\t[2021]\t\n").replace("I-CITY\tO", "I-CITY\tB-X"),
     "chunks.txt": conll("{} B-NP {}").replace("B-NP O", "O O", 1),
     "numbered.csv": token_table("sentence_no", lambda sentence, token: sentence),
+    "padded.csv": token_table("sentence_id", lambda sentence, token: sentence).replace(",", ", "),
+    "empty row.csv": token_table("sentence_id", lambda sentence, token: sentence).replace("0,van", ",,\r\n0,van"),
     "any name.csv": token_table("utt", lambda sentence, token: f"u{sentence}"),
     "counted.csv": token_table("position", lambda sentence, token: token),
 }
@@ -144,6 +146,11 @@ def test_tagged_tokens(reads, name):
     found = reads(TAGGED[name], name)
     assert [text for text, _ in found.rows] == list(map(" ".join, SENTENCES))
     assert marked(found) == MARKED
+
+
+def test_tags_with_mistakes_among_them_are_no_classes(reads):
+    with pytest.raises(InputError, match='row 3: "car" is no tag like the others'):
+        reads(TAGGED["numbered.csv"].replace("B-CAR", "car").replace("I-CAR", "car"))
 
 
 def test_a_blank_token_is_skipped_and_its_sentence_stays_whole(reads):
@@ -276,6 +283,9 @@ def judged(column, bad, good):
 
 def test_pairs_that_are_judged_irrelevant_are_negatives(reads):
     assert triples(reads(judged("relevance", 0, 2))) == SEARCHES
+    found = reads(judged("relevance", "0.0e0", 1) + "mend a stove,Perhaps.,#N/A\n")
+    assert triples(found) == SEARCHES
+    assert "Skipped 1 row (was not judged)" in found.remarks
     assert triples(reads(judged("label", False, True), text_columns="query", label_column="passage")) == SEARCHES
 
 

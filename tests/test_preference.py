@@ -208,3 +208,18 @@ def test_pairs_that_truncation_makes_equal_are_counted_in_the_plan(values, tmp_p
     checks = plan(finetune.preference, values | {"max_length": 64})["checks"]
     (found,) = (each["message"] for each in checks if each["check"] == "equal once cut")
     assert found.startswith("1 of 31 (3.2%) pairs do not differ within 64 tokens, and are left out")
+
+
+def test_transcripts_from_a_transform_train_despite_an_irregular_one(bench, tiny_lm, tmp_path):
+    (tmp_path / "convert.py").write_text(
+        "def to_pair(record):\n"
+        "    start = f\"\\n\\nHuman: {record['asked']}\\n\\nAssistant: \"\n"
+        "    return {'chosen': start + record['ranked'][0], 'rejected': start + record['ranked'][1]}\n"
+    )
+    triples = [*TRIPLES, ("Is 9 odd?", "Yes.\n\nAssistant: It is.", "No.")]
+    rows = [{"asked": prompt, "ranked": answers} for prompt, *answers in triples]
+
+    dataset = bench.of_rows(rows, transform=f"{tmp_path}/convert.py:to_pair")
+
+    assert [row["label"]["chosen"] for row in rows_of(dataset.uri, "train")] == [chosen for _, chosen, _ in TRIPLES]
+    assert bench.store.load(f"models/{bench.train(dataset, tiny_lm, max_steps=1).id}").as_model.task == "preference"

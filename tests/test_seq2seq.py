@@ -137,7 +137,9 @@ def test_a_model_keeps_its_languages_and_a_wrong_one_is_refused(bench, tiny_t5, 
             bench.check(dataset, base, **options)
 
 
-def test_line_breaks_that_the_tokenizer_drops_are_announced(bench, tiny_t5):
-    assert "line breaks" not in bench.check(bench.of_rows(ROWS), tiny_t5).concerns
-    rows = [*ROWS, {"source": "the cat", "target": "red\nblue"}]
-    assert "of 2 targets" in bench.check(bench.of_rows(rows), tiny_t5).concerns["line breaks"]
+def test_line_breaks_that_the_tokenizer_drops_are_announced(bench, tiny_t5, tmp_path):
+    dataset = bench.of_rows([{"source": "a", "target": "a b"}, {"source": "b", "target": "a\nb"}])
+    pieces = [(each, 0.0) for each in ("<pad>", "</s>", "<unk>", "\u2581", "a", "b")]
+    dropping = make_seq2seq_model(tmp_path / "t5", tokenizer=hf.T5Tokenizer(vocab=pieces, extra_ids=0))
+    assert "of 2 targets" in bench.check(dataset, dropping).concerns["line breaks"]
+    assert "line breaks" not in bench.check(dataset, tiny_t5).concerns

@@ -60,6 +60,13 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
+def are_tags(values: list[str]) -> bool:
+    """Lone letters could be classes too, so without a tag such as B-PER nearly all values must be tags."""
+    tags = list(filter(TAG.fullmatch, values))
+    share = 0.5 if any(tag.startswith("B-") for tag in tags) else 0.9
+    return len(tags) > share * len(values) and len(set(tags)) > 1 and not {"O", "o"}.isdisjoint(tags)
+
+
 def are_ids(values: list[str]) -> bool:
     return sum(bool(_ID.fullmatch(value)) for value in values) > 0.9 * len(values)
 

@@ -45,11 +45,13 @@ def _is_total(cells: list[str]) -> bool:
     return bool(_TOTAL.fullmatch(first)) and all(map(is_number, rest)) and rest not in (["0"], ["1"])
 
 
-def _as_meant(cell: str, is_sheet: bool) -> str:
+def as_meant(table: Table, cell: str) -> str:
     """A formula's error is no value, and the line ends in a sheet's cells are those of the system that saved it."""
     if len(cell) < 20 and _SHEET_ERROR.fullmatch(cell.strip()):
         return ""
-    return cell.replace("\r\n", "\n").replace("\r", "\n") if is_sheet else cell
+    if "\r" in cell and table.facts["format"] in ("delimited", "xlsx"):
+        return cell.replace("\r\n", "\n").replace("\r", "\n")
+    return cell
 
 
 def data_rows(table: Table, skipped: Tally) -> Iterator[Row]:
@@ -98,7 +100,6 @@ class RowLog:
         """With `every`, no row may be skipped. With `verbatim`, cells stay as they are, since offsets count them."""
         width = len(table.columns)
         self.others[table] = sorted(set(range(width)) - set(used))
-        is_sheet = table.facts["format"] in ("delimited", "xlsx")
         count = 0
         for row, cells in table.rows() if every else data_rows(table, self.skipped):
             count += 1
@@ -115,7 +116,7 @@ class RowLog:
                     self.irregular(table, row, file_error(table.name, problem, row))
                     continue
                 self.noted.add("had stray cells outside the table's columns, which were ignored", table.name, row)
-            yield row, cells if verbatim else [_as_meant(cell, is_sheet) for cell in cells]
+            yield row, cells if verbatim else [as_meant(table, cell) for cell in cells]
         for row, error in table.faults.items():
             if every:
                 raise error

@@ -24,6 +24,8 @@ def is_conll(text: Text) -> bool:
     rows = [
         line.split(maxsplit=10) for line in lines if line and not (line.startswith(_COMMENTS) or _NO_TOKEN.match(line))
     ]
+    if 2 * sum(len(cells[0]) > 1 and cells[0].endswith((",", ";")) for cells in rows) > len(rows):
+        return False  # CSV, with a space after each separator
     width = mode(map(len, rows or [[]]))
     tags = [set(filter(TAG.fullmatch, cells)) for cells in rows if len(cells) == width > 1]
     tags = list(filter(None, tags))

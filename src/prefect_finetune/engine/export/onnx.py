@@ -3,6 +3,7 @@
 import inspect
 import time
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -57,6 +58,17 @@ class OnnxNetwork(torch.nn.Module):
         return SequenceClassifierOutput(logits=torch.from_numpy(self._session.run(None, given)[0]))
 
 
+def _replace_outputs(network: Any, files: _HasOwnOutputs) -> None:
+    """The exporter names a graph's outputs by what `forward` returns, so a hook would come too late."""
+    forward = network.forward
+
+    @wraps(forward)
+    def with_own_outputs(**inputs: Any) -> dict[str, torch.Tensor]:
+        return files.graph_outputs(forward(**inputs), inputs["attention_mask"])
+
+    network.forward = with_own_outputs
+
+
 def _graph(network: Any, tokenizer: Any) -> Any:
     example = tokenizer(_EXAMPLES, padding=True, return_tensors="pt")
     inputs = {name: each for name, each in example.items() if name in inspect.signature(network.forward).parameters}
@@ -96,10 +108,7 @@ def convert(job: ExportJob, session: Session, folder: Path) -> None:
     large = 4 * network.num_parameters() > _LARGEST_FILE
     plain = folder.parent / ONNX_FILE if quantized else file
     if isinstance(files, _HasOwnOutputs):
-        own = files.graph_outputs
-        network.register_forward_hook(
-            lambda _, __, inputs, outputs: own(outputs, inputs["attention_mask"]), with_kwargs=True
-        )
+        _replace_outputs(network, files)
     graph = _graph(network, files.tokenizer)
     if quantized:  # the quantiser infers the shapes again, and refuses others
         inner = {value for node in graph.graph for value in node.outputs} - set(graph.graph.outputs)

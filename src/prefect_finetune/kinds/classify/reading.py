@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from prefect_finetune.data.columns import ChosenColumns, choose_columns, follow_columns
 from prefect_finetune.data.examples import as_list, holds_lists, holds_prose, require_no_lists, sample_of
-from prefect_finetune.data.names import TAG, are_ids, is_number, names_an_identifier
+from prefect_finetune.data.names import are_ids, are_tags, is_number, names_an_identifier
 from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, file_error
 from prefect_finetune.data.studio import with_answers
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
@@ -69,11 +69,11 @@ def holds_labels(table: Table, options: Reading) -> bool:
     if holds_lists(table, column) or table.columns[column] in table.class_names or all(map(is_number, cells)):
         return True
     different = set(cells)
-    are_tags = {"O"} < different and all(map(TAG.fullmatch, different)) and any(len(cell) > 1 for cell in different)
+    hold_tags = are_tags(cells) and any(len(cell) > 1 for cell in different)
     never_recur = len(different) == len(cells)
     are_joined = any(mark in cell for cell in cells for mark in "|;")
     is_prose = holds_prose(table, column) and not are_joined and len(different) > 0.9 * len(cells)
-    return not (are_tags or is_prose or (never_recur and len(cells) >= _ROWS_TO_RECUR and not are_joined))
+    return not (hold_tags or is_prose or (never_recur and len(cells) >= _ROWS_TO_RECUR and not are_joined))
 
 
 def _holds_marks(table: Table, columns: list[int]) -> bool:

@@ -25,7 +25,7 @@ from prefect_finetune.data.examples import (
     sample_of,
 )
 from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, as_cell, file_error
-from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, as_meant, data_rows
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.spec.reading import Reading
@@ -135,46 +135,61 @@ def _require_no_ids(table: Table, column: int, is_list: bool) -> None:
         raise file_error(table.name, f"{problem} {remedy}")
 
 
-def _is_irrelevant(cell: str) -> bool:
+def _grade(cell: str) -> float | None:
     mark = cell.strip().casefold()
-    return mark in names.NO or bool(re.fullmatch(r"-\d+(\.0+)?", mark))
+    if mark in names.YES | names.NO:
+        return float(mark in names.YES)
+    try:
+        return float(mark) if names.is_number(mark) else None
+    except ValueError:
+        return None
+
+
+def _is_irrelevant(cell: str) -> bool:
+    grade = _grade(cell)
+    return grade is not None and grade <= 0
+
+
+def _are_grades(marks: set[str]) -> bool:
+    """Whether they are a few whole numbers, among them one for pairs that do not belong together."""
+    grades = {grade for grade in map(_grade, marks) if grade is not None}
+    return len(marks) <= _MOST_GRADES and all(map(float.is_integer, grades)) and len(grades) > 1 and min(grades) <= 0
+
+
+def _are_flags(marks: set[str]) -> bool:
+    return bool(marks & names.NO and marks & names.YES) and marks <= {"", *names.YES, *names.NO}
 
 
 def _relevance_column(table: Table, options: Reading, columns: _Columns) -> int | None:
     """Return the column that says which pairs do not belong together. One that only may say so is refused."""
-    used = [*columns.query, columns.positive, *columns.negatives]
-    unread = [index for index in range(len(table.columns)) if index not in used]
-    marks = {index: set[str]() for index in unread}
-    for _, cells in data_rows(table, Tally()) if unread else ():
+    documents = [columns.positive, *columns.negatives]
+    used = [*columns.query, *documents]
+    marks = {index: set[str]() for index in range(len(table.columns)) if index not in used}
+    for _, cells in data_rows(table, Tally()) if marks else ():
         for index, seen in marks.items():
             if len(seen) <= _MOST_GRADES:
                 seen.add(cells[index].strip().casefold())
-    named = columns_called(table, ("label", *sorted(names.JUDGEMENTS)))
-    for index in (index for index in named if index in unread):
-        are_grades = all(
-            re.fullmatch(r"-?\d(\.0+)?", mark) or mark in names.YES | names.NO for mark in marks[index] - {""}
-        )
-        if are_grades and any(map(_is_irrelevant, marks[index])):
+    for index in columns_called(table, ("label", *sorted(names.JUDGEMENTS))):
+        if index in marks and _are_grades(marks[index]):
             return index
-    flags = [
-        index
-        for index, seen in marks.items()
-        if seen & names.NO and seen & names.YES and seen <= {"", *names.YES, *names.NO}
-    ]
-    judging = sorted({*flags, *judgement_columns(table, used)})
-    require_no_judgement(
-        table, options, judging, f"label_column={','.join(table.columns[n] for n in used[len(columns.query) :])}"
-    )
+    flags = [index for index, seen in marks.items() if _are_flags(seen)]
+    settles = f"label_column={','.join(table.columns[index] for index in documents)}"
+    require_no_judgement(table, options, sorted({*flags, *judgement_columns(table, used)}), settles)
     return None
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 def _irrelevant(table: Table, columns: _Columns, relevance: int | None) -> dict[str, list[str]]:
     """Return the documents that were judged not to answer each query."""
     found = defaultdict[str, list[str]](list)
     if relevance is not None:
-        for _, cells in RowLog(Reading(label_column=str(relevance + 1))).rows(table, ()):
-            if _is_irrelevant(cells[relevance]) and cells[columns.positive].strip():
-                found[joined(cells, columns.query)].append(cells[columns.positive].strip())
+        for _, cells in data_rows(table, Tally()):
+            document = as_meant(table, cells[columns.positive]).strip()
+            if document and _is_irrelevant(cells[relevance]):
+                found[_folded(joined(cells, columns.query))].append(document)
     return found
 
 
@@ -190,7 +205,7 @@ def _rows(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, st
     irrelevant = _irrelevant(table, columns, relevance)
     for row, cells in log.rows(table, [*query, positive, *negatives, *([] if relevance is None else [relevance])]):
         text = joined(cells, query)
-        if relevance is not None and not cells[relevance].strip():
+        if relevance is not None and _grade(cells[relevance]) is None:
             log.skipped.add("was not judged", table.name, row)
             continue
         if relevance is not None and _is_irrelevant(cells[relevance]):
@@ -209,9 +224,9 @@ def _rows(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, st
             continue
         for each in found:
             if is_class:
-                yield row, text, {"class": " ".join(each.casefold().split())}
+                yield row, text, {"class": _folded(each)}
             else:
-                yield row, text, {"positive": each, "negatives": others + irrelevant.get(text, [])}
+                yield row, text, {"positive": each, "negatives": others + irrelevant.get(_folded(text), [])}
 
 
 def _shown_columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:

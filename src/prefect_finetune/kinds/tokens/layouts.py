@@ -6,7 +6,7 @@ from itertools import groupby, islice, pairwise
 from typing import Any, Literal, NamedTuple
 
 from prefect_finetune.data.examples import as_list, asked_columns, columns_called, sample_of
-from prefect_finetune.data.names import TAG, TAG_NAMES, TOKEN_NAMES, plain
+from prefect_finetune.data.names import TAG_NAMES, TOKEN_NAMES, are_tags, plain
 from prefect_finetune.data.reader.table import OR_TRANSFORM, Row, Table, file_error
 from prefect_finetune.data.studio import annotations_in, value_of
 from prefect_finetune.data.summary import Tally, data_rows
@@ -49,11 +49,7 @@ def _holds_spans(table: Table, column: int) -> bool:
 
 def holds_iob(table: Table, column: int) -> bool:
     tags = [str(tag) for cell in sample_of(table, column) for tag in items_in(cell)]
-    return (
-        sum(bool(TAG.fullmatch(tag)) for tag in tags) > 0.9 * len(tags)
-        and len(set(tags)) > 1
-        and not {"O", "o"}.isdisjoint(tags)
-    )
+    return are_tags(tags)
 
 
 def _entity_tags(table: Table, column: int) -> int:
@@ -151,7 +147,12 @@ def sentences(table: Table, rows: Iterable[Row], read: list[int]) -> Iterator[li
             last = group[-1][0]
             has_gap = any(between not in table.faults for between in range(last + 1, number))
             has_new_id = any(cells[index] not in ("", group[0][1][index]) for index in ids)
-            if has_gap or has_new_id or any(cells[index] == group[0][1][index] for index in counters):
+            has_same_id = any(cells[index] == group[0][1][index] != "" for index in ids)
+            if (
+                (has_gap and not has_same_id)
+                or has_new_id
+                or any(cells[index] == group[0][1][index] for index in counters)
+            ):
                 yield group
                 group = []
         group.append((number, cells))

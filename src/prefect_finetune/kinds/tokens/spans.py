@@ -122,7 +122,7 @@ def counting_of(rows: Iterable[tuple[str, list[Any]]]) -> Counting:
         for item in items:
             with suppress(BadSpan):  # it is reported with its row
                 span = _parsed(item)
-                if span.text:
+                if span.text or not text:
                     continue
                 count += 1
                 for counting, found in misfits.items():

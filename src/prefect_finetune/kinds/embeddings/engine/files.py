@@ -72,7 +72,7 @@ class EmbeddingsFiles(WholeFiles[Texts, EmbeddingsObjective]):
 
     def graph_outputs(self, outputs: Any, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
         """An export gives the model's vector in place of BERT's `pooler_output`, which was never trained."""
-        states = outputs.last_hidden_state
+        states = outputs["last_hidden_state"]
         kept = attention_mask[:, :, None].to(states.dtype)  # texts, tokens, 1
         if self.modules.pooling == "max":
             pooled = states.masked_fill(kept == 0, torch.finfo(states.dtype).min).amax(dim=1)
