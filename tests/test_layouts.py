@@ -244,6 +244,28 @@ def test_a_list_is_not_a_text(reads, function):
     assert reads(rows, "a.jsonl", transform=join).rows[0] == ("Hello there stove", "a")
 
 
+def test_a_list_of_answers_is_learned_as_json_only_if_asked(reads):
+    rows = jsonl({"prompt": prompt, "response": answers} for prompt, *answers in SEARCHES)
+    with pytest.raises(InputError, match=r'"response" holds lists of texts.* set label_column'):
+        reads(rows, "a.jsonl")
+    assert json.loads(reads(rows, "a.jsonl", label_column="response").rows[0][1]) == list(SEARCHES[0][1:])
+
+
+@pytest.mark.parametrize(
+    ("column", "label", "kind"),
+    [
+        ("label", lambda n: "BO"[n % 2], "binary"),
+        ("code", lambda n: f"A0{n % 3}", "multiclass"),
+        ("pos", lambda n: n % 2, "binary"),
+        ("score", lambda n: f"{n}.5" if n else "n/a", "regression"),
+        ("labels", lambda n: f"a{n % 5}, b{n % 7}, c" if n else "c", "multilabel"),
+    ],
+)
+def test_labels_that_resemble_something_else_stay_labels(reads, column, label, kind):
+    content = sheet(("text", column), *((f"the text of row {n}", label(n)) for n in range(30)))
+    assert reads(content, label_column=column).summary["kind"] == kind
+
+
 # Several references
 
 

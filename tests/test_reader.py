@@ -348,3 +348,15 @@ def test_a_control_character_is_text(reads, control):
     found = reads(f"text,label\nred {control} alert,a\n" + "some more text,b\n" * 40)
     assert found.rows[0] == (f"red {control} alert", "a")
     assert found.remarks == ""
+
+
+def test_a_first_quote_that_comes_late(reads):
+    plain = "text,label\n" + "plain words,a\n" * 998
+    assert reads(plain + '"one,\ntwo\nthree",b\n').rows[-1] == ("one,\ntwo\nthree", "b")
+    assert reads(plain + "more words,a\n" * 9 + '"Hi" he said,b\n').rows[-1] == ('"Hi" he said', "b")
+
+
+def test_commas_in_prose_and_a_space_before_a_quote(reads):
+    rows = [(f"well, yes, this is text {n}", "ab"[n % 2]) for n in range(30)]
+    assert reads(written(rows, delimiter="\t"), "a.tsv").rows == rows
+    assert reads('label,text\na,one\nb,two\na, "three, four"\n').rows[-1] == ("three, four", "a")

@@ -16,17 +16,32 @@ _NO_SEPARATOR = "\x1f"
 _NAMES = {character: name for name, character in SEPARATORS.items()} | {_NO_SEPARATOR: "none"}
 _ESCAPED = '" with backslash escapes'
 _HEAD_LINES = 1000
+_HEAD_CHARACTERS = 2**24
+"""A file's first quote may come late."""
 
 
-def _separator(name: str, head: str) -> str:
+def _head_of(text: Text) -> list[str]:
+    lines = []
+    size = 0
+    for line in text.lines():
+        lines.append(line)
+        size += len(line)
+        if size > _HEAD_CHARACTERS:
+            break
+    return lines
+
+
+def _separator(name: str, lines: list[str]) -> str:
     # Imported here, since a run whose data is cached would spend a fifth of a second on it.
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.cparser_util import field_size_limit
     from clevercsv.dialect import SimpleDialect
 
     field_size_limit(2**31 - 1)  # a wrong dialect may take all the lines for one cell
-    # A comma comes last among equals, since prose and decimals have commas too.
-    dialects = [SimpleDialect(separator, quote, "") for separator in "\t;|," for quote in ('"', "'", "")]
+    head = "".join(lines)
+    # Prose and decimals have commas too, so a comma comes last among equals, and after a tab on every line.
+    separators = "\t" if all("\t" in line for line in lines) else "\t;|,"
+    dialects = [SimpleDialect(separator, quote, "") for separator in separators for quote in ('"', "'", "")]
     scores = ConsistencyDetector().compute_consistency_scores(head.replace("\0", " "), dialects)
     best = max(score.Q or 0 for score in scores.values())
     tied = list(dict.fromkeys(str(each.delimiter) for each in dialects if best == scores[each].Q))
@@ -79,7 +94,9 @@ def _has_columns(rows: list[list[str]], options: Reading) -> bool:
 
 
 def _is_padded(rows: list[list[str]]) -> bool:
-    """Spaces that start a cell are part of its text, unless most rows have one after their separators."""
+    """Spaces that start a cell are part of its text, unless they stand before a quote, or in most rows."""
+    if any(re.fullmatch(' +".*', cell) for cells in rows for cell in cells[1:]):
+        return True
     padded = [cells for cells in rows if cells[1:] and cells[1].startswith(" ") and cells[-1].startswith(" ")]
     return 2 * len(padded) > len(rows)
 
@@ -103,14 +120,15 @@ def _require_no_swallowed_rows(name: str, rows: Iterator[Row], separator: str, q
 
 
 def read_delimited(text: Text, options: Reading) -> Table:
-    lines = list(islice(text.lines(), _HEAD_LINES))
+    lines = _head_of(text)
     if len(lines) > 1 and all(line.startswith("__label__") for line in lines if line.strip()) and "\t" not in lines[0]:
         raise file_error(text.name, "it is in fastText's format. Save it with a text and a label column.")
     declared = re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', lines[0]) if lines else None
     lines = [line for line in lines[max(bool(declared), options.skip_rows or 0) :] if line.strip()] or ["-"]
     head = "".join(lines)
+    lines = lines[:_HEAD_LINES]
     given = options.separator or (declared[1] if declared else None)
-    separator = given or _separator(text.name, head)
+    separator = given or _separator(text.name, lines)
     quote = options.quote or _quote(head, separator)
     csv.field_size_limit(2**31 - 1)
     rows = list(csv.reader(lines, delimiter=separator, quotechar=None if quote == "none" else quote[0]))

@@ -9,11 +9,14 @@ import pyarrow as pa
 
 from prefect_finetune.data import names
 from prefect_finetune.data.examples import (
+    as_list,
     asked_columns,
+    holds_real_lists,
     holds_texts,
     judgement_columns,
     read_examples,
     require_no_judgement,
+    sample_of,
 )
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
@@ -77,6 +80,18 @@ def reading_row(table: Table, row: int, noted: Tally) -> Iterator[set[str]]:
             noted.add(f"had messages with the key {quoted(key)}, which is not used", table.name, row)
 
 
+def require_no_lists_of_texts(table: Table, options: Reading, columns: list[int]) -> None:
+    """Such a list may be turns, several answers, or JSON that is to be learned. Only the user knows."""
+    if options.label_column or not (table.objects or table.batches):
+        return
+    for column in columns:
+        are_texts = (isinstance(item, str) for cell in sample_of(table, column) for item in as_list(cell) or ())
+        if any(are_texts) and holds_real_lists(table, column):
+            problem = f"column {quoted(table.columns[column])} holds lists of texts."
+            remedy = "Make each a text with transform=FILE.py:FUNCTION, or set label_column to learn them as JSON."
+            raise file_error(table.name, f"{problem} {remedy}")
+
+
 def _up_to_the_last_answer(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """Return those messages, and the rest."""
     ends = [n for n, message in enumerate(messages, 1) if message["role"] == ANSWER and "weight" not in message]
@@ -99,6 +114,8 @@ def _conversations(table: Table, options: Reading, log: RowLog) -> Iterator[tupl
     name = table.name
     skipped = log.skipped
     noted = log.noted
+    if layout.answer is not None:
+        require_no_lists_of_texts(table, options, [*layout.prompt, layout.answer])
     if not layout.is_plain_text:
         settles = f"text_columns={','.join(table.columns[index] for index in layout.prompt)}"
         require_no_judgement(table, options, judgement_columns(table, layout.columns), settles)

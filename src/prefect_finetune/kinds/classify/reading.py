@@ -1,6 +1,7 @@
 """From a dataset's files to its rows: texts and labels, on disk, counting every row that was left out."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -66,14 +67,15 @@ def holds_labels(table: Table, options: Reading) -> bool:
             raise file_error(table.name, f"{problem} {OR_TRANSFORM}")
     column = choice.labels[0]
     cells = sample_of(table, column)
-    if holds_lists(table, column) or table.columns[column] in table.class_names or all(map(is_number, cells)):
+    are_numbers = 2 * sum(is_number("".join(cell.split())) for cell in cells) >= len(cells)
+    if are_numbers or holds_lists(table, column) or table.columns[column] in table.class_names:
         return True
-    different = set(cells)
-    hold_tags = are_tags(cells) and any(len(cell) > 1 for cell in different)
-    never_recur = len(different) == len(cells)
-    are_joined = any(mark in cell for cell in cells for mark in "|;")
-    is_prose = holds_prose(table, column) and not are_joined and len(different) > 0.9 * len(cells)
-    return not (hold_tags or is_prose or (never_recur and len(cells) >= _ROWS_TO_RECUR and not are_joined))
+    if are_tags(cells) and not any(" " in text for text in sample_of(table, choice.texts[0])):
+        return False
+    parts = [part.strip() for cell in cells for part in re.split("[|;,]", cell)]
+    recur = len(set(cells)) <= 0.9 * len(cells) or 2 * len(set(parts)) <= len(cells)
+    are_ids_of_rows = len(set(parts)) == len(parts) >= _ROWS_TO_RECUR
+    return recur or not (are_ids_of_rows or holds_prose(table, column))
 
 
 def _holds_marks(table: Table, columns: list[int]) -> bool:

@@ -58,7 +58,9 @@ class _Columns(NamedTuple):
 def holds_queries(table: Table, options: Reading) -> bool:
     query, labels = asked_columns(table, options)
     if labels:
-        return labels[0] in columns_called(table, _POSITIVES + _DOCUMENTS)
+        are_documents = holds_texts(table, labels[0]) and not names.are_ids(sample_of(table, labels[0]))
+        is_named = labels[0] in columns_called(table, _POSITIVES + _DOCUMENTS)
+        return is_named and (are_documents or not _is_short(table, labels[0]))
     if not (query or columns_called(table, _QUERIES)) or columns_called(table, tuple(names.SURE_LABEL)):
         return False
     if set(query) & set(columns_called(table, _POSITIVES + _DOCUMENTS)):
@@ -67,11 +69,15 @@ def holds_queries(table: Table, options: Reading) -> bool:
     return bool(columns_called(table, _POSITIVES) or (has_documents and not has_labels(table, options)))
 
 
+def _is_short(table: Table, column: int) -> bool:
+    return mean(map(names.words, sample_of(table, column) or [""])) <= 4
+
+
 def _is_class(table: Table, column: int) -> bool:
     """An answer that many questions share is still a document."""
     if column in columns_called(table, _POSITIVES + _DOCUMENTS + _ANSWERS) or holds_texts(table, column):
         return False
-    return mean(map(names.words, sample_of(table, column) or [""])) <= 4
+    return _is_short(table, column)
 
 
 def _find_columns(table: Table, options: Reading) -> _Columns:

@@ -18,7 +18,7 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
 from prefect_finetune.kinds.chat.calls import Message
 from prefect_finetune.kinds.chat.messages import ANSWER, Layout, find_layout, messages_in
-from prefect_finetune.kinds.chat.reading import reading_row
+from prefect_finetune.kinds.chat.reading import reading_row, require_no_lists_of_texts
 from prefect_finetune.kinds.chat.tools import BadRow
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import DatasetSchema
@@ -115,6 +115,7 @@ def _pair(columns: _Columns, cells: list[str], unused: set[str]) -> tuple[list[M
 def _pairs(table: Table, options: Reading, log: RowLog) -> Iterator[tuple[int, str, dict[str, str]]]:
     columns = _find_columns(table, options)
     name = table.name
+    require_no_lists_of_texts(table, options, [*columns.chosen, *columns.rejected])
     used = [*columns.chosen, *columns.rejected, *columns.tools, *_matching(table, _SPEAKERS)]
     for row, cells in log.rows(table, used + (columns.prompt.columns if columns.prompt else [])):
         try:

@@ -52,7 +52,10 @@ def holds_entities(table: Table, options: Reading) -> bool:
     if not layout or not layout.marks:
         return False
     has_lists = layout.form == "lists" and holds_lists(table, layout.text) and holds_lists(table, layout.marks[0])
-    return layout.form == "spans" or has_lists or holds_iob(table, layout.marks[0])
+    if layout.form == "spans" or has_lists:
+        return True
+    has_a_tag_each = layout.form == "lines" or any(items_in(cell)[1:] for cell in sample_of(table, layout.marks[0]))
+    return has_a_tag_each and holds_iob(table, layout.marks[0])
 
 
 def _words(tokens: list[Any]) -> list[str]:
