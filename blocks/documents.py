@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
@@ -19,17 +19,20 @@ BlockT = TypeVar("BlockT", bound=Block)
 
 
 @contextmanager
-def _explained(block_type: type[Block], name: str | None) -> Iterator[None]:
+def explained(block_type: type[Block], name: str | None) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
         slug = block_type.get_block_type_slug()
-        raise InputError(f"The block {slug}/{name} is wrong: {explain(error, block_type)} Edit it in the UI.") from None
+        remedy = f"Edit it in the UI, or run `prefect block delete {slug}/{name}`."
+        raise InputError(
+            f"The block {slug}/{name} is wrong: {explain(error, block_type).rstrip('.')}. {remedy}"
+        ) from None
 
 
 def find(block_type: type[BlockT], name: str) -> BlockT | None:
     try:
-        with _explained(block_type, name):
+        with explained(block_type, name):
             return cast(BlockT, block_type.load(name, _sync=True))  # type: ignore[call-arg]
     except ValueError as error:
         if isinstance(error.__cause__, ObjectNotFound):
@@ -52,11 +55,16 @@ def documents_of(block_types: Iterable[type[Block]]) -> list[BlockDocument]:
     return BlockDocument.model_validate_list(answer.json())
 
 
-def blocks_in(documents: list[BlockDocument], block_type: type[BlockT]) -> Iterator[BlockT]:
-    for document in documents:
-        if document.block_type and document.block_type.slug == block_type.get_block_type_slug():
-            with _explained(block_type, document.name):
-                yield block_type._from_block_document(document)
+def block_in(document: BlockDocument, block_type: type[BlockT]) -> BlockT:
+    with explained(block_type, document.name):
+        return block_type._from_block_document(document)
+
+
+def without_empty_blocks(values: Any, *fields: str) -> Any:
+    """The UI's form sends {} for an optional block that is left empty."""
+    if not isinstance(values, dict):
+        return values
+    return {name: None if name in fields and value == {} else value for name, value in values.items()}
 
 
 def name_of(block: Block) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from anyio.to_thread import run_sync
 from prefect.filesystems import WritableFileSystem
@@ -14,7 +14,7 @@ from prefect.utilities.asyncutils import sync_compatible
 from prefect_aws import AwsCredentials, MinIOCredentials, S3Bucket
 from pydantic import Field, model_validator
 
-from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
+from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save, without_empty_blocks
 from prefect_finetune.errors import InputError, StoreError
 from prefect_finetune.keys import digest
 from prefect_finetune.settings import PREFIX, current_settings
@@ -41,6 +41,11 @@ class FinetuneStore(WritableFileSystem):
     bucket: S3Bucket | None = Field(
         default=None, title="Bucket", description="Use this S3 bucket in place of a folder."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_the_form_means_it(cls, values: Any) -> Any:
+        return without_empty_blocks(values, "bucket")
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:

@@ -32,7 +32,7 @@ _RETIRED_FIELDS = {"store_only", "api_url", "work_pool"}
 def install_blocks() -> None:
     for name in blocks.__all__:
         getattr(blocks, name).register_type_and_schema(_sync=True)
-    if not find(BACKENDS[LOCAL], LOCAL):
+    if not any(target.name == LOCAL for target in saved_targets()):
         save(BACKENDS[LOCAL](), LOCAL)
 
 

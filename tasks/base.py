@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
-from prefect.exceptions import TerminationSignal
+from prefect.exceptions import Pause, TerminationSignal
 from prefect.results import ResultStore
 from prefect.states import Cancelled, Completed
 
@@ -23,12 +23,14 @@ from prefect_finetune.spec.references import Reference
 
 P = ParamSpec("P")
 R = TypeVar("R")
-STOPS = (KeyboardInterrupt, TerminationSignal)
-"""How Ctrl-C and a cancel arrive. Prefect would show a task that they end as Crashed."""
+STOPS = (KeyboardInterrupt, TerminationSignal, Pause)
+"""How Ctrl-C, a cancel and a suspension arrive. Prefect would show a task that they end as Crashed."""
 
 
 def describe_stop(stop: BaseException) -> str:
-    return " ".join(["The run was stopped.", *getattr(stop, "__notes__", ())])
+    return " ".join(
+        [f"The run was {'suspended' if isinstance(stop, Pause) else 'stopped'}.", *getattr(stop, "__notes__", ())]
+    )
 
 
 def completed(value: Any, store: FinetuneStore, name: str = "Completed", message: str | None = None) -> State[Any]:
@@ -88,7 +90,10 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
     return decorate
 
 
-def _without_traceback(record: logging.LogRecord) -> bool:
+def _calmly(record: logging.LogRecord) -> bool:
+    if record.levelno == logging.ERROR and record.getMessage().startswith("Finished in state Cancelled"):
+        record.levelno = logging.INFO
+        record.levelname = "INFO"
     if record.exc_info and isinstance(record.exc_info[1], FinetuneError):
         record.msg = "%s"
         record.args = (record.exc_info[1],)
@@ -97,6 +102,6 @@ def _without_traceback(record: logging.LogRecord) -> bool:
 
 
 def hide_tracebacks() -> None:
-    """Have Prefect log our errors as their one line."""
+    """Have Prefect log our errors as their one line, and a cancel as no error."""
     for name in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(name).addFilter(_without_traceback)
+        logging.getLogger(name).addFilter(_calmly)

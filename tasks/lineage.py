@@ -1,4 +1,4 @@
-"""Keeping what a run has learned of a model beside it: its cost, speed, scores and findings, and its card."""
+"""The baselines task, which also keeps beside a model its cost, speed, scores and findings, and its card."""
 
 from prefect.runtime import flow_run
 
@@ -8,10 +8,13 @@ from prefect_finetune.lineage.details import intervals_of
 from prefect_finetune.lineage.notes import FirstRun, add_notes, read_notes, replace_notes
 from prefect_finetune.planning.estimates import record_timing
 from prefect_finetune.report.card import CARD, model_card
+from prefect_finetune.report.progress import Monitor
 from prefect_finetune.report.warnings import warnings_of
 from prefect_finetune.run import Results, ScoredRun
+from prefect_finetune.scores.progress import progress_listener
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.store import Artifact, Store
+from prefect_finetune.tasks.base import step
 
 
 def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: Store) -> dict[str, str]:
@@ -28,8 +31,21 @@ def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: S
     return found | {check: " ".join(messages) for check, messages in own.items()}
 
 
+@step("baselines")
 def record(run: ScoredRun, plan: Plan, results: Results) -> Results:
-    """Return the results with what stands beside their scores."""
+    """Fit the cheap baselines, and return the results with what stands beside their scores."""
+    with Monitor("baselines") as monitor:
+        token = progress_listener.set(monitor.show)
+        try:
+            results = _record(run, plan, results)
+        finally:
+            progress_listener.reset(token)
+        if monitor.has_shown:
+            monitor.show(1, "done")
+    return results
+
+
+def _record(run: ScoredRun, plan: Plan, results: Results) -> Results:
     store = run.store.opened
     trained = results.model
     scores = results.evaluation

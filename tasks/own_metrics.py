@@ -1,14 +1,22 @@
 """A run's own metrics. They are loaded and tried on the coordinator, before any machine starts."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from prefect.utilities.timeout import timeout
+
 from prefect_finetune.blocks.endpoint import endpoint_at
-from prefect_finetune.errors import InputError
+from prefect_finetune.errors import InputError, LimitReached
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.gate import choose_metric
 from prefect_finetune.scores.judge import Judge
 from prefect_finetune.scores.own import Metric, load_metric
 from prefect_finetune.settings import current_settings
-from prefect_finetune.spec.fields import Group
-from prefect_finetune.spec.parameters import OwnMetrics, Scoring
+from prefect_finetune.spec.fields import Group, seconds_in
+from prefect_finetune.spec.parameters import Budget, OwnMetrics, Scoring
 from prefect_finetune.spec.references import DatasetRef
 from prefect_finetune.store import Store
 
@@ -16,16 +24,30 @@ _TRIAL_ROWS = 32
 _FIGURES = ("rows", "loss", "tokens", "answered_rows", "answer_tokens")
 
 
+@contextmanager
+def _within(max_duration: str | None, began: float) -> Iterator[None]:
+    """A user's function may hang. Prefect's timeout can interrupt a sleep, a request and a regular expression."""
+    left = max(0.01, began + seconds_in(max_duration) - time.monotonic()) if max_duration else None
+    try:
+        with timeout(left):
+            yield
+    except TimeoutError:
+        message = f"metrics: they did not end within max_duration={max_duration}. Mend them, or raise it."
+        raise LimitReached(message, limit="max_duration") from None
+
+
 def own_metrics(parameters: Group, store: Store) -> dict[str, Metric]:
     options = parameters.part(OwnMetrics)
+    limit = partial(_within, parameters.part(Budget).max_duration, time.monotonic())
     found: dict[str, Metric] = {}
     endpoint = endpoint_at(options.judge_url, options.judge_model) if options.judge_url else None
     judge = Judge(endpoint, options.judge_question, store) if endpoint else None
     for spec in dict.fromkeys(options.metrics or ()):
-        metric = load_metric(spec, current_settings().base_folder, judge)
+        with limit():
+            metric = load_metric(spec, current_settings().base_folder, judge)
         if metric.name in found:
             raise InputError(f'metrics: two of them are called "{metric.name}". Rename one.')
-        found[metric.name] = metric
+        found[metric.name] = replace(metric, limit=limit)
     return found
 
 

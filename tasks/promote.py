@@ -10,6 +10,7 @@ from prefect_finetune.data.models import stored_model
 from prefect_finetune.lineage.gate import Gate
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.sections import describe_verdict
+from prefect_finetune.report.tag_page import renew_tag_page
 from prefect_finetune.run import Results, Run, ScoredRun
 from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import Promotion
@@ -45,6 +46,7 @@ def promote(run: ScoredRun, results: Results, score: Callable[[Run[EvaluateJob]]
         log(warning, logging.WARNING)
     log(f"Promotion: {describe_verdict(verdict)}", logging.WARNING if verdict.outcome == "undecided" else logging.INFO)
     if verdict.outcome != "unchanged":
+        renew_tag_page(store, verdict.tag)
         resource = {"prefect.resource.id": f"{EVENTS}.tag.{verdict.tag}", "prefect.resource.name": verdict.tag}
         payload = verdict.model_dump(exclude={"changed_rows"}) | {"uri": model.uri, "run": flow_run.name}
         emit_event(f"{EVENTS}.model.{verdict.outcome}", resource, payload=payload)

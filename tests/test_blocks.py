@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 
 import pytest
+from prefect.client.schemas.actions import BlockDocumentCreate
 from prefect.results import ResultStore
 from prefect.serializers import PickleSerializer
 from prefect_aws import AwsClientParameters, AwsCredentials, S3Bucket
@@ -14,8 +15,11 @@ from pydantic import ValidationError
 from prefect_finetune import blocks
 from prefect_finetune.blocks import FinetuneStore, HuggingFaceCredentials
 from prefect_finetune.blocks.huggingface import hub_token
+from prefect_finetune.cli.targets import remove_target
 from prefect_finetune.errors import InputError, StoreError
+from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.targets import BLOCKS
+from prefect_finetune.targets.saved import choose_target, saved_targets
 from prefect_finetune.tasks.base import completed
 from tests.support.contract import TargetContract
 from tests.support.environment import ROOT
@@ -100,3 +104,30 @@ def test_every_registered_target_is_held_to_the_contract(backend):
         if "(TargetContract):" in file.read_text() and file.name != "test_blocks.py":
             import_module(f"tests.{file.stem}")
     assert backend in {each for suite in TargetContract.__subclasses__() for each in suite.backends}
+
+
+def as_the_form_sends(api, block, name, data):
+    """Save a block's data as it is, with none of the class's checks."""
+    block.register_type_and_schema()
+    block_type = api.read_block_type_by_slug(block.get_block_type_slug())
+    schema = api.get_most_recent_block_schema_for_block_type(block_type.id)
+    api.create_block_document(
+        BlockDocumentCreate(name=name, data=data, block_type_id=block_type.id, block_schema_id=schema.id)
+    )
+
+
+def test_an_optional_block_that_the_form_leaves_empty_is_none():
+    assert FinetuneStore.model_validate({"folder": "/a", "bucket": {}}).uri == "/a"
+    assert blocks.EcsTarget.model_validate({"cluster": "c", "image": "i", "credentials": {}}).credentials is None
+
+
+def test_an_invalid_target_fails_its_own_runs_in_a_line_and_no_others(api):
+    as_the_form_sends(api, blocks.DockerTarget, "wrong", {"image": "i", "env": {"HF_TOKEN": "hush"}})
+    try:
+        assert choose_target(Compute(gpus=1)).name == "local"
+        with pytest.raises(InputError, match=r"^The block finetune-docker-target/wrong is wrong: env: HF_TOKEN looks"):
+            choose_target(Compute(target="wrong"))
+    finally:
+        (wrong,) = (target for target in saved_targets() if target.name == "wrong")
+        remove_target(wrong)
+    assert "wrong" not in [target.name for target in saved_targets()]

@@ -7,7 +7,12 @@ import uuid
 import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
+from prefect_finetune import blocks
+from prefect_finetune.blocks import FinetuneStore, HuggingFaceCredentials, LlmEndpoint
+from prefect_finetune.blocks.documents import documents_of
+from prefect_finetune.targets import block_of
 from tests.support import missing
 from tests.support.environment import STORE
 from tests.support.processes import wait_for
@@ -42,6 +47,15 @@ def page():
         browser.close()
 
 
+def log_in(site, page):
+    ui = site.url.replace("/api", "/v2")
+    page.goto(ui)
+    page.locator("input[type=password]").fill(site.password)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("link", name="Deployments").first).to_be_visible()
+    return ui
+
+
 def start_from_the_form(page, values):
     main = page.get_by_role("main")
     expect(main.get_by_text("Each step learns from this many rows, over all GPUs together.")).to_be_visible()
@@ -61,11 +75,8 @@ def start_from_the_form(page, values):
 
 
 def test_a_run_from_the_form_to_its_artifacts(site, page, s3_url, tmp_path, tiny_model):
-    ui, data = site.url.replace("/api", "/v2"), make_data(tmp_path / "rows", "rte", validation=20)
-    page.goto(ui)
-    page.locator("input[type=password]").fill(site.password)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("link", name="Deployments").first).to_be_visible()
+    ui = log_in(site, page)
+    data = make_data(tmp_path / "rows", "rte", validation=20)
     page.goto(f"{ui}/deployments/deployment/{site.api.read_deployment_by_name('finetune/glue').id}/run")
     values = {"data": data, "model": shutil.copytree(tiny_model, tmp_path / "tiny"), "gpus": 0}
     given = start_from_the_form(page, values | {"max_steps": 40, "lr": 0.003})
@@ -104,3 +115,44 @@ def test_a_run_from_the_form_to_its_artifacts(site, page, s3_url, tmp_path, tiny
         picture = open_artifact(key).get_by_alt_text("artifact-image")
         assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
     page.screenshot(path=tmp_path / "curve.png")
+
+
+def test_every_block_survives_its_own_form_and_a_run_follows(site, page, tmp_path, data, tiny_model):
+    ui = log_in(site, page)
+    targets = {
+        "docker": {"image": "trainer:1"},
+        "ecs": {"cluster": "gpus", "image": "trainer:1"},
+        "kubernetes": {"image": "trainer:1"},
+        "slurm": {"partition": "gpu"},
+        "ssh": {"hosts": ["gpu1"]},
+        "sky": {"clouds": ["gcp"]},
+    }
+    with temporary_settings({PREFECT_API_URL: site.url, PREFECT_API_AUTH_STRING: site.password}):
+        for backend, fields in targets.items():
+            block_of(backend)(**fields).save(backend)
+        FinetuneStore(folder=str(tmp_path / "folder")).save("in-a-folder")
+        HuggingFaceCredentials(token="hf_example").save("other")
+        LlmEndpoint(url="http://127.0.0.1:9/v1", api_key="example").save("judge")
+
+        def saved():
+            found = {}
+            for block in (getattr(blocks, name) for name in blocks.__all__):
+                for document in documents_of([block]):
+                    loaded = block.load(document.name)
+                    found[document.id] = {field: getattr(loaded, field) for field in block.model_fields}
+            return found
+
+        before = saved()
+        assert len(before) == len(blocks.__all__) + 1
+        for document in before:
+            page.goto(f"{ui}/blocks/block/{document}/edit")
+            with page.expect_response(lambda answer: answer.request.method == "PATCH") as answer:
+                page.get_by_role("button", name="Save").click()
+            assert answer.value.ok, answer.value.text()
+        assert saved() == before
+
+    result = site.result(site.start(data=data, model=tiny_model, gpus=0, max_steps=2, tag="live"))
+    page.goto(f"{ui}/artifacts/key/tag-live")
+    page.get_by_role("main").get_by_role("link").filter(has_not_text="Artifacts").first.click()
+    expect(page.get_by_role("cell", name=result["model"]["id"][:12])).to_be_visible()
+    page.screenshot(path=tmp_path / "tag.png")

@@ -167,7 +167,7 @@ def test_what_the_ui_gets(glue, api):
         def finished_tasks():
             # On SQLite, the server stores a task run a moment before its state.
             ended = [run for run in api.read_task_runs(flow_run_filter=named) if run.state and run.state.is_final()]
-            return len(ended) == 5 and {run.name: run for run in ended}
+            return len(ended) == 6 and {run.name: run for run in ended}
 
         return wait_for(finished_tasks, "task runs"), api.read_artifacts(flow_run_filter=named)
 
@@ -175,10 +175,11 @@ def test_what_the_ui_gets(glue, api):
     tasks, artifacts = records(result)
 
     assert {run.state_name for run in tasks.values()} == {"Completed"}
-    assert [edge.id for edge in tasks["evaluate"].task_inputs["model"]] == [tasks["fine-tune"].id]
-    assert [edge.id for edge in tasks["fine-tune"].task_inputs["dataset"]] == [tasks["download"].id]
-    assert [artifact.data for artifact in artifacts if artifact.type == "progress"] == [100, 100]
+    assert [edge.id for edge in tasks["evaluate"].task_inputs["wait_for"]] == [tasks["fine-tune"].id]
+    assert [edge.id for edge in tasks["fine-tune"].task_inputs["run"]] == [tasks["download"].id]
+    assert [artifact.data for artifact in artifacts if artifact.type == "progress"] == [100] * 3
     by_key = {artifact.key: artifact.data for artifact in artifacts}
+    assert "progress-baselines" in by_key, "TF-IDF is fitted in a task, which says how far it has got"
     assert base64.b64decode(by_key["loss-curve"].removeprefix("data:image/png;base64,")).startswith(b"\x89PNG")
     assert f'"TF-IDF": "{result["baseline"]["validation"]["accuracy"]:.3f}"' in by_key["metrics"]
     assert result["model"]["id"] in by_key["summary"]

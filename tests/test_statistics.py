@@ -1,5 +1,7 @@
 """Intervals and the paired test, against scikit-learn, SciPy and seeded simulations."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -170,3 +172,26 @@ def test_copies_of_a_row_are_no_more_evidence_than_the_row():
     assert copied.p_value == pytest.approx(1 / 16, abs=0.01)
     assert not copied.exceeds(0)
     assert difference("right", outcomes(9, 10), outcomes(5, 10)).exceeds(0)
+
+
+def accuracy_ruling(gained, lost, same):
+    rows = gained + lost + same
+    own = WeightedMean(list(range(rows)), [""] * rows, [1] * rows, [1.0] * gained + [0.0] * lost + [1.0] * same)
+    rival = WeightedMean(list(range(rows)), [""] * rows, [1] * rows, [0.0] * gained + [1.0] * (lost + same))
+    return Contest("exact_match", own, Rival("the current model", rival)).ruling()
+
+
+def test_a_lead_on_too_few_rows_is_explained_with_the_rows_that_would_decide():
+    ruling = accuracy_ruling(gained=5, lost=0, same=55)
+    assert ruling.outcome == "rejected"
+    assert ruling.interval[0] > 0
+    assert ruling.reason.startswith("it leads the current model, but too few of the 60 rows differ to rule out chance")
+    assert "which takes p of at most 0.025" in ruling.reason
+
+
+@pytest.mark.parametrize(("gained", "lost", "same"), [(5, 0, 55), (12, 8, 180), (30, 22, 356)])
+def test_the_advised_number_of_rows_shows_the_same_lead(gained, lost, same):
+    advised = int(re.search(r"about ([\d,]+) rows", accuracy_ruling(gained, lost, same).reason)[1].replace(",", ""))
+    growth = advised / (gained + lost + same)
+    assert accuracy_ruling(*(round(growth * count) for count in (gained, lost, same))).promoted
+    assert not accuracy_ruling(*(round(growth / 4 * count) for count in (gained, lost, same))).promoted

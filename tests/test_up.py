@@ -1,6 +1,7 @@
 """`up`, and deployments run through Prefect's own command on the local and Docker targets."""
 
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -13,22 +14,25 @@ import httpx
 import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.actions import BlockDocumentUpdate, DeploymentScheduleCreate
+from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Suspended
 from prefect_aws import AwsCredentials, S3Bucket
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.deployments.install import install_pool
 from prefect_finetune.keys import digest
+from prefect_finetune.store.tags import set_tag
 from prefect_finetune.targets.docker.block import DockerTarget
 from tests.support.contract import TargetContract, wait_for_steps
 from tests.support.docker import Engine
 from tests.support.drills import checkpoint_step
 from tests.support.environment import EMULATE_GPUS, ROOT, STORE
 from tests.support.installs import must
+from tests.support.offers import make_run
 from tests.support.processes import cli, params, process_tree, responds, wait_for
 from tests.support.samples import make_data
 from tests.support.servers import prefect_server
@@ -74,6 +78,31 @@ class TestLocalAndDocker(TargetContract):
     @pytest.fixture(params=backends)
     def target(self, request):
         return {"target": request.getfixturevalue("box") if request.param == "docker" else "local", "gpus": 0}
+
+
+@pytest.mark.docker
+def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(site, data, tiny_model):
+    run_id = site.start(data=data, model=tiny_model, gpus=0, max_steps=10**6, seed=31)
+    wait_for_steps(site, run_id)
+
+    site.api.set_flow_run_state(run_id, Suspended())
+    stopped = r"The run was suspended. Step ([\d,]+) is saved"
+    saved = wait_for(lambda: re.search(stopped, site.logs(run_id)), "the checkpoint")[1].replace(",", "")
+    assert site.api.read_flow_run(run_id).state_name == "Suspended"
+    site.api.resume_flow_run(run_id)
+
+    wait_for_steps(site, run_id, text=f"Resuming from the checkpoint of step {saved}.")
+    site.api.set_flow_run_state(run_id, Cancelling())
+    assert site.finished(run_id).state.is_cancelled()
+
+
+@pytest.mark.docker
+def test_up_renews_the_page_of_a_tag_that_was_moved_without_a_server(site):
+    dataset = site.store.publish("dataset", {}, {"info": make_run().job.dataset.info.model_dump()})
+    set_tag(site.store, "rows", dataset.path)
+    page = ArtifactFilter(key={"any_": ["tag-rows"]})
+    (found,) = wait_for(lambda: site.api.read_artifacts(artifact_filter=page), "the tag's page")
+    assert found.description == f"The tag rows stands for {dataset.path}"
 
 
 @pytest.mark.docker  # to share that suite's server and workers
@@ -182,8 +211,11 @@ def test_up_is_safe_to_repeat_and_stops_all_that_it_started(tmp_path):
         assert weekly.parameters["promote"] == "mrpc-production"
         site.api.update_deployment_schedule(glue.id, weekly.id, active=True, schedule=CronSchedule(cron="0 3 2 1 *"))
         site.wait_for_worker("finetune-local")
+        default = site.api.read_block_document_by_name("default", "finetune-store")
+        site.api.update_block_document(default.id, BlockDocumentUpdate(data={"folder": "not absolute"}))
         stop(process, signal.SIGINT)
     with site.up() as process:
+        wait_for(lambda: "Warning: The block finetune-store/default is wrong" in site.log.read_text(), "the warning")
         again = site.api.read_deployment_by_name("finetune/glue")
         assert again.id == glue.id
         assert {each.schedule.cron: each.active for each in again.schedules} == {"0 3 1 1 *": False, "0 3 2 1 *": True}

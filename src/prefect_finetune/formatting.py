@@ -83,7 +83,8 @@ def redacted_json(value: Any) -> Any:
 def run_command(deployment: str, values: Mapping[str, Any]) -> str:
     words = ["prefect-finetune", "run", deployment]
     for name, value in values.items():
-        text = value if isinstance(value, str) else json.dumps(value)
+        is_read_as_written = isinstance(value, str) and parse_value(value) == value
+        text = value if is_read_as_written else json.dumps(value, ensure_ascii=False)
         words += ["-p", redacted(f"{name}={text}")]
     return shlex.join(words)
 

@@ -21,7 +21,7 @@ from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import RentedMachine
 from prefect_finetune.targets.base import LOCAL, Target, finding
 from prefect_finetune.targets.pool import JOB_FLOW, PoolTarget
-from prefect_finetune.targets.saved import BACKENDS, choose_target, saved_targets
+from prefect_finetune.targets.saved import BACKENDS, InvalidTarget, choose_target, saved_targets
 
 TargetT = TypeVar("TargetT", bound=Target)
 
@@ -44,6 +44,8 @@ def require_free_name(block: type[Target], name: str) -> None:
             f'"{name}" cannot name this target. Use lower-case letters, digits and dashes, and not "local".'
         )
     for other in saved_targets():
+        if other.name == name and isinstance(other, InvalidTarget):
+            raise InputError(other.problem)
         if other.name == name and type(other) is not block:
             raise InputError(f'"{name}" is a {other.backend} target. Remove it first, or choose another name.')
 
@@ -51,7 +53,7 @@ def require_free_name(block: type[Target], name: str) -> None:
 def save_target(block: type[TargetT], name: str, values: dict[str, Any]) -> TargetT:
     """Create a target or change the given fields of it, with its pool and deployment."""
     require_free_name(block, name)
-    others = [other for other in saved_targets() if other.name != name]
+    others = [other for other in saved_targets() if other.name != name and not isinstance(other, InvalidTarget)]
     if existing := find(block, name):
         values = {field: getattr(existing, field) for field in block.model_fields} | values
     elif "default_for_gpus" in block.model_fields:
@@ -78,6 +80,8 @@ def list_all(output: Output) -> None:
     machines: list[RentedMachine] = []
     unknown = {}
     for target in saved:
+        if isinstance(target, InvalidTarget):
+            output.line(f"Warning: {target.problem}")
         try:
             machines += target.machines()
         except TargetError as error:
@@ -134,7 +138,11 @@ def remove(name: str, output: Output) -> None:
 def remove_target(target: Target) -> None:
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         client.delete_deployment(client.read_deployment_by_name(f"{JOB_FLOW}/{target.name}").id)
-    type(target).delete(target.name)
+    if isinstance(target, InvalidTarget):
+        with get_client(sync_client=True) as client:
+            client.delete_block_document(target.document.id)
+    else:
+        type(target).delete(target.name)
 
 
 def _describe(target: Target) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from urllib.parse import urlsplit
 
 import httpx
@@ -29,11 +30,15 @@ from prefect_finetune.deployments.install import (
 )
 from prefect_finetune.errors import FinetuneError, InputError, TargetError, suggest
 from prefect_finetune.launch.processes import start_child, stop_trees
+from prefect_finetune.report.tag_page import renew_tag_page
 from prefect_finetune.settings import PREFIX, current_settings, prefect_environment
+from prefect_finetune.store import Store
+from prefect_finetune.store.backend import Entry
+from prefect_finetune.store.tags import tag_names
 from prefect_finetune.targets.base import LOCAL_POOL, RemoteTarget
 from prefect_finetune.targets.container import is_loopback
 from prefect_finetune.targets.pool import PoolTarget
-from prefect_finetune.targets.saved import saved_targets, target_documents, targets_in
+from prefect_finetune.targets.saved import InvalidTarget, saved_targets, target_documents, targets_in
 
 _DEFAULT_PORT = 4200
 _WATCH_SECONDS = 5
@@ -53,6 +58,7 @@ class Workers:
         self._warnings: set[str] = set()
         self._documents: list[BlockDocument] = []
         self._targets: list[RemoteTarget] = []
+        self._tags: dict[str, Entry] = {}
 
     def _keep_running(self, pool: str, extra: dict[str, str]) -> None:
         if worker := self.running.get(pool):
@@ -76,22 +82,28 @@ class Workers:
             self._installed.add((target.name, target.pool))
         self._keep_running(target.pool, target.worker_environment())
 
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._warnings:
+            self._warnings.add(problem)
+            self.output.line(f"Warning: {problem}")
+
     @contextmanager
     def _warning_once(self) -> Iterator[None]:
         """A half-edited block or a busy API must not take running jobs, or other targets, down."""
         try:
             yield
         except (FinetuneError, httpx.HTTPError) as error:
-            if str(error) not in self._warnings:
-                self._warnings.add(str(error))
-                self.output.line(f"Warning: {error}")
+            self._warn_once(str(error))
 
     def reconcile(self) -> None:
         self._keep_running(LOCAL_POOL, {})
         with self._warning_once():
             documents = target_documents()
             if documents != self._documents:  # each loading of a block is an event in the UI
-                saved = [target for target in targets_in(documents) if isinstance(target, RemoteTarget)]
+                targets = targets_in(documents)
+                for invalid in (target for target in targets if isinstance(target, InvalidTarget)):
+                    self._warn_once(invalid.problem)
+                saved = [target for target in targets if isinstance(target, RemoteTarget)]
                 self._targets = [target for target in saved if not self.only or target.name in self.only]
                 self._documents = documents
             for target in self._targets:
@@ -116,12 +128,22 @@ class Workers:
 
         threading.Thread(target=contextvars.copy_context().run, args=[keep_doing], daemon=True).start()
 
-    def start_reaping(self, store: FinetuneStore) -> None:
-        """Keep ending what dead coordinators leave: their runs, their nodes and their machines."""
+    def _renew_tag_pages(self, store: Store) -> None:
+        """A tag may be moved where no server is at hand."""
+        tags = store.backend.listing("tags")
+        for name in tag_names(store) if tags != self._tags else ():
+            if tags.get(f"{name}.json") != self._tags.get(f"{name}.json"):
+                with self._warning_once():
+                    renew_tag_page(store, name)
+        self._tags = tags
+
+    def start_chores(self, store: Callable[[], FinetuneStore]) -> None:
+        """Keep the tags' pages current, and end what dead coordinators leave: their runs, nodes and machines."""
         reaper = Reaper(self.output.line)
         self._repeat(reaper.end_dead_runs, LOOK_SECONDS)
-        self._repeat(lambda: reaper.end_orphans(store), LOOK_SECONDS)
-        self._repeat(lambda: self._end_strays(store), _STRAY_SECONDS)
+        self._repeat(lambda: reaper.end_orphans(store()), LOOK_SECONDS)
+        self._repeat(lambda: self._renew_tag_pages(store().opened), LOOK_SECONDS)
+        self._repeat(lambda: self._end_strays(store()), _STRAY_SECONDS)
 
     def stop(self) -> None:
         stop_trees(list(self.running.values()), _STOP_SECONDS)
@@ -165,7 +187,11 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
         server = _connect(port, stack)
         stack.enter_context(SyncClientContext.get_or_create())
         install_blocks()
-        store = install_store()
+        store = cache(install_store)
+        try:
+            location = store().uri
+        except InputError:  # the chores report it, and the UI is needed to mend it
+            location = "none yet"
         migrate_targets()
         names = [target.name for target in saved_targets(with_local=True)]
         if unknown := min(set(targets) - set(names), default=None):
@@ -174,10 +200,10 @@ def serve(port: int | None, targets: tuple[str, ...], output: Output) -> None:
         workers = Workers(targets, output)
         stack.callback(workers.stop)
         workers.reconcile()
-        workers.start_reaping(store)
+        workers.start_chores(store)
 
         api_url = str(get_current_settings().api.url)
-        output.line(f"Store:        {store.uri}")
+        output.line(f"Store:        {location}")
         output.line(f"Work pools:   {', '.join(workers.running)}")
         output.line(f"Deployments:  {', '.join(entry.full_name for entry in deployments())}")
         output.line(f"Prefect UI:   {api_url.removesuffix('/api') if server else get_current_settings().ui_url}")

@@ -88,7 +88,7 @@ async def _saved_in_the_database() -> "FinetuneStore":
     from sqlalchemy.exc import SQLAlchemyError
 
     from prefect_finetune.blocks import FinetuneStore
-    from prefect_finetune.blocks.documents import DEFAULT_NAME
+    from prefect_finetune.blocks.documents import DEFAULT_NAME, explained
 
     database = provide_database_interface()
     slug = FinetuneStore.get_block_type_slug()
@@ -102,4 +102,5 @@ async def _saved_in_the_database() -> "FinetuneStore":
         ) from None
     finally:
         await (await database.engine()).dispose()
-    return FinetuneStore.model_validate(saved.data) if saved else FinetuneStore.in_home()
+    with explained(FinetuneStore, DEFAULT_NAME):
+        return FinetuneStore.model_validate(saved.data) if saved else FinetuneStore.in_home()

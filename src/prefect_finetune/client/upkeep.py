@@ -1,6 +1,10 @@
 """Tags, and the removal and checking of what is stored."""
 
+from contextlib import suppress
 from typing import Any
+
+import httpx
+from prefect.settings import get_current_settings
 
 from prefect_finetune.client.location import current_store
 from prefect_finetune.errors import InputError
@@ -27,8 +31,13 @@ def move_tag(name: str, reference: str | None, undo: bool = False) -> dict[str, 
             before = set_tag(store, name, now)
     if not (undo or now or before or was_damaged):
         raise InputError(f'There is no tag "{name}". `prefect-finetune ls tags` shows the tags.')
-    kind, _, artifact_id = (now or "").partition("s/")
-    return {"tag": name, "kind": kind or None, "id": artifact_id or None, "before": before}
+    if get_current_settings().api.url:  # otherwise `up` does it
+        from prefect_finetune.report.tag_page import renew_tag_page
+
+        with suppress(httpx.HTTPError):  # the tag has moved, whatever becomes of its page
+            renew_tag_page(store, name)
+    artifact_type, _, artifact_id = (now or "").partition("s/")
+    return {"tag": name, "kind": artifact_type or None, "id": artifact_id or None, "before": before}
 
 
 def list_tags() -> dict[str, Any]:

@@ -20,6 +20,7 @@ from prefect_finetune.report.plan import publish_plan
 from prefect_finetune.report.result import Result, RunResult
 from prefect_finetune.run import ModelRun
 from prefect_finetune.spec.fields import Group
+from prefect_finetune.spec.parameters import Prompting
 from prefect_finetune.spec.run_names import descriptive_name
 from prefect_finetune.store.live_runs import mark_live
 from prefect_finetune.tasks import check
@@ -47,7 +48,16 @@ class FormFlow(Flow[..., Any]):
 
     def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         hide_tracebacks()
-        return self.form.parse(with_preset(self.deployment, self.form, parameters)).model_dump()
+        values = {name: _as_meant(name, value) for name, value in parameters.items()}
+        return self.form.parse(with_preset(self.deployment, self.form, values)).model_dump()
+
+
+def _as_meant(name: str, value: Any) -> Any:
+    """Enter puts a newline into a form's box. Only what a model is to read keeps one."""
+    if isinstance(value, list):
+        return [_as_meant(name, item) for item in value]
+    is_typed = isinstance(value, str) and value.strip() and name not in Prompting.model_fields
+    return value.rstrip("\r\n") if is_typed else value
 
 
 def _run_name() -> str:

@@ -1,8 +1,7 @@
 """From a flow's parameters to its run: the target, the pinned model, the recipe, and the model to beat."""
 
 import logging
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from prefect.runtime import flow_run
 
@@ -37,13 +36,12 @@ from prefect_finetune.spec.parameters import (
     Tracking,
 )
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
+from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.tags import read_tag
 from prefect_finetune.targets.base import Target
 from prefect_finetune.targets.saved import choose_target
 from prefect_finetune.tasks.check import size_of
 from prefect_finetune.tasks.own_metrics import own_metrics, try_metrics
-
-J = TypeVar("J", bound=TrainJob | EvaluateJob)
 
 
 class Placed(NamedTuple):
@@ -89,6 +87,10 @@ def training_run(
     require_train_split(dataset.info)
     recipe = p.part(Recipe)
     kind.require_recipe(recipe, dataset.info)
+    scoring = p.part(Answering).part(Scoring)
+    holder = _holder(p, dataset, scoring, store.opened)
+    if holder:  # now, while it costs nothing to stop
+        _warn_of_a_leak(holder, dataset, store.opened)
     if isinstance(p, SizedParameters) and p.unset:
         recipe = recipe.model_copy(update=_usual_values(p, dataset, base, store))
     job = TrainJob(
@@ -100,8 +102,8 @@ def training_run(
         checkpointing=p.part(Checkpointing),
         tracking=p.part(Tracking),
     )
-    scoring = p.part(Answering).part(Scoring)
-    return _with_holder(Run(job, placed.execution, p, placed.target, store, scoring))
+    rival = stored_model(holder, base.trust_remote_code) if holder else None
+    return Run(job, placed.execution, p, placed.target, store, scoring, rival)
 
 
 def scoring_run(
@@ -118,7 +120,9 @@ def scoring_run(
     scoring = p.part(Scoring)
     key = evaluate_key(dataset.id, model, scoring)
     job = EvaluateJob(store=store.uri, key=key, dataset=dataset, model=model, scoring=scoring)
-    return _with_holder(Run(job, placed.execution, p, placed.target, store, scoring))
+    holder = _holder(p, dataset, scoring, store.opened)
+    rival = stored_model(holder, model.trust_remote_code) if holder else None
+    return Run(job, placed.execution, p, placed.target, store, scoring, rival)
 
 
 def require_train_split(info: DatasetInfo) -> None:
@@ -140,22 +144,20 @@ def _usual_values(p: SizedParameters, dataset: DatasetRef, base: ModelSource, st
     return chosen
 
 
-def _with_holder(run: Run[J]) -> Run[J]:
-    """Add the model that a promotion must beat. Refuse a metric that fails, or a promotion that cannot be decided."""
-    store = run.store.opened
-    rules = run.parameters.part(Promotion)
-    info = run.job.dataset.info
-    own = own_metrics(run.parameters, store)
-    try_metrics(own, run.job.dataset, run.scoring, store)
+def _holder(parameters: Group, dataset: DatasetRef, scoring: Scoring, store: Store) -> Artifact | None:
+    """Return the model that a promotion must beat. Refuse a metric that fails, or a gate that cannot decide."""
+    rules = parameters.part(Promotion)
+    own = own_metrics(parameters, store)
+    try_metrics(own, dataset, scoring, store)
     if not rules.promote:
-        return run
-    metric = choose_metric("promote_metric", rules.promote_metric, info, own)
-    kind_of(info.task).require_metric(metric, run.scoring, info)
-    holder = holder_of(store, rules.promote, read_tag(store, rules.promote), info)
-    if holder is None:
-        return run
-    if isinstance(run.job, TrainJob):  # now, while it costs nothing to stop
-        rows = rows_trained_on(store, holder, store.load(f"datasets/{run.job.dataset.id}"), str(info.decision_split))
-        if rows != set():
-            log(f"The {describe_leak('current model', rows, info)}, so the gate may make no decision.", logging.WARNING)
-    return replace(run, holder=stored_model(holder, run.job.model.trust_remote_code))
+        return None
+    metric = choose_metric("promote_metric", rules.promote_metric, dataset.info, own)
+    kind_of(dataset.info.task).require_metric(metric, scoring, dataset.info)
+    return holder_of(store, rules.promote, read_tag(store, rules.promote), dataset.info)
+
+
+def _warn_of_a_leak(holder: Artifact, dataset: DatasetRef, store: Store) -> None:
+    info = dataset.info
+    rows = rows_trained_on(store, holder, store.load(f"datasets/{dataset.id}"), str(info.decision_split))
+    if rows != set():
+        log(f"The {describe_leak('current model', rows, info)}, so the gate may make no decision.", logging.WARNING)

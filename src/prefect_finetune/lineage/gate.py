@@ -16,7 +16,7 @@ from prefect_finetune.spec.records import Ruling, Verdict
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import resolve
-from prefect_finetune.store.tags import Tag, read_tag, replace_holder
+from prefect_finetune.store.tags import Tag, note_refusal, read_tag, replace_holder
 
 _FEWEST_ROWS = 30
 _SPLIT_REMEDY = (
@@ -126,6 +126,8 @@ class Gate:
             )
             if verdict.promoted and not replace_holder(self.store, self.name, tag, self.model.path, by, verdict):
                 continue
+            if verdict.outcome in ("rejected", "undecided"):
+                note_refusal(self.store, self.name, self.model.path, by, verdict)
             if verdict.outcome != "unchanged":
                 add_notes(self.store, self.model.path, verdict=verdict)
             return verdict

@@ -54,7 +54,7 @@ class Contest:
             outcome="promoted" if promoted else "rejected",
             promoted=promoted,
             metric=metric,
-            reason=f"{self._conclusion(margin)}: {self._evidence()}",
+            reason=f"{self._conclusion(margin)}: {self._evidence()}{self._what_would_decide(margin)}",
             rows=len(self.own.rows),
             candidate_score=paired.candidate,
             rival_score=paired.rival,
@@ -73,7 +73,20 @@ class Contest:
             return f"it is better than {self.rival.name}, but not surely by the margin of {margin:g}"
         if self.difference.is_clear_loss:
             return f"it is worse than {self.rival.name}"
-        return f"{len(self.own.rows):,} rows cannot tell it from {self.rival.name}"
+        rows = len(self.own.rows)
+        if self.difference.least_gain > 0:
+            return (
+                f"it leads {self.rival.name}, but too few of the {rows:,} rows differ to rule out chance, "
+                f"which takes p of at most {self.difference.highest_p:g}"
+            )
+        return f"{rows:,} rows cannot tell it from {self.rival.name}"
+
+    def _what_would_decide(self, margin: float) -> str:
+        growth = self.difference.growth_to_exceed(margin)
+        if growth is None:
+            return ""
+        rows = float(f"{growth * len(self.own.rows):.2g}")
+        return f". If that lead is real, about {rows:,.0f} rows would probably show it"
 
     def _evidence(self) -> str:
         paired = self.difference

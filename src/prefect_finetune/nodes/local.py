@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from prefect.context import FlowRunContext
+
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import FinetuneError, Interrupted, LimitReached
 from prefect_finetune.launch.engine import Listen, ReasonToStop, run_engine
@@ -83,6 +85,8 @@ class Nodes:
         return run_engine(job, listen, environment, reason_to_stop)
 
     def _reason_to_stop(self) -> FinetuneError | None:
+        if context := FlowRunContext.get():  # by itself, Prefect suspends a run only between tasks
+            context.flow_run_suspension_request.raise_if_requested()
         allowed = self._terms.seconds_allowed
         if allowed is not None and self.seconds >= allowed:
             return LimitReached("The run has used up its max_cost or max_duration.")

@@ -135,7 +135,7 @@ def _remedies(demand: Demand, machine: Machine, asked: Sharding, tokens: int) ->
         more += [(f"gpus=8 with nodes={n}", replace(machine, ranks=8 * n, nodes=n, ram_mib=None)) for n in (2, 4, 8)]
         yield from islice((name for name, larger in more if larger.ranks > machine.ranks and fits(machine=larger)), 1)
     elif here > 1 and fits(machine=replace(machine, ranks=nodes), asked=free):
-        yield "processes=1"
+        yield "gpus=1" if machine.emulates_gpus else "processes=1"
     if not machine.deepspeed and fits(machine=replace(machine, deepspeed=True)):
         yield f"offloading the optimizer ({INSTALL_DEEPSPEED})"
     if recipe := demand.recipe:

@@ -40,6 +40,7 @@ class Machine:
     deepspeed: bool = True
     nodes: int = 1
     """The ranks are those of all nodes, and the RAM is that of one."""
+    emulates_gpus: bool = False
 
 
 @dataclass(frozen=True)

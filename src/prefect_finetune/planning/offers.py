@@ -21,7 +21,9 @@ def machine_of(offer: Offer, execution: Execution, deepspeed: bool) -> Machine:
     old = is_before_turing(gpu) or any(is_gpu(name, gpu) for name in _WITHOUT_BF16)
     bf16 = not old if on_gpus else offer.cpu_bf16
     ram = offer.ram_mib(compute.gpus or 0)
-    return Machine(compute.ranks, on_gpus, bf16, offer.gpu_memory_mib, ram, deepspeed, compute.nodes)
+    return Machine(
+        compute.ranks, on_gpus, bf16, offer.gpu_memory_mib, ram, deepspeed, compute.nodes, execution.rehearsal
+    )
 
 
 def rejection_reason(offer: Offer, compute: Compute, budget: Budget) -> str | None:

@@ -77,6 +77,10 @@ class Monitor:
         elif isinstance(event, CheckStarted):
             self.show(event.fraction_done, event.name)
 
+    @property
+    def has_shown(self) -> bool:
+        return self._artifact is not None
+
     def show(self, fraction: float, text: str) -> None:
         self._bar.update(self._line, completed=fraction, total=1, description=text)
         now = time.monotonic()

@@ -1,6 +1,7 @@
 """What a run returns. The terminal, the Prefect UI and the page all show it from here."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -39,6 +40,14 @@ def _beside_tfidf(title: str, lead: Lead | None) -> dict[str, str]:
     return cells
 
 
+def _interval_cell(intervals: Mapping[str, Sequence[float] | None], metric: str, score: float | None) -> str:
+    if ends := intervals.get(metric):
+        return describe_interval(ends)
+    if score is None:
+        return "none: no score"
+    return "none: no spread in these rows" if metric in intervals else "none: not kept by row"
+
+
 def score_table(
     task: str, metrics: Scores, intervals: Intervals, baseline: Scores, tfidf: Rivals
 ) -> list[dict[str, str]]:
@@ -49,7 +58,7 @@ def score_table(
             "rows": describe_figure(rows),
             "metric": name,
             "score": describe_figure(figures[name]),
-            "95% interval": describe_interval(intervals.get(split, {}).get(name)),
+            "95% interval": _interval_cell(intervals.get(split, {}), name, figures[name]),
             **(_beside_tfidf(kind.tfidf_title, tfidf.get(split, {}).get(name)) if tfidf else {}),
             kind.baseline_title: describe_figure(baseline[split][name]) if name in baseline.get(split, {}) else "",
         }

@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from decimal import Decimal
 from difflib import get_close_matches
@@ -89,10 +90,12 @@ class Metric:
     """A digest of all that decides its values."""
     takes_numbers: bool = False
     """Whether it gets classes by their number."""
+    limit: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Of its time."""
     examples: dict[str, tuple[str, Any, Any]] = field(default_factory=dict, compare=False)
 
     def call(self, examples: list[tuple[str, Any, Any]]) -> Any:
-        with explaining(self.name):
+        with self.limit(), explaining(self.name):
             values = np.asarray(self.function(*map(list, zip(*examples, strict=True))), dtype=float)
         if values.shape[:1] not in ((), (len(examples),)) or (values.ndim > 1 and self.name != "chrf"):
             raise InputError(f"metrics: {self.name} must give one number, or one for each row. Mend it.")

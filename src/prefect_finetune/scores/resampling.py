@@ -112,9 +112,26 @@ class Difference:
     def is_clear_loss(self) -> bool:
         return max(end * direction(self.metric) for end in self.interval) < 0
 
+    @property
+    def highest_p(self) -> float:
+        return (1 - self.confidence) / 2
+
+    def growth_to_exceed(self, margin: float) -> float | None:
+        """Return how many times the rows would show a lead of this size four times in five, if it is not shown yet."""
+        gain = self.gap * direction(self.metric)
+        if gain <= margin or self.exceeds(margin):
+            return None
+        quantile = NormalDist().inv_cdf
+        needed = quantile(1 - self.highest_p)
+        # The standard error, by whichever of the two tests is the stricter.
+        error = (self.interval[1] - self.interval[0]) / (2 * needed)
+        if self.least_gain > 0 and self.p_value < 0.5:
+            error = max(error, gain / quantile(1 - self.p_value))
+        return max(2.0, ((needed + quantile(0.8)) * error / (gain - margin)) ** 2)
+
     def exceeds(self, margin: float) -> bool:
         # The interval alone promotes too often when few rows differ; the swap test is exact at any size.
-        return self.least_gain > margin and self.p_value <= (1 - self.confidence) / 2
+        return self.least_gain > margin and self.p_value <= self.highest_p
 
 
 def difference(

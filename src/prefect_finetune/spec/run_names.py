@@ -7,7 +7,9 @@ from typing import Any
 from prefect_finetune.errors import redacted
 from prefect_finetune.spec.reading import GLUE_DATA
 
-_MADE_UP = re.compile(r"[A-Za-z]+-[A-Za-z]+")
+_GREEK = "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|omicron|pi|rho|sigma|tau|upsilon"
+_MADE_UP = re.compile(rf"[A-Za-z]+-[A-Za-z]+|({_GREEK}|phi|chi|psi|omega)\d*-[a-z]*")
+"""The server makes up names such as brave-otter, and the UI's form such as pi5-yed."""
 _PART_CHARACTERS = 28
 
 

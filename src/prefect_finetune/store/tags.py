@@ -15,6 +15,8 @@ from prefect_finetune.spec.records import StoredVerdict, Verdict
 from prefect_finetune.spec.references import Record
 from prefect_finetune.store.artifacts import ARTIFACT_PATH, Store
 
+_REFUSALS_KEPT = 100
+
 
 class _Pointer(Record):
     artifact: str | None = None
@@ -38,6 +40,8 @@ class Move(_Pointer):
 
 class Tag(_Pointer):
     history: list[Move] = Field(default_factory=list)
+    refused: list[Move] = Field(default_factory=list)
+    """The latest moves that the gate did not make."""
 
     @model_validator(mode="after")
     def _ends_where_its_moves_do(self) -> Self:
@@ -128,8 +132,17 @@ def set_tag(store: Store, name: str, path: str | None, by: str | None = None) ->
 def replace_holder(store: Store, name: str, seen: Tag, path: str, by: str | None, verdict: Verdict) -> bool:
     """Move a tag only if it has not moved since it was `seen`."""
     move = {"artifact": path, "by": by, "verdict": verdict}
-    before = _move(store, name, lambda tag: move if tag == seen else None)
-    return before == seen
+    before = _move(store, name, lambda tag: move if tag.history == seen.history else None)
+    return before.history == seen.history
+
+
+def note_refusal(store: Store, name: str, path: str, by: str | None, verdict: Verdict) -> None:
+    move = Move(at=datetime.now(UTC).isoformat(), artifact=path, by=by, verdict=verdict)
+
+    def change(record: dict[str, Any]) -> dict[str, Any]:
+        return record | {"refused": [*record.get("refused", []), move.model_dump()][-_REFUSALS_KEPT:]}
+
+    store.update_record(_path(name), change)
 
 
 def undo_move(store: Store, name: str) -> tuple[str | None, str | None]:

@@ -73,7 +73,9 @@ def claim_machine(hardware: Hardware) -> Machine:
         keep_freed_memory()
     deepspeed = find_spec("deepspeed") is not None
     bf16 = has_bf16(hardware.device)
-    return Machine(hardware.world_size, on_gpus, bf16, gpu_mib, hardware.ram_mib, deepspeed, hardware.nodes)
+    return Machine(
+        hardware.world_size, on_gpus, bf16, gpu_mib, hardware.ram_mib, deepspeed, hardware.nodes, hardware.emulated
+    )
 
 
 def least_machine(own: Machine) -> Machine:

@@ -12,6 +12,7 @@ from sklearn.linear_model import Ridge
 from sklearn.svm import LinearSVC
 
 from prefect_finetune.scores.outcomes import Array
+from prefect_finetune.scores.progress import tell_progress
 
 Texts = list[list[str]]
 """One list for each text column."""
@@ -77,13 +78,15 @@ def _fit(features: Any, targets: Any, balanced: bool) -> Callable[[Any], Array]:
 
 def fit(texts: Texts, targets: Any, balanced: bool) -> tuple[Callable[[Texts], Array], Array]:
     """Return a scorer of other rows, and each of these rows' scores from a model that did not learn it."""
+    tell_progress(0, f"counting the words of {len(texts[0]):,} rows for TF-IDF")
     features, features_of = _features(texts, targets.shape[1] if targets.ndim > 1 else 1)
     folds = np.random.RandomState(0).permutation(len(texts[0])) % _FOLDS
     unseen = np.zeros(targets.shape)
     if len(folds) > 1:
         for fold in set(folds):
-            unseen[folds == fold] = _fit(features[folds != fold], targets[folds != fold], balanced)(
-                features[folds == fold]
-            )
+            tell_progress((fold + 1) / (_FOLDS + 2), f"fitting TF-IDF without fold {fold + 1} of {_FOLDS}")
+            scorer = _fit(features[folds != fold], targets[folds != fold], balanced)
+            unseen[folds == fold] = scorer(features[folds == fold])
+    tell_progress((_FOLDS + 1) / (_FOLDS + 2), "fitting TF-IDF on all rows")
     scorer = _fit(features, targets, balanced)
     return lambda others: scorer(features_of(others)), unseen

@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from prefect_aws import AwsCredentials
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from prefect_finetune.blocks.documents import find
+from prefect_finetune.blocks.documents import find, without_empty_blocks
 from prefect_finetune.blocks.store import FinetuneStore, aws_access
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.launch.cuda import is_before_turing
@@ -63,6 +63,11 @@ class EcsTarget(PoolTarget):
         description="Each job of several nodes gets a security group of its own in this VPC, whose "
         "subnets must reach S3 without a public address. Otherwise jobs use the hosts' network.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_the_form_means_it(cls, values: Any) -> Any:
+        return without_empty_blocks(values, "credentials")
 
     @field_validator("secrets")
     @classmethod
