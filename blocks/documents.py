@@ -10,7 +10,7 @@ from prefect.client.schemas.objects import BlockDocument
 from prefect.exceptions import ObjectNotFound
 from pydantic import ValidationError
 
-from prefect_finetune.errors import InputError
+from prefect_finetune.errors import InputError, causes
 from prefect_finetune.spec.fields import explain
 
 DEFAULT_NAME = "default"
@@ -22,7 +22,10 @@ BlockT = TypeVar("BlockT", bound=Block)
 def explained(block_type: type[Block], name: str | None) -> Iterator[None]:
     try:
         yield
-    except ValidationError as error:
+    except (ValidationError, RuntimeError) as raised:  # Prefect wraps the first in the second when it loads a block
+        error = next((each for each in causes(raised) if isinstance(each, ValidationError)), None)
+        if error is None:
+            raise
         slug = block_type.get_block_type_slug()
         remedy = f"Edit it in the UI, or run `prefect block delete {slug}/{name}`."
         raise InputError(

@@ -5,7 +5,6 @@ import inspect
 import logging
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
@@ -45,11 +44,12 @@ def naming_full_tmpdir() -> Any:
     return naming_full_disks(f"the temporary folder, {tempfile.gettempdir()} (TMPDIR moves it)")
 
 
-@dataclass(frozen=True)
-class _Stopped:
+class _Stopped(Exception):
     """A stop on its way past Prefect to the task's caller. Raised in a state's stead, it would end Prefect's loop."""
 
-    stop: BaseException
+    def __init__(self, stop: BaseException) -> None:
+        super().__init__(describe_stop(stop))
+        self.stop = stop
 
 
 class Step(Task[P, R]):
@@ -57,9 +57,12 @@ class Step(Task[P, R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
-        if isinstance(result, State) and isinstance(result.data, _Stopped):
-            raise result.data.stop
-        return result.result() if isinstance(result, State) and not kwargs.get("return_state") else result
+        if not isinstance(result, State) or kwargs.get("return_state"):
+            return result
+        try:
+            return result.result()
+        except _Stopped as stopped:
+            raise stopped.stop from None
 
 
 def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:

@@ -16,7 +16,7 @@ from prefect_finetune.scores.judge import Judge
 from prefect_finetune.scores.own import Metric, load_metric
 from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.fields import Group, seconds_in
-from prefect_finetune.spec.parameters import Budget, OwnMetrics, Scoring
+from prefect_finetune.spec.parameters import OwnMetrics, Scoring
 from prefect_finetune.spec.references import DatasetRef
 from prefect_finetune.store import Store
 
@@ -38,7 +38,8 @@ def _within(max_duration: str | None, began: float) -> Iterator[None]:
 
 def own_metrics(parameters: Group, store: Store) -> dict[str, Metric]:
     options = parameters.part(OwnMetrics)
-    limit = partial(_within, parameters.part(Budget).max_duration, time.monotonic())
+    max_duration = getattr(parameters, "max_duration", None)  # a sweep's form has no whole Budget
+    limit = partial(_within, max_duration, time.monotonic())
     found: dict[str, Metric] = {}
     endpoint = endpoint_at(options.judge_url, options.judge_model) if options.judge_url else None
     judge = Judge(endpoint, options.judge_question, store) if endpoint else None

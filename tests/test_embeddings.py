@@ -22,7 +22,7 @@ from prefect_finetune.kinds.embeddings.engine.objective import contrastive_loss
 from prefect_finetune.kinds.embeddings.search import Search, bm25
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store import open_store
-from prefect_finetune.store.index import point
+from prefect_finetune.store.index import look_up, point
 from prefect_finetune.tasks.stage import staged_key
 from tests.support.bench import assert_same_gradients
 from tests.support.kinds import labelled_texts, searches
@@ -214,3 +214,14 @@ def test_an_exports_vector_is_pooled_as_the_models_is(pooling):
     for vector, own in zip(found, (states[0, :2], states[1, 1:]), strict=True):
         pooled = {"cls": own[0], "mean": own.mean(0), "max": own.amax(0), "lasttoken": own[-1]}[pooling]
         torch.testing.assert_close(vector, pooled / pooled.norm())
+
+
+@pytest.mark.parametrize("prompt", [None, "query: "])
+def test_a_model_with_a_prompt_is_trained_again_if_an_earlier_release_made_it(bench, tiny_model, prompt):
+    job = bench.train_job(bench.of_rows(searches(20)), tiny_model, max_steps=1, query_prompt=prompt)
+    model = bench.run(job)
+    assert look_up(bench.store, [job.key]).artifact == model
+    bench.store.write_record(f"keys/fine-tune/{job.key.digest}.json", {"artifact": model.path})
+    found = look_up(bench.store, [job.key])
+    assert (found.artifact is None) == bool(prompt)
+    assert ("prompt twice" in found.reason) == bool(prompt)

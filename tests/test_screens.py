@@ -46,13 +46,13 @@ def test_a_printed_command_gives_the_values_that_it_was_printed_from():
 
 
 def test_a_missing_interval_has_a_reason():
-    metrics = {"validation": {"rows": 4, "accuracy": 0.5, "f1": 1.0, "macro_f1": None, "loss": 0.1}}
+    metrics = {"validation": {"rows": 4, "accuracy": 0.5, "f1": 1.0, "macro_f1": None, "micro_f1": 0.1}}
     intervals = {"validation": {"accuracy": [0.2, 0.8], "f1": None, "macro_f1": None}}
     assert {row["metric"]: row["95% interval"] for row in score_table("text", metrics, intervals, {}, {})} == {
         "accuracy": "0.200 to 0.800",
         "f1": "none: no spread in these rows",
         "macro_f1": "none: no score",
-        "loss": "none: not kept by row",
+        "micro_f1": "none: not kept by row",
     }
 
 

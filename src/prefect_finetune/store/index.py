@@ -14,10 +14,19 @@ from prefect_finetune.keys import candidates
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.jobs import Execution, Key
 from prefect_finetune.spec.records import divergence, is_mostly_skipped, skipped_steps
-from prefect_finetune.store.artifacts import ARTIFACT_PATH, MANIFEST, Artifact, ArtifactType, Store, read_history
+from prefect_finetune.store.artifacts import (
+    ARTIFACT_PATH,
+    MANIFEST,
+    Artifact,
+    ArtifactType,
+    Store,
+    read_history,
+    read_json,
+)
 from prefect_finetune.store.tags import read_tag
 
 _NAMED_TYPES: tuple[ArtifactType, ...] = ("model", "dataset", "evaluation", "prediction", "export")
+_PROMPTS_FILE = "config_sentence_transformers.json"
 _REMEMBERED = 50
 """A cache miss is explained against this many of a step's latest results."""
 
@@ -106,6 +115,9 @@ def _known_fault(store: Store, artifact: Artifact, release: str | None) -> str |
         return f"{subject} is from 0.3.0, which read text such as [SEP] as a special token"
     if model.recipe["precision"] == "auto" and model.training.precision != "fp32":
         return f"{subject} was trained in {model.training.precision} whether or not that hurt it"
+    prompts = read_json(store, artifact, _PROMPTS_FILE)["prompts"] if _PROMPTS_FILE in artifact.manifest.files else {}
+    if any(":" in prompt for prompt in prompts.values()):
+        return f"{subject} got its prompt twice wherever a text began with it"
     steps = read_history(store, artifact).steps[: model.training.kept_step]
     if is_mostly_skipped(skipped_steps(steps), len(steps)):
         return f"{subject} skipped most of its steps"
