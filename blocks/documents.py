@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import BlockDocumentUpdate
 from prefect.client.schemas.objects import BlockDocument
 from prefect.exceptions import ObjectNotFound
 from pydantic import ValidationError
@@ -46,6 +47,13 @@ def find(block_type: type[BlockT], name: str) -> BlockT | None:
 def save(block: BlockT, name: str) -> BlockT:
     block.save(name, overwrite=True, _sync=True)  # type: ignore[call-arg]
     return block
+
+
+def replace(block: Block, name: str) -> None:
+    """Saving merges a block into the saved one, and so would keep the fields that it lacks."""
+    saved = save(block, name)._to_block_document(name=name, include_secrets=True)
+    with get_client(sync_client=True) as client:
+        client.update_block_document(saved.id, BlockDocumentUpdate(data=saved.data, merge_existing_data=False))
 
 
 def documents_of(block_types: Iterable[type[Block]]) -> list[BlockDocument]:

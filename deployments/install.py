@@ -17,7 +17,7 @@ from prefect.workers.process import ProcessWorker
 
 from prefect_finetune import blocks
 from prefect_finetune.blocks import FinetuneStore
-from prefect_finetune.blocks.documents import DEFAULT_NAME, find, save
+from prefect_finetune.blocks.documents import DEFAULT_NAME, find, replace, save
 from prefect_finetune.deployments.catalog import PREFECT_FILE, deployments
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.settings import prefect_environment
@@ -115,7 +115,7 @@ def migrate_targets() -> None:
     for target in saved_targets():
         if _RETIRED_FIELDS & (target.model_extra or {}).keys():
             block = type(target)
-            save(block(**{field: getattr(target, field) for field in block.model_fields}), target.name)
+            replace(block(**{field: getattr(target, field) for field in block.model_fields}), target.name)
 
 
 def _ensure_pool(

@@ -266,7 +266,7 @@ class Outage:
                 outage.needs.update(s3_needs(self.command, self.path, body))
                 if not outage.on:
                     return self.reply(*self.forward(url, body))
-                outage.refusals.append(self.path)
+                outage.refusals.append(f"{self.path} {body[:500]}")  # a deletion names its keys in its body
                 return self.reply(b"<Error><Code>SlowDown</Code><Message>Reduce your rate.</Message></Error>", 503)
 
         self.serving = lambda: serving(Front)
