@@ -11,7 +11,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary
 
 from prefect_finetune import blocks
 from prefect_finetune.blocks import FinetuneStore, HuggingFaceCredentials, LlmEndpoint
-from prefect_finetune.blocks.documents import documents_of
+from prefect_finetune.blocks.documents import documents_of, find, save
 from prefect_finetune.targets import block_of
 from tests.support import missing
 from tests.support.environment import STORE
@@ -129,16 +129,16 @@ def test_every_block_survives_its_own_form_and_a_run_follows(site, page, tmp_pat
     }
     with temporary_settings({PREFECT_API_URL: site.url, PREFECT_API_AUTH_STRING: site.password}):
         for backend, fields in targets.items():
-            block_of(backend)(**fields).save(backend)
-        FinetuneStore(folder=str(tmp_path / "folder")).save("in-a-folder")
-        HuggingFaceCredentials(token="hf_example").save("other")
-        LlmEndpoint(url="http://127.0.0.1:9/v1", api_key="example").save("judge")
+            save(block_of(backend)(**fields), backend)
+        save(FinetuneStore(folder=str(tmp_path / "folder")), "in-a-folder")
+        save(HuggingFaceCredentials(token="hf_example"), "other")
+        save(LlmEndpoint(url="http://127.0.0.1:9/v1", api_key="example"), "judge")
 
         def saved():
             found = {}
             for block in (getattr(blocks, name) for name in blocks.__all__):
                 for document in documents_of([block]):
-                    loaded = block.load(document.name)
+                    loaded = find(block, document.name)
                     found[document.id] = {field: getattr(loaded, field) for field in block.model_fields}
             return found
 
