@@ -37,6 +37,7 @@ bench: .venv/.installed-dev .venv/aws/bin/aws
 	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks.engine $(if $(FINETUNE_TEST_DATA),--data "$(FINETUNE_TEST_DATA)")
 	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.kinds --data "$(FINETUNE_TEST_DATA)")
+	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.serving "$(FINETUNE_TEST_DATA)")
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.overhead

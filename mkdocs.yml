@@ -23,6 +23,7 @@ nav:
   - Train a model:
       - auto.md
       - data.md
+      - labelling.md
       - decisions.md
       - language-models.md
       - preference.md
@@ -32,7 +33,9 @@ nav:
       - sweeps.md
       - trackers.md
   - Use a model:
+      - production.md
       - predicting.md
+      - serving.md
       - promotion.md
       - exporting.md
       - python.md

@@ -50,6 +50,12 @@ deployments:
     name: batch
     entrypoint: prefect_finetune.flows.predict.batch
   - <<: *coordinator
+    name: rows
+    entrypoint: prefect_finetune.flows.review.rows
+  - <<: *coordinator
+    name: rows
+    entrypoint: prefect_finetune.flows.label.rows
+  - <<: *coordinator
     name: grid
     entrypoint: prefect_finetune.flows.sweep.grid
   - <<: *coordinator

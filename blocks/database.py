@@ -12,8 +12,8 @@ def database(name: str) -> Any:
 
     block = find(SqlAlchemyConnector, name)
     if not block:
-        raise InputError(f'data: there is no SQLAlchemy Connector block "{name}". Save one, or check the name.')
+        raise InputError(f'There is no SQLAlchemy Connector block "{name}". Save one, or check the name.')
     try:
         return block.get_engine()
     except ImportError as error:
-        raise InputError(f'data: the block "{name}" needs the driver {error.name}. Install it.') from None
+        raise InputError(f'The block "{name}" needs the driver {error.name}. Install it.') from None

@@ -1,4 +1,4 @@
-"""Retrain from a database every week, and export each model that is promoted."""
+"""Retrain from a database every week, and export whichever model the tag moves to."""
 
 import sqlite3
 from contextlib import closing
@@ -29,18 +29,18 @@ def save_sample_database() -> None:
     SqlAlchemyConnector(connection_info=f"sqlite:///{file}").save("support", overwrite=True)
 
 
-def export_after_each_promotion() -> None:
+def export_after_each_move() -> None:
     with get_client(sync_client=True) as client:
         if client.read_automations_by_name(name := f"export-{TAG}"):
             return
         export = client.read_deployment_by_name("export/model")
-    promoted = EventTrigger(expect={"prefect-finetune.model.promoted"}, match={"prefect.resource.name": TAG})
+    moved = EventTrigger(expect={"prefect-finetune.tag.moved"}, match={"prefect.resource.name": TAG})
     action = RunDeployment(deployment_id=export.id, parameters={"model": f"@{TAG}", "tag": f"{TAG}-onnx"})
-    Automation(name=name, trigger=promoted, actions=[action]).create()
+    Automation(name=name, trigger=moved, actions=[action]).create()
 
 
 if __name__ == "__main__":
     save_sample_database()
-    export_after_each_promotion()
+    export_after_each_move()
     weekly_retrain()
     weekly_retrain.serve("mondays", cron="0 3 * * 1")

@@ -1,7 +1,7 @@
 """Scoring a model that is trained already."""
 
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.coordinator.approval import approved
+from prefect_finetune.coordinator.approval import answer_to, approved
 from prefect_finetune.coordinator.form_flow import planned_flow
 from prefect_finetune.coordinator.preparing import pin, place, scoring_run
 from prefect_finetune.kinds import kind_of
@@ -15,22 +15,26 @@ from prefect_finetune.spec.parameters import Promotion, Sampling
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict
-from prefect_finetune.spec.references import EvaluationRef
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelSource
 from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download, evaluate, promote, report
 from prefect_finetune.tasks.lineage import record
+from prefect_finetune.tasks.promote import propose
 
 
 def prepare(p: EvaluateParameters, store: FinetuneStore) -> Run[EvaluateJob]:
     require_tag_for(store.opened, p.tag, "evaluation")
     placed = place(p)
     scored = pin(p, store)
-    data = p.part(DataSource)
-    kind = kind_of_model(scored, store.opened, None) if scored.artifact else None
+    dataset = rows_to_score(p.part(DataSource), p.part(Sampling), scored, store)
+    return scoring_run(p, dataset, scored, placed, store)
+
+
+def rows_to_score(data: DataSource, sampling: Sampling, model: ModelSource, store: FinetuneStore) -> DatasetRef:
+    kind = kind_of_model(model, store.opened, None) if model.artifact else None
     if kind and kind is not kind_of("text") and not (data.kind or data.data.startswith("@")):
         data = data.model_copy(update={"kind": kind.task})  # or short answers could be taken for labels
-    dataset = download(data, p.part(Sampling), store, for_training=False, models=[scored])
-    return scoring_run(p, dataset, scored, placed, store)
+    return download(data, sampling, store, for_training=False, models=[model])
 
 
 def score_and_report(run: Run[EvaluateJob]) -> RunResult:
@@ -59,7 +63,11 @@ def _score_holder(run: Run[EvaluateJob]) -> None:
 
 
 def promote_if_asked(run: ScoredRun, results: Results) -> Verdict | None:
-    return promote(run, results, _score_holder) if run.parameters.part(Promotion).promote else None
+    rules = run.parameters.part(Promotion)
+    if not rules.promote:
+        return None
+    answer = answer_to(propose(run, results, _score_holder)) if rules.confirm_promotion else None
+    return promote(run, results, _score_holder, answer)
 
 
 model = planned_flow("evaluate/model", EvaluateParameters, prepare, score_and_report)

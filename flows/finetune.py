@@ -15,7 +15,7 @@ from prefect_finetune.spec.forms import FinetuneParameters
 from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.store.tags import require_tag_for
-from prefect_finetune.tasks import check, download, evaluate, fine_tune, report
+from prefect_finetune.tasks import check, cross_validate, download, evaluate, fine_tune, report
 from prefect_finetune.tasks.lineage import record
 
 
@@ -37,6 +37,8 @@ def train_and_score(run: Run[TrainJob]) -> Results:
     plan = approved(run, check(run))  # on a CPU; rents nothing
     for attempt in attempts(run, plan):  # the retry policy
         with attempt as nodes:  # rents on the first cache miss
+            if run.job.recipe.cross_validate:
+                cross_validate(run, nodes)
             model = fine_tune(run, nodes)
             scores = evaluate(run.scoring_of(model.id), nodes, wait_for=[model])
             if run.holder:

@@ -25,10 +25,12 @@ from prefect_finetune.lineage.columns import (
     write_reading,
 )
 from prefect_finetune.lineage.rows import training_rows, training_sets
+from prefect_finetune.report.events import materialize
 from prefect_finetune.report.progress import log
 from prefect_finetune.settings import current_settings
 from prefect_finetune.sources import PinnedData, demo_data, pin_data, pin_unlabelled
 from prefect_finetune.spec.jobs import Execution, Key
+from prefect_finetune.spec.labelling import labelling_path
 from prefect_finetune.spec.manifests import DatasetDetails
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.reading import DataSource
@@ -69,6 +71,8 @@ def download(
     key = download_key(data.task, data.content, sampling, **data.options, learned=learned or None)
     with cache_entry(opened, key, _explain_hit, Execution(refresh=refresh)) as entry:
         artifact = entry.artifact or _publish(opened, key, data, sampling, None if unlabelled else learned)
+    if not unlabelled:
+        materialize(opened, artifact, [data.stored.path] if data.stored and data.stored.id != artifact.id else [])
     is_as_stored = data.stored is not None and artifact.id == data.stored.id
     return _reference(opened, data, artifact, None if is_as_stored else key.digest, entry.cached or is_as_stored)
 
@@ -88,6 +92,9 @@ def _publish(store: Store, key: Key, data: PinnedData, sampling: Sampling, learn
         details = DatasetDetails(info=info, source=data.description, audit=audit)
         artifact = store.publish("dataset", files_in(Path(output)), details)
         store_notes(store, artifact, key.digest, notes)
+    labelling = store.read_record(labelling_path(data.stored.id)) if data.stored else None
+    if labelling:  # a sample of model-labelled rows is model-labelled too
+        store.write_record(labelling_path(artifact.id), labelling)
     counts = {"held_out": info.splits["validation"].rows if hold_out else 0, "left_out": audit.left_out}
     write_reading(store, key.digest, rows.summary | counts)
     point(store, key, artifact)
@@ -114,6 +121,7 @@ def _reference(store: Store, data: PinnedData, artifact: Artifact, reading: str 
         lines=find_notes(store, artifact, "lines", reading),
         left_out=left_out,
         text_columns=text_columns_in(summary),
+        was_split=bool(summary.get("held_out")),
     )
 
 

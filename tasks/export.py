@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.errors import InputError
 from prefect_finetune.exports.scores import held_out_rows, paired_scores, require_faithful
 from prefect_finetune.exports.tools import gguf_converter, require_installed, settled
 from prefect_finetune.keys import export_key
@@ -15,7 +16,7 @@ from prefect_finetune.report.progress import log
 from prefect_finetune.spec.exports import Exporting, ExportRef, ExportScores
 from prefect_finetune.spec.jobs import Execution, ExportJob, Key
 from prefect_finetune.spec.manifests import ExportDetails
-from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.store import Artifact, open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
@@ -28,16 +29,19 @@ def _scores_path(export: Artifact, key: Key) -> str:
     return f"notes/{export.path}/{key.digest}.json"
 
 
-def _convert(source: ModelSource, model: Artifact, options: Exporting, key: Key, store: FinetuneStore) -> Artifact:
+def _convert(
+    source: ModelSource, model: Artifact, dataset_id: str, options: Exporting, key: Key, store: FinetuneStore
+) -> Artifact:
     require_installed(str(options.format))
     converter = str(gguf_converter(log)) if options.format == "gguf" else None
     with tempfile.TemporaryDirectory() as folder:
         scratch = open_store(f"{folder}/store")
-        rows = held_out_rows(store.opened, model, options.rows, scratch)
+        rows = held_out_rows(store.opened, dataset_id, options.rows, scratch)
         job = ExportJob(
             store=store.uri, model=source, dataset=rows, folder=folder, exporting=options, converter=converter
         )
-        scores = paired_scores(scratch, rows, Path(folder), Nodes(store).launch("export", job))
+        found = Nodes(store).launch("export", job)
+        scores = paired_scores(scratch, rows, Path(folder), found, model.as_model.min_confidence)
         require_faithful(scores, options)
         details = ExportDetails(
             model=model.id,
@@ -54,13 +58,24 @@ def _convert(source: ModelSource, model: Artifact, options: Exporting, key: Key,
 
 
 @step("export")
-def export(source: ModelSource, exporting: Exporting, store: FinetuneStore, refresh: bool = False) -> ExportRef:
+def export(
+    source: ModelSource,
+    exporting: Exporting,
+    store: FinetuneStore,
+    refresh: bool = False,
+    rows: DatasetRef | None = None,
+) -> ExportRef:
+    """It is scored on `rows`, or else on those that the model was scored on."""
     model = store.opened.load(str(source.artifact))
-    options = settled(exporting, kind_of(model.as_model.task))
-    key = export_key(source, options)
+    kind = kind_of(model.as_model.task)
+    if rows and kind_of(rows.info.task).pipeline != kind.pipeline:
+        raise InputError(f"data: it holds {kind_of(rows.info.task).holds}, which {kind.model_noun} is not scored on.")
+    options = settled(exporting, kind)
+    key = export_key(source, options, rows.id if rows else None)
+    dataset_id = rows.id if rows else model.as_model.dataset
     hit = "this model was already exported in this way."
     with cache_entry(store.opened, key, lambda _: hit, Execution(refresh=refresh)) as entry:
-        artifact = entry.artifact or _convert(source, model, options, key, store)
+        artifact = entry.artifact or _convert(source, model, dataset_id, options, key, store)
     scores = ExportScores.model_validate(
         store.opened.read_record(_scores_path(artifact, key)) or artifact.as_export.scores
     )

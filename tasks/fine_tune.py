@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 from prefect_finetune.errors import Cancelled
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.nodes.local import Nodes
+from prefect_finetune.report.events import materialize
 from prefect_finetune.report.progress import log
 from prefect_finetune.run import Run
 from prefect_finetune.spec.jobs import TrainJob
@@ -34,6 +35,7 @@ def fine_tune(run: Run[TrainJob], nodes: Nodes) -> ModelRef:
             training = Training.model_validate(result["training"])  # an earlier run may have made the same weights
     if entry.cached and run.job.tracking.track:
         log("track: the model is cached, so there is no training to log. refresh=true trains again.", logging.WARNING)
+    materialize(store, model, [f"datasets/{run.job.dataset.id}", run.job.model.artifact])
     return ModelRef(id=model.id, uri=model.uri, cached=entry.cached, training=training)
 
 
@@ -45,7 +47,9 @@ def fine_tune_until_pause(run: Run[TrainJob], nodes: Nodes) -> dict[str, Any]:
 
 
 def _train(run: Run[TrainJob], nodes: Nodes, lock_lost: threading.Event | None) -> dict[str, Any]:
-    job = run.job_for_the_engine(model=_base(run, nodes), flow_run=flow_run.name)
+    needs_folds = run.job.recipe.target_accuracy and not run.job.pause_at
+    folds = [each.path for each in run.fold_answers()] if needs_folds else []
+    job = run.job_for_the_engine(model=base_for_training(run, nodes), flow_run=flow_run.name, folds=folds)
     try:
         return nodes.launch("fine-tune", job, lock_lost)
     except (*STOPS, Cancelled) as stop:
@@ -54,7 +58,7 @@ def _train(run: Run[TrainJob], nodes: Nodes, lock_lost: threading.Event | None) 
         raise
 
 
-def _base(run: Run[TrainJob], nodes: Nodes) -> ModelSource:
+def base_for_training(run: Run[TrainJob], nodes: Nodes) -> ModelSource:
     """This is done before a machine is rented."""
     job = run.job
     model = within_reach(merge(job.model, run.store) if job.model.adapter else job.model, nodes)

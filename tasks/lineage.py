@@ -3,16 +3,19 @@
 from prefect.runtime import flow_run
 
 from prefect_finetune.data.audit import LEFT_OUT
-from prefect_finetune.lineage.baselines import tfidf_scores
+from prefect_finetune.lineage.baselines import rival_scores, tfidf_scores
 from prefect_finetune.lineage.details import intervals_of
+from prefect_finetune.lineage.folds import publish_cross_validation
 from prefect_finetune.lineage.notes import FirstRun, add_notes, read_notes, replace_notes
 from prefect_finetune.planning.estimates import record_timing
 from prefect_finetune.report.card import CARD, model_card
-from prefect_finetune.report.progress import Monitor
+from prefect_finetune.report.progress import showing_progress
 from prefect_finetune.report.warnings import warnings_of
 from prefect_finetune.run import Results, ScoredRun
-from prefect_finetune.scores.progress import progress_listener
+from prefect_finetune.spec.folds import CROSS_VALIDATED
+from prefect_finetune.spec.labelling import Labelling, labelling_path
 from prefect_finetune.spec.plans import Plan
+from prefect_finetune.spec.references import EvaluationRef
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.tasks.base import step
 
@@ -25,6 +28,11 @@ def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: S
     for each in plan.checks:
         if each.status == "warning":
             own.setdefault(each.check, []).append(each.message)
+    labelling = store.read_as(labelling_path(str(evaluation.dataset_id)), Labelling)
+    if labelling and not labelling.labelled_by_people:
+        found["model-labelled"] = (
+            f"The scored rows are model-labelled, so a score is agreement with {labelling.teacher}."
+        )
     if model:
         found |= model.as_model.caveats
     found |= evaluation.as_evaluation.caveats
@@ -34,15 +42,8 @@ def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: S
 @step("baselines")
 def record(run: ScoredRun, plan: Plan, results: Results) -> Results:
     """Fit the cheap baselines, and return the results with what stands beside their scores."""
-    with Monitor("baselines") as monitor:
-        token = progress_listener.set(monitor.show)
-        try:
-            results = _record(run, plan, results)
-        finally:
-            progress_listener.reset(token)
-        if monitor.has_shown:
-            monitor.show(1, "done")
-    return results
+    with showing_progress("baselines"):
+        return _record(run, plan, results)
 
 
 def _record(run: ScoredRun, plan: Plan, results: Results) -> Results:
@@ -65,9 +66,24 @@ def _record(run: ScoredRun, plan: Plan, results: Results) -> Results:
     )
     if model and trained and run.job.dataset.text_columns:
         replace_notes(store, model.path, text_columns=run.job.dataset.text_columns)
+    folded = _cross_validation(run, evaluation)
+    if model and folded:
+        is_new |= add_notes(store, model.path, evaluation=folded.id)
     if model and (add_notes(store, model.path, origin if trained else None, evaluation.id) or is_new):
-        intervals_of(store, evaluation)
-        tfidf_scores(store, evaluation)
+        for each in filter(None, [evaluation, folded]):
+            intervals_of(store, each)
+            tfidf_scores(store, each)
+            rival_scores(store, each)
         store.backend.write(f"{model.path}/{CARD}", model_card(store, model).encode())
     scores = scores.model_copy(update=remarks | {"rows_left_out": run.job.dataset.left_out})
-    return results.model_copy(update={"evaluation": scores})
+    by_folds = folded and EvaluationRef(id=folded.id, uri=folded.uri, **dict(folded.as_evaluation))
+    return results.model_copy(update={"evaluation": scores, "cross_validation": by_folds})
+
+
+def _cross_validation(run: ScoredRun, evaluation: Artifact) -> Artifact | None:
+    if not run.all_rows:
+        return None
+    store = run.store.opened
+    folded = publish_cross_validation(store, run.all_rows, run.fold_answers(), evaluation)
+    replace_notes(store, folded.path, findings={"cross-validation": CROSS_VALIDATED})
+    return folded

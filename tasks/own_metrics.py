@@ -41,7 +41,7 @@ def own_metrics(parameters: Group, store: Store) -> dict[str, Metric]:
     max_duration = getattr(parameters, "max_duration", None)  # a sweep's form has no whole Budget
     limit = partial(_within, max_duration, time.monotonic())
     found: dict[str, Metric] = {}
-    endpoint = endpoint_at(options.judge_url, options.judge_model) if options.judge_url else None
+    endpoint = endpoint_at("judge_url", options.judge_url, options.judge_model) if options.judge_url else None
     judge = Judge(endpoint, options.judge_question, store) if endpoint else None
     for spec in dict.fromkeys(options.metrics or ()):
         with limit():

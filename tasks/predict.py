@@ -1,6 +1,11 @@
 """The predict task: a model over unlabelled rows, and the file that the user asked for."""
 
 import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.outputs import Destination
@@ -36,11 +41,22 @@ def predict(run: Run[PredictJob], nodes: Nodes) -> PredictionsRef:
 def deliver(predictions: PredictionsRef, destination: Destination, store: FinetuneStore) -> int:
     """Write the output, and return how many of its cells were guarded against spreadsheets."""
     with fetched(store.opened, store.opened.load(f"predictions/{predictions.id}"), PREDICTIONS_FILE) as file:
-        guarded = destination.write(file)
+        return _write(file, destination)
+
+
+def write_table(table: Any, destination: Destination) -> None:
+    """The same for an Arrow table."""
+    with tempfile.NamedTemporaryFile() as file:
+        pq.write_table(table, file.name)
+        _write(Path(file.name), destination)
+
+
+def _write(file: Path, destination: Destination) -> int:
+    guarded = destination.write(file)
     if guarded:
         log(
             f"{destination.place}: a ' was put before {counted(guarded, 'cell')} that a spreadsheet would run as a "
-            "formula. To join on such cells, ask for .jsonl or .parquet, which keep them as they are.",
+            "formula. To join on such cells, ask for .xlsx, .jsonl or .parquet, which keep them as they are.",
             logging.WARNING,
         )
     return guarded

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Callable
 
-from prefect.events import emit_event
 from prefect.runtime import flow_run
 
 from prefect_finetune.data.models import stored_model
-from prefect_finetune.lineage.gate import Gate
+from prefect_finetune.lineage.gate import Answer, Gate
+from prefect_finetune.report.events import announce_tag, emit
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.sections import describe_verdict
-from prefect_finetune.report.tag_page import renew_tag_page
 from prefect_finetune.run import Results, Run, ScoredRun
 from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import Promotion
@@ -19,12 +18,11 @@ from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.own_metrics import own_metrics
 
-EVENTS = "prefect-finetune"
+Score = Callable[[Run[EvaluateJob]], None]
+"""It scores a tag's holder, which is needed if the tag has moved since the run began."""
 
 
-@step("promote")
-def promote(run: ScoredRun, results: Results, score: Callable[[Run[EvaluateJob]], None]) -> Verdict:
-    """Move a tag to the scored model if it beats the tag's holder, which is scored first if the tag has moved."""
+def _gate(run: ScoredRun, results: Results, score: Score) -> Gate:
     store = run.store.opened
     trained = results.model
 
@@ -37,17 +35,38 @@ def promote(run: ScoredRun, results: Results, score: Callable[[Run[EvaluateJob]]
         assert evaluation
         return evaluation
 
-    assert results.evaluation
+    scores = results.cross_validation if run.decides_by_folds else results.evaluation
+    assert scores
     model = store.load(f"models/{trained.id if trained else run.job.model.version}")
-    evaluation = store.load(f"evaluations/{results.evaluation.id}")
-    gate = Gate(store, model, evaluation, run.parameters.part(Promotion), own_metrics(run.parameters, store))
-    verdict = gate.decide(evaluation_of, flow_run.name)
+    evaluation = store.load(f"evaluations/{scores.id}")
+    rules = run.parameters.part(Promotion)
+    return Gate(store, model, evaluation, rules, evaluation_of, own_metrics(run.parameters, store))
+
+
+def _emit(event: str, verdict: Verdict, model: Artifact) -> None:
+    payload = verdict.model_dump(exclude={"changed_rows"}) | {"uri": model.uri, "run": flow_run.name}
+    emit(f"model.{event}", "tag", verdict.tag, payload)
+
+
+@step("propose")
+def propose(run: ScoredRun, results: Results, score: Score) -> Verdict:
+    """Say what the gate would decide, and move nothing."""
+    gate = _gate(run, results, score)
+    verdict = gate.proposal()
+    if verdict.promoted:
+        _emit("proposed", verdict, gate.model)
+    return verdict
+
+
+@step("promote")
+def promote(run: ScoredRun, results: Results, score: Score, answer: Answer | None = None) -> Verdict:
+    """Move a tag to the scored model if it beats the tag's holder."""
+    gate = _gate(run, results, score)
+    verdict = gate.decide(flow_run.name, answer)
     for warning in verdict.warnings:
         log(warning, logging.WARNING)
     log(f"Promotion: {describe_verdict(verdict)}", logging.WARNING if verdict.outcome == "undecided" else logging.INFO)
     if verdict.outcome != "unchanged":
-        renew_tag_page(store, verdict.tag)
-        resource = {"prefect.resource.id": f"{EVENTS}.tag.{verdict.tag}", "prefect.resource.name": verdict.tag}
-        payload = verdict.model_dump(exclude={"changed_rows"}) | {"uri": model.uri, "run": flow_run.name}
-        emit_event(f"{EVENTS}.model.{verdict.outcome}", resource, payload=payload)
+        announce_tag(run.store.opened, verdict.tag)
+        _emit(verdict.outcome, verdict, gate.model)
     return verdict

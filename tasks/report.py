@@ -10,10 +10,12 @@ from prefect.runtime import flow_run
 from prefect_finetune.data.outputs import Destination
 from prefect_finetune.formatting import show_value, show_values, table
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.lineage.baselines import own_scores, tfidf_scores
+from prefect_finetune.lineage.abstention import abstention_of
+from prefect_finetune.lineage.baselines import ScoredSplit, own_scores, rival_scores, tfidf_scores
 from prefect_finetune.lineage.columns import places_of, scored_rows
 from prefect_finetune.lineage.details import hub_commit, intervals_of
 from prefect_finetune.lineage.rows import RunHistory
+from prefect_finetune.report.drift import drift_sections
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import (
@@ -28,6 +30,7 @@ from prefect_finetune.report.warnings import loss_to
 from prefect_finetune.run import ModelRun, Results
 from prefect_finetune.scores.judge import Judge
 from prefect_finetune.spec.jobs import EvaluateJob, PredictJob, TrainJob
+from prefect_finetune.spec.labelling import Labelling, labelling_path
 from prefect_finetune.spec.parameters import Outcome, Promotion, Tuning
 from prefect_finetune.spec.records import Section, SuspectRow, Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, Reference
@@ -91,6 +94,23 @@ def _asked_metrics(run: ModelRun) -> list[str]:
     return [*favoured, *([asked.rpartition(":")[2]] if asked else [])]
 
 
+def _add_scores(result: RunResult, store: Store, evaluation: Artifact) -> None:
+    """Add an evaluation's splits to those that the result has."""
+    scores = evaluation.as_evaluation
+    baseline = deepcopy(scores.baseline)
+    result.metrics = result.metrics | deepcopy(scores.metrics)
+    result.intervals = result.intervals | intervals_of(store, evaluation)
+    tfidf = tfidf_scores(store, evaluation)
+    if tfidf:
+        result.tfidf = result.tfidf | tfidf
+    if tfidf and not kind_of(scores.task).scored_beside_base:
+        result.constant_baseline = result.constant_baseline | baseline
+        baseline = {split: {name: each.score for name, each in tfidf[split].items()} for split in tfidf}
+    result.baseline = result.baseline | baseline
+    for title, leads in rival_scores(store, evaluation).items():
+        setattr(result, title, getattr(result, title) | leads)
+
+
 def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef) -> list[Section]:
     dataset = run.job.dataset
     store = run.store.opened
@@ -102,14 +122,12 @@ def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef)
         precision=evaluation.precision,
         scored_rows=scored_rows(store, dataset, artifact),
     )
-    result.metrics = deepcopy(evaluation.metrics)
-    result.baseline = deepcopy(evaluation.baseline)
-    result.intervals = intervals_of(store, artifact)
-    if tfidf := tfidf_scores(store, artifact):
-        result.tfidf = tfidf
-    if tfidf and not kind.scored_beside_base:
-        result.constant_baseline = evaluation.baseline
-        result.baseline = {split: {name: each.score for name, each in tfidf[split].items()} for split in tfidf}
+    _add_scores(result, store, artifact)
+    model = store.peek(f"models/{artifact.as_evaluation.model}")
+    if abstention := abstention_of(model, ScoredSplit(store, artifact)) if model else None:
+        result.abstention = abstention
+    if labelling := store.read_as(labelling_path(dataset.id), Labelling):
+        result.labelling = labelling.model_copy(update={"guesses": []})
     _add_own_metrics(result, run, artifact)
     result.rows_left_out = evaluation.rows_left_out
     result.findings = evaluation.findings
@@ -153,6 +171,8 @@ def report(
         sections += _drawn(store, artifact, lambda: [loss_section(store, artifact)])
     if results.evaluation:
         sections += _add_evaluation(result, run, results.evaluation)
+    if results.cross_validation:
+        _add_scores(result, store, store.load(f"evaluations/{results.cross_validation.id}"))
     if rows := result.table():
         beside = kind_of(result.dataset.task).baseline_description
         sections.insert(0, Section(key="metrics", description=f"Scores, beside {beside}", format="table", data=rows))
@@ -162,7 +182,14 @@ def report(
     if predictions := results.predictions:
         guarded = deliver(predictions, output, run.store) if output else 0
         place = output.place if output else None
-        result.predictions = PredictionsResult(**predictions.model_dump(), output=place, guarded_cells=guarded)
+        result.predictions = PredictionsResult(
+            **predictions.model_dump(exclude={"drift"}), output=place, guarded_cells=guarded
+        )
+        if drift := predictions.drift:
+            result.drift = drift
+            sections += _drawn(store, store.load(f"predictions/{predictions.id}"), lambda: drift_sections(drift))
+    if results.review:
+        result.review = results.review
     if run.advice:
         result.choices = run.advice.choices
         result.command = run.advice.command

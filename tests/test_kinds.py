@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import httpx
 import mlflow
 import pandas as pd
 import pytest
@@ -129,7 +130,7 @@ def test_an_adapter_is_checked_trained_scored_and_merged(task, bench, rows, base
         )
 
 
-def test_try_and_mlflow_answer_as_batch_prediction_does(task, bench, base, registry, monkeypatch):
+def test_try_serve_and_mlflow_answer_as_batch_prediction_does(task, bench, base, registry, monkeypatch):
     kind = kind_of(task)
     model = bench.train(bench.of_rows(SAMPLES[task].rows(40, 0)), base, max_steps=30, lr=5e-3, lora_rank=4)
     options = {"max_new_tokens": 6} if kind.generates else {}
@@ -146,6 +147,12 @@ def test_try_and_mlflow_answer_as_batch_prediction_does(task, bench, base, regis
             assert found == _roughly(row)
             assert "".join(pieces).strip() == (row["prediction"].strip() if kind.generates else "")
             assert kind.generates or kind.describe_prediction(found, [])
+
+    with finetune.serve(model.id, finetune.Predicting(**options), port=0, gpus=0) as url:
+        answer = httpx.post(f"{url}/predict", json={"rows": records}, timeout=120).json()
+    assert answer["model"] == model.id
+    for found, row in zip(answer["rows"], wanted, strict=True):
+        assert {name: found[name] for name in row} == _roughly(row)
 
     made = finetune.register(model.id, "ours", alias="live", mlflow_uri=registry)
     served = mlflow.pyfunc.load_model(made["uri"]).predict(pd.DataFrame(records), params=options or None)

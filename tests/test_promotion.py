@@ -16,6 +16,7 @@ from tests.support.bench import rows_of
 from tests.support.language import make_language_model, make_pairs
 from tests.support.processes import wait_for
 from tests.support.samples import FILLERS, make_data, make_model, write_rows
+from tests.support.servers import events
 
 LEARNS = {"max_steps": 40, "lr": 3e-3}
 
@@ -23,11 +24,6 @@ LEARNS = {"max_steps": 40, "lr": 3e-3}
 @pytest.fixture
 def data(tmp_path):
     return make_data(tmp_path / "the data", validation=40)
-
-
-def events(api, prefix):
-    wanted = {"filter": {"event": {"prefix": [prefix]}, "order": "ASC"}}
-    return api._client.post("/events/filter", json=wanted).json()["events"]
 
 
 def test_promotion_rejection_and_failure_are_events(glue, api, store):
@@ -43,10 +39,11 @@ def test_promotion_rejection_and_failure_are_events(glue, api, store):
     assert read_tag(open_store(str(store)), "prod").artifact == f"models/{won['model']['id']}"
 
     def own():
-        found = [each for each in events(api, "prefect-finetune.") if each["payload"]["tag"] == "prod"]
-        return len(found) == 3 and found
+        found = [each for each in events(api, "prefect-finetune.") if each["payload"].get("tag") == "prod"]
+        return len(found) == 4 and found
 
-    found = wait_for(own, "three events")
+    moved, *found = wait_for(own, "four events")
+    assert moved["event"] == "prefect-finetune.tag.moved"
     names = [each["event"].removeprefix("prefect-finetune.") for each in found]
     assert names == ["model.promoted", "model.rejected", "run.failed"]
     assert found[0]["resource"]["prefect.resource.id"] == "prefect-finetune.tag.prod"

@@ -149,10 +149,11 @@ def test_two_processes_on_each_of_two_nodes_through_ssh_and_mpirun(site, slurm, 
 )
 @pytest.mark.slow
 def test_a_job_that_cannot_start_ends_with_the_reason(site, assert_idle, work, fields, reason):
+    of_other_tests = site.log.read_text()
     done = site.cli("run", "instruct", *params(work | {"target": sibling(site, f"bad-{next(iter(fields))}", **fields)}))
     assert done.status == 1
     assert reason in done.err.splitlines()[-1]
-    assert "Traceback" not in done.err + site.log.read_text()
+    assert "Traceback" not in done.err + site.log.read_text().removeprefix(of_other_tests)
     assert_idle()
 
 

@@ -21,6 +21,7 @@ from prefect_finetune.sources import pin_data
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.run_names import descriptive_name
 from tests.support.bench import rows_of, run_here
+from tests.support.kinds import labelled_texts
 from tests.support.reading import read
 from tests.support.samples import make_model
 from tests.support.servers import postgres_server
@@ -151,3 +152,12 @@ def test_a_folder_in_another_clouds_bucket(scheme, monkeypatch):
     assert content(f"{uri}/dev.csv") != before
     with pytest.raises(InputError, match="there is nothing at"):
         read(f"{uri}/absent")
+
+
+def test_predictions_replace_their_own_table_in_postgresql(sql, here, tiny_model):
+    model = here.train(here.of_rows(labelled_texts(20, 0)), tiny_model, max_steps=1)
+    source = {"data": "sql://tickets", "query": "select id, text from tickets", "gpus": 0}
+    for _ in range(2):
+        find_deployment("predict").flow(model=f"@{model.id}", output="sql://tickets/public.routed", **source)
+    (tickets,) = sql("select count(*) from tickets").one()
+    assert sql('select count(*) from routed join tickets using (id, text) where "p(a)" > 0').one() == (tickets,)

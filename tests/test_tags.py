@@ -28,7 +28,7 @@ def decide(shelf, model, store=None, scoring=lambda: None, **rules):
         return shelf.evaluations[holder.id]
 
     rules = Promotion(promote="live", **rules)
-    return Gate(store or shelf.store, model, shelf.evaluations[model.id], rules).decide(score, "a-run")
+    return Gate(store or shelf.store, model, shelf.evaluations[model.id], rules, score).decide("a-run")
 
 
 def test_undo_walks_back_and_the_history_keeps_every_move(shelf):

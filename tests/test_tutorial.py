@@ -4,10 +4,14 @@ import re
 import shutil
 import sys
 from contextlib import ExitStack
+from itertools import groupby
 
+import httpx
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 
+from prefect_finetune.store import open_store
+from prefect_finetune.store.tags import read_tag
 from tests.support import missing
 from tests.support.environment import ROOT, STORE
 from tests.support.processes import command, free_ports, running, wait_for
@@ -56,6 +60,45 @@ def test_the_tutorial(folder, tmp_path):
     assert "all-MiniLM-L6-v2" in (folder / "report.html").read_text()
     assert said[-1].split()[0] == "billing"
     assert "Traceback" not in "".join([*said, log.read_text()])
+
+
+def test_three_weeks_by_the_guide_and_by_the_example(api, store, folder, tmp_path):
+    (port,) = free_ports(1)
+    guide = (ROOT / "docs/production.md").read_text().replace("8000", str(port))
+    said = []
+    served = []
+
+    def serves_the_tag():
+        held = read_tag(open_store(str(store)), "inbox").artifact
+        model = httpx.get(f"http://127.0.0.1:{port}/health", timeout=120).json()["model"]
+        return held == f"models/{model}" and model
+
+    with ExitStack() as stack:
+        server = None
+        for language, text in re.findall(r"```(sh|python)\n(.*?)```", guide, re.DOTALL):
+            if text.startswith("prefect-finetune serve"):
+                server = stack.enter_context(running(text.split(), log := tmp_path / "serve.log", 30, folder))
+                wait_for(lambda: "Serving" in log.read_text() or server.poll() is not None, "serve")  # noqa: B023
+            else:
+                program = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
+                said.append(succeeding(*program, text, cwd=folder))
+            if server:
+                served.append(wait_for(serves_the_tag, "the tag's model"))
+
+    first, second, last = (model for model, _ in groupby(served))
+    assert first == last != second
+    for expected in (
+        '"prediction": "billing"',
+        "Drift: +These rows differ",
+        'Classes: added "bug"',
+        "inbox: withdrawn",
+    ):
+        assert re.search(expected, "".join(said)), expected
+
+    printed = succeeding(sys.executable, "three_weeks.py", cwd=folder)
+    assert "Drift: True" in printed
+    assert "Week 2: ['bug']" in printed
+    assert re.search(r"Week 3: \['(account|billing|delivery)'\]", printed)
 
 
 @pytest.mark.slow

@@ -24,6 +24,8 @@ VERSIONS = {
     "tokenise": 3,
     "reference": 1,
     "pause": 2,
+    "folds": 1,
+    "fold": 1,
     "fine-tune": 1,
     "evaluate": 2,
     "predict": 2,
@@ -31,8 +33,25 @@ VERSIONS = {
     "selftest": 1,
 }
 # The same for what is worked out from an artifact and kept beside it, by the first word of its name.
-NOTE_VERSIONS = {"exhibits": 3, "intervals": 2, "leak": 2, "metric": 2, "rivals": 1, "suspects": 1, "tfidf": 1}
-_SAME_AS_UNSET = [("scheduler", "linear"), ("optimizer", "adamw"), ("keep", "last"), ("label_smoothing", 0)]
+NOTE_VERSIONS = {
+    "drift": 1,
+    "exhibits": 3,
+    "intervals": 2,
+    "leads": 1,
+    "leak": 2,
+    "metric": 2,
+    "probe": 1,
+    "rivals": 1,
+    "suspects": 2,
+    "tfidf": 1,
+}
+_SAME_AS_UNSET = [
+    ("scheduler", "linear"),
+    ("optimizer", "adamw"),
+    ("keep", "last"),
+    ("label_smoothing", 0),
+    ("head", "random"),
+]
 
 
 def digest(value: Any) -> str:
@@ -83,16 +102,24 @@ def _adapter(recipe: Recipe) -> dict[str, Any]:
 
 
 def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe) -> Key:
-    values = recipe.model_dump(exclude={"epochs"} if recipe.max_steps else None) | _adapter(recipe)
+    values = recipe.model_dump(exclude=recipe.idle | ({"epochs"} if recipe.max_steps else set())) | _adapter(recipe)
     if recipe.keeps_best:
         values["keep"] = "best"
     values = {name: value for name, value in values.items() if (name, value) not in _SAME_AS_UNSET}
     return _key("fine-tune", dataset=dataset_id, **stage_key(model).inputs, **values)
 
 
-def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring) -> Key:
+def folds_key(dataset_id: str) -> Key:
+    return _key("folds", dataset=dataset_id)
+
+
+def fold_key(training: Key, fold: int) -> Key:
+    return _key("fold", **training.inputs, training=training.digest, fold=fold)
+
+
+def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring, lacks_labels: bool = False) -> Key:
     values = scoring.model_dump(exclude_defaults=True) | {"max_length": scoring.max_length or model.max_length}
-    return _key("evaluate", dataset=dataset_id, **stage_key(model).inputs, **values)
+    return _key("evaluate", dataset=dataset_id, **stage_key(model).inputs, **values, lacks_labels=lacks_labels or None)
 
 
 def predict_key(dataset_id: str, model: ModelSource, predicting: Predicting) -> Key:
@@ -100,10 +127,10 @@ def predict_key(dataset_id: str, model: ModelSource, predicting: Predicting) -> 
     return _key("predict", dataset=dataset_id, **stage_key(model).inputs, **values)
 
 
-def export_key(model: ModelSource, exporting: Exporting) -> Key:
+def export_key(model: ModelSource, exporting: Exporting, dataset_id: str | None = None) -> Key:
     """`max_loss` is no part of it, and is applied to a cached export's scores too."""
     values = exporting.model_dump(include={"format", "quantize"})
-    return _key("export", **stage_key(model).inputs, **values, rows=exporting.rows)
+    return _key("export", **stage_key(model).inputs, **values, rows=exporting.rows, dataset=dataset_id)
 
 
 def check_path(dataset_id: str, model: ModelSource, options: Recipe | Scoring | Predicting) -> str:

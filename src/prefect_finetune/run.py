@@ -5,15 +5,18 @@ from typing import Generic, TypeVar
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.models import stored_model
-from prefect_finetune.keys import candidates, evaluate_key
+from prefect_finetune.errors import Interrupted
+from prefect_finetune.keys import candidates, evaluate_key, finetune_key, fold_key
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch.hardware import asked_hardware
+from prefect_finetune.lineage.labels import lacks_labels
 from prefect_finetune.spec.fields import Group, Spec
+from prefect_finetune.spec.folds import FOLDS, is_too_small_to_decide
 from prefect_finetune.spec.jobs import EvaluateJob, Execution, Key, PredictJob, SelfTestJob, TrainJob
-from prefect_finetune.spec.parameters import Budget, Predicting, Scoring, Sharding
+from prefect_finetune.spec.parameters import Budget, Certainty, Predicting, Scoring, Sharding, Tracking
 from prefect_finetune.spec.plans import Attempt, Spend, spend_of
-from prefect_finetune.spec.records import Advice
-from prefect_finetune.spec.references import EvaluationRef, ModelRef, ModelSource, PredictionsRef
+from prefect_finetune.spec.records import Advice, Review
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.index import find_cached
 from prefect_finetune.targets.base import Target
@@ -36,6 +39,8 @@ class Run(Generic[J]):
     """Filled in as they are made. All that a run does shares its caps."""
     advice: Advice | None = None
     """How finetune/auto came to these parameters."""
+    all_rows: DatasetRef | None = None
+    """The labelled rows as one split, if the recipe is cross-validated."""
 
     @property
     def budget(self) -> Budget:
@@ -58,6 +63,29 @@ class Run(Generic[J]):
         """The key that its job writes under, which names its checkpoints too. A rehearsal has one of its own."""
         assert self.job.key
         return candidates(self.job.key, self.execution.rehearsal)[0]
+
+    @property
+    def decides_by_folds(self) -> bool:
+        return isinstance(self.job, TrainJob) and bool(self.all_rows) and is_too_small_to_decide(self.job.dataset.info)
+
+    def folds(self) -> "list[Run[TrainJob]]":
+        """Return the trainings of its cross-validation, if it has one."""
+        job = self.job
+        if not (isinstance(job, TrainJob) and self.all_rows):
+            return []
+        recipe = job.recipe.model_copy(update=dict.fromkeys(Certainty.model_fields))
+        training = finetune_key(job.dataset.id, job.model, recipe)
+        shared = {"recipe": recipe, "tracking": Tracking(), "pause_at": None}
+        jobs = [
+            job.model_copy(update=shared | {"key": fold_key(training, fold), "fold": fold}) for fold in range(FOLDS)
+        ]
+        return [Run(each, self.execution, self.parameters, self.target, self.store) for each in jobs]
+
+    def fold_answers(self) -> list[Artifact]:
+        answers = [fold.cached() for fold in self.folds()]
+        if not all(answers):
+            raise Interrupted("A fold's answers have been removed from the store. Run it again.")
+        return list(filter(None, answers))
 
     def job_for_the_engine(self, **changes: object) -> J:
         execution = self.execution
@@ -83,21 +111,24 @@ class Run(Generic[J]):
             hits["holder"] = bool(self.scoring_of_holder(self.holder).cached())
         if isinstance(self.job, EvaluateJob):
             return hits | {"evaluation": bool(output)}
+        hits |= {f"fold {number}": bool(fold.cached()) for number, fold in enumerate(self.folds(), start=1)}
         scored = output and self.scoring_of(output.id).cached()
         return hits | {"model": bool(output), "evaluation": bool(scored)}
 
-    def _scoring_of(self, model: ModelSource, scoring: Scoring) -> "Run[EvaluateJob]":
-        assert not isinstance(self.job, SelfTestJob)
-        dataset = self.job.dataset
-        key = evaluate_key(dataset.id, model, scoring)
-        job = EvaluateJob(store=self.job.store, key=key, dataset=dataset, model=model, scoring=scoring)
+    def _scoring_of(
+        self, model: ModelSource, dataset: DatasetRef, scoring: Scoring, is_older: bool = False
+    ) -> "Run[EvaluateJob]":
+        key = evaluate_key(dataset.id, model, scoring, is_older)
+        job = EvaluateJob(
+            store=self.job.store, key=key, dataset=dataset, model=model, scoring=scoring, lacks_labels=is_older
+        )
         return Run(job, self.execution, self.parameters, self.target, self.store, scoring, attempts=self.attempts)
 
     def scoring_of(self, model_id: str) -> "Run[EvaluateJob]":
         """Return the scoring of the model that it has trained."""
         assert not isinstance(self.job, SelfTestJob)
         model = self.store.opened.load(f"models/{model_id}")
-        return self._scoring_of(stored_model(model, self.job.model.trust_remote_code), self.scoring)
+        return self._scoring_of(stored_model(model, self.job.model.trust_remote_code), self.job.dataset, self.scoring)
 
     def scoring_of_holder(self, holder: ModelSource, trained_length: int | None = None) -> "Run[EvaluateJob]":
         """Return the scoring of a tag's holder on these rows. `refresh` is meant for the candidate alone."""
@@ -105,7 +136,10 @@ class Run(Generic[J]):
         length = self.scoring.max_length
         if kind_of(self.job.dataset.info.task).generates:  # both must be scored on the same tokens
             length = length or trained_length or self.job.max_length
-        scoring = self._scoring_of(holder, self.scoring.model_copy(update={"max_length": length}))
+        rows = self.all_rows if self.all_rows and self.decides_by_folds else self.job.dataset
+        model = self.store.opened.peek(f"models/{holder.version}")
+        is_older = bool(model and lacks_labels(self.store.opened, model, rows.info))
+        scoring = self._scoring_of(holder, rows, self.scoring.model_copy(update={"max_length": length}), is_older)
         return replace(scoring, execution=self.execution.model_copy(update={"refresh": False}))
 
 
@@ -117,7 +151,9 @@ AnyRun = Run[TrainJob | EvaluateJob | PredictJob | SelfTestJob]
 class Results(Spec):
     model: ModelRef | None = None
     evaluation: EvaluationRef | None = None
+    cross_validation: EvaluationRef | None = None
     predictions: PredictionsRef | None = None
+    review: Review | None = None
 
     @property
     def main_output(self) -> str:

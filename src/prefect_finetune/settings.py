@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from prefect.settings import get_current_settings
 from prefect.settings.base import PrefectBaseSettings, build_settings_config
-from pydantic import Field, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import SettingsConfigDict
 
 from prefect_finetune.errors import InputError
@@ -20,6 +20,7 @@ class FinetuneSettings(PrefectBaseSettings):
     store: str | None = Field(default=None, description="A folder, or s3://bucket/prefix.")
     emulate_gpus: bool = Field(default=False, description="Rehearse: run one CPU process for each requested GPU.")
     llama_cpp: Path | None = Field(default=None, description="A checkout of llama.cpp, whose converter exports use.")
+    serve_token: SecretStr | None = Field(default=None, description="`serve` asks every client for this bearer token.")
     base_folder: Path = Field(default=Path(), description="Where relative paths start. `up` sets it for its workers.")
 
     def path(self, name: str) -> Path:

@@ -28,6 +28,7 @@ from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.reading import USUAL_GLUE_TASK, DataSource, Reading
 from prefect_finetune.spec.references import DatasetSchema, ModelSource
 from prefect_finetune.store import Artifact, Store
+from prefect_finetune.store.artifacts import read_json
 from prefect_finetune.store.index import resolve, suggesting_at
 
 _DEMO_TASK = "tickets"
@@ -244,12 +245,21 @@ def _stored(source: DataSource, store: Store) -> PinnedData:
     return PinnedData(f"the stored {info.task} dataset {artifact.id}", info.task, artifact.id, read, stored=artifact)
 
 
+def config_of(model: ModelSource, store: Store, token: str | None) -> dict[str, Any]:
+    """An adapter without a head has none."""
+    if model.artifact:
+        stored = store.load(model.artifact)
+        return dict(read_json(store, stored, "config.json")) if "config.json" in stored.manifest.files else {}
+    folder = Path(model.folder or str(on_this_machine(model, token, weights=False).folder))
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except ValueError:
+        raise InputError(f'model: the config.json of "{model.name}" is not valid JSON. Check its files.') from None
+
+
 def kind_of_model(model: ModelSource, store: Store, token: str | None) -> Kind:
     if model.artifact:
         return kind_of(store.load(model.artifact).as_model.task)
-    folder = Path(str(on_this_machine(model, token, weights=False).folder))
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except ValueError:
-        raise InputError(f'model: the config.json of "{model.name}" is not valid JSON. Check its files.') from None
-    return next(kind for kind in all_kinds() if kind.runs(config, folder))
+    here = on_this_machine(model, token, weights=False)
+    config = config_of(here, store, token)
+    return next(kind for kind in all_kinds() if kind.runs(config, Path(str(here.folder))))

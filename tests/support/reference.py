@@ -8,7 +8,7 @@ from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.kinds import sweeps, training_forms
-from prefect_finetune.spec import exports, parameters, reading
+from prefect_finetune.spec import exports, forms, parameters, reading
 
 _INTRODUCTION = """# Parameters and commands
 
@@ -28,6 +28,7 @@ _SECTIONS = {
     ],
     "Machines and money": [parameters.Compute, parameters.Sharding, parameters.Budget, parameters.Checkpointing],
     "Outcome": [parameters.Outcome, parameters.Promotion, parameters.Tracking, parameters.Preset],
+    "Labelling": [forms.LabelParameters, forms.ReviewParameters],
     "Exports": [exports.Exporting],
     "Sweeps": [sweeps.Sweep],
 }
@@ -35,6 +36,8 @@ _SHORT = {
     "download/dataset": "dataset",
     "evaluate/model": "evaluate",
     "predict/batch": "predict",
+    "review/rows": "review",
+    "label/rows": "label",
     "export/model": "export",
     "sweep/grid": "sweep",
 }

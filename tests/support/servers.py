@@ -116,3 +116,10 @@ def artifacts(api, result):
 
     found = api.read_artifacts(flow_run_filter=FlowRunFilter(name={"any_": [result["run"]]}))
     return {artifact.key: artifact.data for artifact in found}
+
+
+def events(api, prefix, name=None):
+    """Those whose name starts so, oldest first. `name` is that of their resource."""
+    wanted = {"event": {"prefix": [prefix]}, "order": "ASC"}
+    wanted |= {"resource": {"labels": {"prefect.resource.name": name}}} if name else {}
+    return api._client.post("/events/filter", json={"filter": wanted}).json()["events"]

@@ -8,6 +8,7 @@ from typing import Any
 from prefect.context import FlowRunContext
 
 from prefect_finetune import tasks
+from prefect_finetune.api.submitting import Submittable
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.coordinator.preparing import pin, place, scoring_run, training_run
 from prefect_finetune.errors import InputError
@@ -70,6 +71,7 @@ def _without_learned_rows(dataset: DatasetRef, model: ModelSource, store: Finetu
     return tasks.download(DataSource(data=f"@{dataset.id}"), Sampling(), store, models=[model])
 
 
+@Submittable
 def download(data: str | DataSource, sampling: Sampling | None = None, *, for_training: bool = True) -> DatasetRef:
     """Put a dataset in the store. Without `for_training`, no rows are held out and a lone file is scored whole."""
     source = DataSource.parse({"data": data}) if isinstance(data, str) else data
@@ -77,6 +79,7 @@ def download(data: str | DataSource, sampling: Sampling | None = None, *, for_tr
         return tasks.download(source, sampling or Sampling(), store, for_training=for_training)
 
 
+@Submittable
 def fine_tune(
     dataset: DatasetRef,
     model: AnyModel,
@@ -101,6 +104,7 @@ def _scoring_run(values: dict[str, Any], dataset: DatasetRef, store: FinetuneSto
     return scoring_run(p, _without_learned_rows(dataset, model, store), model, placed, store)
 
 
+@Submittable
 def evaluate(
     model: AnyModel, dataset: DatasetRef, *settings: Scoring | Compute | Budget, refresh: bool = False
 ) -> EvaluationRef:
@@ -113,6 +117,7 @@ def evaluate(
     return evaluation.model_copy(update={"cached": not run.attempts})  # also if this very flow run made it
 
 
+@Submittable
 def promote(
     model: AnyModel, dataset: DatasetRef, to: str | Promotion, *settings: Scoring | Compute | Budget
 ) -> Verdict:
@@ -127,6 +132,7 @@ def promote(
     return verdict
 
 
+@Submittable
 def predict(
     model: AnyModel,
     data: str | DataSource | DatasetRef,
@@ -135,21 +141,28 @@ def predict(
     overwrite: bool = False,
     refresh: bool = False,
 ) -> PredictionsRef:
-    """Run a model over a file's rows. `output` is a .jsonl, .parquet or .csv file to write, here or on S3."""
+    """Run a model over a file's rows. `output` is a file to write, here or on S3, or sql://BLOCK/TABLE."""
     if not isinstance(data, DataSource):
         data = DataSource.parse({"data": data if isinstance(data, str) else f"@{data.id}"})
     values = _values(model, None, data, *settings)
     values |= {"refresh": refresh, "output": output and str(output), "overwrite": overwrite}
     with _store() as store:
         run = predicting.prepare(PredictParameters.parse(values), store)
-        made = predicting.predict_rows(run)
+        made = predicting.predict_and_compare(run)
         if destination := predicting.destination(run.parameters, store):
             deliver(made, destination, store)
     return made
 
 
-def export(model: AnyModel, *settings: Exporting, output: str | Path | None = None, refresh: bool = False) -> ExportRef:
+@Submittable
+def export(
+    model: AnyModel,
+    *settings: Exporting,
+    dataset: DatasetRef | None = None,
+    output: str | Path | None = None,
+    refresh: bool = False,
+) -> ExportRef:
     """Convert a stored model to ONNX or GGUF, and score it in that runtime. `output` is a new or empty folder."""
-    values = _values(model, None, *settings) | {"refresh": refresh, "output": output and str(output)}
+    values = _values(model, dataset, *settings) | {"refresh": refresh, "output": output and str(output)}
     with _store() as store:
         return export_and_copy(ExportParameters.parse(values), store).export

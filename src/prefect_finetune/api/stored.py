@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from prefect_finetune.client import registry, transfer, upkeep
 from prefect_finetune.client.inspection import summarise
+from prefect_finetune.client.loaded import LoadedModel, loaded
 from prefect_finetune.client.location import current_store
-from prefect_finetune.client.trying import LoadedModel, loaded
 from prefect_finetune.lineage import comparison
 from prefect_finetune.lineage.details import describe_reference
 from prefect_finetune.lineage.listing import list_page
@@ -80,6 +80,32 @@ def try_model(
     model = resolve(store, _name(ref), "model")
     settings = settings or Predicting()
     return loaded(store, model, settings, as_base=base, system=system, gpus=gpus, trust_remote_code=trust_remote_code)
+
+
+def serve(
+    ref: Ref,
+    settings: Predicting | None = None,
+    *,
+    port: int = 8000,
+    host: str = "127.0.0.1",
+    token: str | None = None,
+    log: str | Path | None = None,
+    gpus: int | None = None,
+    trust_remote_code: bool = False,
+) -> AbstractContextManager[str]:
+    """Answer over HTTP within a `with` block, which gives the server's URL. A tag is followed as it moves."""
+    from prefect_finetune.serve.server import serving  # FastAPI is slow to load
+
+    return serving(
+        _name(ref),
+        settings or Predicting(),
+        host=host,
+        port=port,
+        token=token,
+        log=Path(log) if log else None,
+        gpus=gpus,
+        trust_remote_code=trust_remote_code,
+    )
 
 
 def pull(

@@ -20,7 +20,7 @@ from prefect_finetune.lineage import comparison
 from prefect_finetune.lineage.details import Description, ModelDescription, describe_reference
 from prefect_finetune.lineage.listing import Outline, list_page
 from prefect_finetune.report.export import export_table
-from prefect_finetune.report.result import score_table
+from prefect_finetune.report.result import summary_table
 from prefect_finetune.report.sections import describe_verdict
 from prefect_finetune.spec.plans import describe_spend
 from prefect_finetune.spec.records import Verdict
@@ -29,6 +29,12 @@ from prefect_finetune.store.tags import Move
 
 _ID_CHARACTERS = 12
 _ABOUT_CHARACTERS = 44
+
+
+def _standing(entry: Outline) -> str:
+    if entry.withdrawn_from:
+        return f"{', '.join(entry.withdrawn_from)}: withdrawn"
+    return f"{entry.verdicts[-1].tag}: {entry.verdicts[-1].outcome}" if entry.verdicts else ""
 
 
 def _line(entry: Outline) -> dict[str, str]:
@@ -42,7 +48,7 @@ def _line(entry: Outline) -> dict[str, str]:
         "score": f"{entry.score.metric} {describe_figure(entry.score.value)}" if entry.score else "",
         "run": short_name(entry.run or ""),
         "tags": ", ".join(entry.tags),
-        "gate": f"{entry.verdicts[-1].tag}: {entry.verdicts[-1].outcome}" if entry.verdicts else "",
+        "gate": _standing(entry),
     }
 
 
@@ -73,6 +79,7 @@ def _facts(described: Description) -> dict[str, str]:
     lines = {
         described.type.title(): f"{described.id}, {size}, made {describe_time(described.created)}",
         "Tags": ", ".join(described.tags),
+        "Withdrawn": ", ".join(f"from {name}" for name in described.withdrawn_from),
         "Run": " ".join(filter(None, [described.run, run_id])),
         "Data": f"{dataset.id}: {data}",
     }
@@ -90,6 +97,7 @@ def _model_facts(model: ModelDescription) -> dict[str, str]:
         "Recipe": show_values({name: value for name, value in model.recipe.items() if value is not None}),
         "Packages": ", ".join(f"{name} {version}" for name, version in model.packages.items()),
         "Training": f"{steps} in {describe_seconds(model.training.seconds)} on {model.hardware}",
+        "Abstains": f"below a confidence of {model.min_confidence:.4f}" if model.min_confidence else "",
         "Cost": describe_spend(model.spend) if model.spend else "not recorded",
         "Exports": ", ".join(f"{each.id} ({each.format}, quantize={each.quantize})" for each in model.exports),
         "Reproduce": model.command,
@@ -113,7 +121,7 @@ def show(reference: str, output: Output) -> None:
     output.facts(_facts(described))
     for scores in described.scores:
         output.line(f"\nScores on dataset {scores.dataset}:")
-        output.table(score_table(scores.task, scores.metrics, scores.intervals, scores.baseline, scores.tfidf))
+        output.table(summary_table(scores))
         for remark in (*scores.warnings.values(), *scores.findings.values()):
             output.line(remark)
     if described.export:

@@ -1,11 +1,13 @@
 """The commands that put a stored model to use. Each imports what it needs when it runs."""
 
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from prefect_finetune.cli.output import Output, parameter_option, parse_parameters, reported, verbose_option
+from prefect_finetune.cli.output import Output, parameter_option, parse_parameters, reported, reporting, verbose_option
 
 commands = click.Group()
 _merge_option = click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
@@ -44,6 +46,35 @@ def try_(
     from prefect_finetune.cli.trying import try_models
 
     try_models(ref, list(text), against, parse_parameters(parameters), output, **options)
+
+
+@commands.command()
+@click.argument("ref")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but a loopback address needs a token.")
+@click.option("--log", type=click.Path(path_type=Path), metavar="FILE", help="Add each row to this .jsonl file.")
+@click.option("--gpus", type=click.IntRange(0, 1), help="0 runs it on the CPU. [default: 1 if there is a GPU]")
+@parameter_option
+@_trust_option
+@verbose_option
+def serve(ref: str, parameters: tuple[str, ...], verbose: bool, **options: Any) -> None:
+    """Answer over HTTP with a stored model. If REF is a tag, follow it as it moves.
+
+    It has POST /predict and GET /health, and for a chat model OpenAI's /v1/chat/completions. To ask clients for a
+    bearer token, set PREFECT_INTEGRATIONS_FINETUNE_SERVE_TOKEN.
+
+    \b
+    prefect-finetune serve production --log served.jsonl
+    curl localhost:8000/predict -d '{"rows": [{"text": "My parcel has not arrived"}]}'
+    """
+    with reporting(as_json=False, verbose=verbose) as output, suppress(KeyboardInterrupt):
+        from prefect_finetune.serve.server import serving
+        from prefect_finetune.spec.parameters import Predicting
+
+        predicting = Predicting.parse(parse_parameters(parameters))
+        with serving(ref, predicting, **options, listen=output.relay, tell=output.line) as url:
+            output.line(f"Serving {ref} at {url}. Ctrl-C stops it.")
+            threading.Event().wait()
 
 
 @commands.command()

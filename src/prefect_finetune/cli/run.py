@@ -17,9 +17,11 @@ from prefect_finetune.flows.selftest import run_on_target
 from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.plan import offer_rows, plan_facts, plan_notes
 from prefect_finetune.report.progress import console
+from prefect_finetune.report.sections import describe_proposal
 from prefect_finetune.report.sweep import planned_rows
 from prefect_finetune.spec.forms import TargetTestParameters
 from prefect_finetune.spec.plans import Plan
+from prefect_finetune.spec.records import Verdict
 from prefect_finetune.targets.base import LOCAL
 
 
@@ -57,10 +59,14 @@ def _print_plan(plan: Plan, output: Output) -> None:
         output.line("\n" + "\n".join(notes))
 
 
-def _ask_here(plan: Plan) -> bool:
-    _print_plan(plan, Output(sys.stderr, as_json=False))
+def _ask_here(question: Plan | Verdict) -> bool:
+    output = Output(sys.stderr, as_json=False)
+    if isinstance(question, Plan):
+        _print_plan(question, output)
+    else:
+        output.line(describe_proposal(question))
     try:
-        return click.confirm("Start?", err=True)
+        return click.confirm("Start?" if isinstance(question, Plan) else "Promote it?", err=True)
     except click.Abort:
         return False
 
@@ -69,17 +75,18 @@ def _has_terminal() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
 
 
-def _choose_where_to_ask(confirm: bool) -> None:
+def _choose_where_to_ask(parameters: dict[str, Any]) -> None:
+    asking = [name for name in ("confirm", "confirm_promotion") if parameters.get(name)]
     if _has_terminal():
         confirmation_prompt.set(_ask_here)
-    elif confirm and not get_current_settings().api.url:
-        raise InputError("confirm: there is neither a terminal nor a Prefect UI to ask in. Leave it out.")
+    elif asking and not get_current_settings().api.url:
+        raise InputError(f"{asking[0]}: there is neither a terminal nor a Prefect UI to ask in. Leave it out.")
 
 
 def run_flow(name: str, values: dict[str, Any], output: Output) -> None:
     flow, parameters = with_parameters(name, values)
     _set_up_logging(output.verbose)
-    _choose_where_to_ask(bool(parameters.get("confirm")))
+    _choose_where_to_ask(parameters)
     with prefect_api():
         returned = flow(**parameters)
     result = flow.result_type.model_validate(returned)
@@ -94,7 +101,7 @@ def run_flow(name: str, values: dict[str, Any], output: Output) -> None:
 def run_target_test(name: str, values: dict[str, Any], output: Output) -> None:
     parameters = TargetTestParameters.parse({"confirm": _has_terminal() and name != LOCAL} | values | {"target": name})
     _set_up_logging(output.verbose)
-    _choose_where_to_ask(parameters.confirm)
+    _choose_where_to_ask(parameters.model_dump())
     try:
         with prefect_api():
             run_on_target(parameters, output.partial)

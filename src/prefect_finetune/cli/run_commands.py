@@ -16,7 +16,7 @@ def run(name: str, parameters: tuple[str, ...], output: Output) -> None:
     """Run a deployment's flow here and now, with no server to set up.
 
     NAME is auto, glue, text, instruct, preference, tokens, seq2seq, embeddings, demo, dataset, evaluate, predict,
-    export or sweep, or a parameter file. `prefect-finetune parameters NAME` lists what -p can set.
+    review, label, export or sweep, or a parameter file. `prefect-finetune parameters NAME` lists what -p can set.
 
     \b
     prefect-finetune run demo

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from prefect_finetune.cli.output import Output
+from prefect_finetune.client.loaded import LoadedModel, loaded
 from prefect_finetune.client.location import current_store
-from prefect_finetune.client.trying import LoadedModel, loaded
 from prefect_finetune.errors import InputError, spelled_out
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.spec.parameters import Predicting
@@ -45,7 +45,8 @@ def _answer(model: LoadedModel, texts: list[str], output: Output) -> dict[str, A
     if output.as_json:
         return model(*texts)
     row = model(*texts, on_text=show)
-    print(spelled_out("" if pieces else model.kind.describe_prediction(row, earlier)), file=output.stream, flush=True)
+    is_blank = pieces or (row["prediction"] is None and "reason" not in row)
+    print(spelled_out("" if is_blank else model.kind.describe_prediction(row, earlier)), file=output.stream, flush=True)
     reason = row.get("finish_reason")
     if reason == "length":
         output.aside("The answer was cut. Allow more with -p max_new_tokens=1024.")

@@ -30,7 +30,7 @@ from prefect_finetune.deployments.install import (
 )
 from prefect_finetune.errors import FinetuneError, InputError, TargetError, suggest
 from prefect_finetune.launch.processes import start_child, stop_trees
-from prefect_finetune.report.tag_page import renew_tag_page
+from prefect_finetune.report.events import announce_tag
 from prefect_finetune.settings import PREFIX, current_settings, prefect_environment
 from prefect_finetune.store import Store
 from prefect_finetune.store.backend import Entry
@@ -128,21 +128,21 @@ class Workers:
 
         threading.Thread(target=contextvars.copy_context().run, args=[keep_doing], daemon=True).start()
 
-    def _renew_tag_pages(self, store: Store) -> None:
+    def _announce_tags(self, store: Store) -> None:
         """A tag may be moved where no server is at hand."""
         tags = store.backend.listing("tags")
         for name in tag_names(store) if tags != self._tags else ():
             if tags.get(f"{name}.json") != self._tags.get(f"{name}.json"):
                 with self._warning_once():
-                    renew_tag_page(store, name)
+                    announce_tag(store, name)
         self._tags = tags
 
     def start_chores(self, store: Callable[[], FinetuneStore]) -> None:
-        """Keep the tags' pages current, and end what dead coordinators leave: their runs, nodes and machines."""
+        """Announce the moves of tags, and end what dead coordinators leave: their runs, nodes and machines."""
         reaper = Reaper(self.output.line)
         self._repeat(reaper.end_dead_runs, LOOK_SECONDS)
         self._repeat(lambda: reaper.end_orphans(store()), LOOK_SECONDS)
-        self._repeat(lambda: self._renew_tag_pages(store().opened), LOOK_SECONDS)
+        self._repeat(lambda: self._announce_tags(store().opened), LOOK_SECONDS)
         self._repeat(lambda: self._end_strays(store()), _STRAY_SECONDS)
 
     def stop(self) -> None:

@@ -32,7 +32,7 @@ def _signature(inputs: list[str], served: MlflowModel) -> Any:
     params = [ParamSpec(name, types[type(value)], value) for name, value in served.defaults.items()]
     return ModelSignature(
         Schema([ColSpec(DataType.string, name) for name in inputs]),
-        Schema([ColSpec(types[each], name) for name, each in served.outputs.items()]),
+        Schema([ColSpec(types[each], name, required=False) for name, each in served.outputs.items()]),
         ParamSchema(params) if params else None,
     )
 

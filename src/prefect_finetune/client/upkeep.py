@@ -32,10 +32,10 @@ def move_tag(name: str, reference: str | None, undo: bool = False) -> dict[str, 
     if not (undo or now or before or was_damaged):
         raise InputError(f'There is no tag "{name}". `prefect-finetune ls tags` shows the tags.')
     if get_current_settings().api.url:  # otherwise `up` does it
-        from prefect_finetune.report.tag_page import renew_tag_page
+        from prefect_finetune.report.events import announce_tag
 
-        with suppress(httpx.HTTPError):  # the tag has moved, whatever becomes of its page
-            renew_tag_page(store, name)
+        with suppress(httpx.HTTPError):  # the tag has moved, and `up` announces that once it can
+            announce_tag(store, name)
     artifact_type, _, artifact_id = (now or "").partition("s/")
     return {"tag": name, "kind": artifact_type or None, "id": artifact_id or None, "before": before}
 

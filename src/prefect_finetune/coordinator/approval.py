@@ -1,41 +1,67 @@
-"""Showing a run's plan before anything is rented, and waiting for a person's yes if the run asks for one."""
+"""Waiting for a person's yes, if the run asks for one: to its plan, or to its promotion."""
 
 import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 
+from prefect.context import TaskRunContext
 from prefect.exceptions import FlowPauseTimeout
 from prefect.flow_runs import pause_flow_run
 from prefect.input import RunInput
 from pydantic import Field
 
-from prefect_finetune.errors import Cancelled
+from prefect_finetune.errors import Cancelled, InputError
+from prefect_finetune.formatting import literal
+from prefect_finetune.lineage.gate import Answer
 from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.plan import cost_markdown, describe_quote, publish_plan
 from prefect_finetune.report.progress import log
+from prefect_finetune.report.sections import describe_proposal
 from prefect_finetune.run import AnyRun
 from prefect_finetune.spec.jobs import SelfTestJob
 from prefect_finetune.spec.plans import Plan
+from prefect_finetune.spec.records import Verdict
 
-_PAUSE_SECONDS = 3600
+_HOUR = 3600
+_WEEK = 7 * 24 * _HOUR
 
 
 class Confirmation(RunInput):
     start: bool = Field(default=True, description="Resume starts the work. Switch this off to cancel the run instead.")
 
 
-def ask_in_the_ui(plan: Plan) -> bool:
-    log("The run is paused. To approve its plan, choose Resume in its menu in the Prefect UI.")
-    form = Confirmation.with_initial_data(description=cost_markdown(plan))
+class Approval(RunInput):
+    promote: bool = Field(default=True, description="Resume moves the tag. Switch this off to leave it where it is.")
+
+
+def _pause(form: type[RunInput], seconds: int, poll_seconds: int, unanswered: str) -> RunInput:
+    if TaskRunContext.get():
+        raise InputError("confirm: a step that was submitted cannot wait for a person. Call it directly.")
+    log("The run is paused. To answer, choose Resume in its menu in the Prefect UI.")
     try:
-        answer = pause_flow_run(wait_for_input=form, timeout=_PAUSE_SECONDS, poll_interval=1)
+        return pause_flow_run(wait_for_input=form, timeout=seconds, poll_interval=poll_seconds)
     except FlowPauseTimeout:
-        raise Cancelled("Nobody confirmed the plan within an hour, so nothing was started.") from None
-    return isinstance(answer, Confirmation) and answer.start
+        raise Cancelled(unanswered) from None
 
 
-confirmation_prompt: ContextVar[Callable[[Plan], bool]] = ContextVar("confirmation_prompt", default=ask_in_the_ui)
+def ask_in_the_ui(question: Plan | Verdict) -> bool:
+    if isinstance(question, Plan):
+        form = Confirmation.with_initial_data(description=cost_markdown(question))
+        answer = _pause(form, _HOUR, 1, "Nobody confirmed the plan within an hour, so nothing was started.")
+        return isinstance(answer, Confirmation) and answer.start
+    approval = Approval.with_initial_data(description=literal(describe_proposal(question)))
+    answer = _pause(approval, _WEEK, 3, "Nobody approved the promotion within a week. Run again to be asked again.")
+    return isinstance(answer, Approval) and answer.promote
+
+
+Prompt = Callable[[Plan | Verdict], bool]
+confirmation_prompt: ContextVar[Prompt] = ContextVar("confirmation_prompt", default=ask_in_the_ui)
 """The command line puts a prompt here when it has a terminal."""
+
+
+def answer_to(proposal: Verdict) -> Answer | None:
+    """Nobody is asked about a model that the gate would not promote."""
+    return Answer(proposal.holder, confirmation_prompt.get()(proposal)) if proposal.promoted else None
 
 
 def approved(run: AnyRun, plan: Plan) -> Plan:

@@ -16,13 +16,12 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.objects import FlowRun, State, StateType
-from prefect.events import emit_event
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Crashed
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.nodes.orphans import end_orphan, open_attempts
-from prefect_finetune.tasks.promote import EVENTS
+from prefect_finetune.report.events import emit
 
 LOOK_SECONDS = 5
 _LABEL = "prefect-finetune.heartbeat"
@@ -54,9 +53,8 @@ def sending_heartbeats() -> Iterator[None]:
 
 def announce_failure(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
     """A hook of every flow, so that a refused parameter and a crash are announced too."""
-    resource = {"prefect.resource.id": f"{EVENTS}.run.{flow_run.id}", "prefect.resource.name": flow_run.name}
     payload = {"run": flow_run.name, "message": state.message, "tag": flow_run.parameters.get("promote")}
-    emit_event(f"{EVENTS}.run.failed", resource, payload=payload)
+    emit("run.failed", "run", flow_run.id, payload, flow_run.name)
 
 
 class _Silences:

@@ -13,10 +13,13 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import show_values
 from prefect_finetune.keys import evaluate_key, finetune_key
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.folds import cross_validated_rows, is_split_by_time
 from prefect_finetune.lineage.gate import choose_metric, describe_leak, holder_of
+from prefect_finetune.lineage.labels import label_changes
 from prefect_finetune.lineage.rows import rows_trained_on
 from prefect_finetune.report.progress import log
 from prefect_finetune.run import Run
+from prefect_finetune.scores.abstention import COVERAGE, fewest_rows
 from prefect_finetune.settings import current_settings
 from prefect_finetune.sources import kind_of_model
 from prefect_finetune.spec.fields import Group
@@ -81,14 +84,15 @@ def training_run(
 ) -> Run[TrainJob]:
     kind = kind_of(dataset.info.task)
     if type(p) not in kind.forms.values():
-        raise InputError(
-            f"data: it holds {kind.holds}. Use finetune/{kind.task}, or set text_columns and label_column."
-        )
+        labels = " If its answers are a few labels, set kind=classification." if kind.is_conversational else ""
+        remedy = f"Use finetune/{kind.task}, or set text_columns and label_column.{labels}"
+        raise InputError(f"data: it holds {kind.holds}. {remedy}")
     require_train_split(dataset.info)
     recipe = p.part(Recipe)
     kind.require_recipe(recipe, dataset.info)
+    recipe = _with_rows_for_the_threshold(recipe, dataset, store.opened)
     scoring = p.part(Answering).part(Scoring)
-    holder = _holder(p, dataset, scoring, store.opened)
+    holder = _holder(p, dataset, scoring, store.opened, recipe.target_accuracy)
     if holder:  # now, while it costs nothing to stop
         _warn_of_a_leak(holder, dataset, store.opened)
     if isinstance(p, SizedParameters) and p.unset:
@@ -103,7 +107,30 @@ def training_run(
         tracking=p.part(Tracking),
     )
     rival = stored_model(holder, base.trust_remote_code) if holder else None
-    return Run(job, placed.execution, p, placed.target, store, scoring, rival)
+    all_rows = cross_validated_rows(store.opened, dataset) if recipe.cross_validate else None
+    return Run(job, placed.execution, p, placed.target, store, scoring, rival, all_rows=all_rows)
+
+
+def _with_rows_for_the_threshold(recipe: Recipe, dataset: DatasetRef, store: Store) -> Recipe:
+    """Cross-validate where too few rows could be set aside, and refuse a target that no rows could show."""
+    target = recipe.target_accuracy
+    if not target:
+        return recipe
+    rows = dataset.info.splits["train"].rows
+    needs_more = recipe.rows_set_aside(rows) < recipe.rows_for_a_threshold
+    if recipe.cross_validate is None and needs_more and not is_split_by_time(store, dataset):
+        log(
+            f"Too few of the {rows:,} training rows could be set aside for target_accuracy, so all are cross-validated."
+        )
+        recipe = recipe.model_copy(update={"cross_validate": True})
+    unseen = rows if recipe.cross_validate else recipe.rows_set_aside(rows)
+    fewest = fewest_rows(target)
+    if unseen < fewest:
+        raise InputError(
+            f"target_accuracy: showing {target:g} takes at least {fewest:,} rows that the model has "
+            f"not learned, and this run has {unseen:,}. Add rows, or lower it."
+        )
+    return recipe
 
 
 def scoring_run(
@@ -120,7 +147,8 @@ def scoring_run(
     scoring = p.part(Scoring)
     key = evaluate_key(dataset.id, model, scoring)
     job = EvaluateJob(store=store.uri, key=key, dataset=dataset, model=model, scoring=scoring)
-    holder = _holder(p, dataset, scoring, store.opened)
+    stored = store.opened.peek(f"models/{model.version}") if p.promote else None
+    holder = _holder(p, dataset, scoring, store.opened, stored.as_model.target_accuracy if stored else None)
     rival = stored_model(holder, model.trust_remote_code) if holder else None
     return Run(job, placed.execution, p, placed.target, store, scoring, rival)
 
@@ -144,16 +172,27 @@ def _usual_values(p: SizedParameters, dataset: DatasetRef, base: ModelSource, st
     return chosen
 
 
-def _holder(parameters: Group, dataset: DatasetRef, scoring: Scoring, store: Store) -> Artifact | None:
+def _holder(
+    parameters: Group, dataset: DatasetRef, scoring: Scoring, store: Store, target_accuracy: float | None
+) -> Artifact | None:
     """Return the model that a promotion must beat. Refuse a metric that fails, or a gate that cannot decide."""
     rules = parameters.part(Promotion)
     own = own_metrics(parameters, store)
     try_metrics(own, dataset, scoring, store)
     if not rules.promote:
         return None
-    metric = choose_metric("promote_metric", rules.promote_metric, dataset.info, own)
+    if rules.promote_metric == COVERAGE and not (target_accuracy or COVERAGE in own):
+        raise InputError("promote_metric: coverage needs a model that abstains. Train it with target_accuracy.")
+    metric = choose_metric("promote_metric", rules.promote_metric, dataset.info, [*own, COVERAGE])
     kind_of(dataset.info.task).require_metric(metric, scoring, dataset.info)
-    return holder_of(store, rules.promote, read_tag(store, rules.promote), dataset.info)
+    if rules.renamed_labels and not dataset.info.labels:
+        raise InputError("renamed_labels: this data has no classes. Leave it out.")
+    holder = holder_of(store, rules.promote, read_tag(store, rules.promote), dataset.info)
+    if holder:
+        changes = label_changes(store, holder, dataset.info, rules.renamed_labels)
+        if changes.added and changes.dropped:
+            log(f"Classes: {changes}. If one only has a new name, set renamed_labels=old=new.", logging.WARNING)
+    return holder
 
 
 def _warn_of_a_leak(holder: Artifact, dataset: DatasetRef, store: Store) -> None:

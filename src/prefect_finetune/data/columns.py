@@ -38,10 +38,10 @@ class _Profile:
     numeric: bool
     binary: bool
     incidental: bool
-    """Row numbers, ids, dates, links, or what the rows are split by."""
+    """Row numbers, ids, dates, links, what the rows are split by, or our own notes."""
 
 
-def _profile(name: str, cells: list[str], splits_rows: bool) -> _Profile:
+def _profile(name: str, cells: list[str], is_apart: bool) -> _Profile:
     values = [cell.strip() for cell in cells if cell.strip()] or [""]
     counts = Counter(values)
     whole = sorted(int(value) for value in counts if value.isdecimal() and len(value) < 19)
@@ -55,7 +55,7 @@ def _profile(name: str, cells: list[str], splits_rows: bool) -> _Profile:
         words=mean(map(words, values)),
         numeric=sum(map(is_number, values)) >= 0.8 * len(values),
         binary=set(counts) == {"0", "1"},
-        incidental=splits_rows or counter or dates or names.names_an_identifier(name),
+        incidental=is_apart or counter or dates or names.names_an_identifier(name),
     )
 
 
@@ -78,6 +78,9 @@ class _Chooser:
                     sample = sample[::2]
                     stride = stride * 2
         apart = {self.find(name) for name in self.split_columns if name}
+        ours = {*names.REVIEW_COLUMNS, names.LABELLED_BY}
+        if ours & set(self.table.columns) - {"suggestion", "confidence"}:  # a user's own file may have those two
+            apart |= {index for index, name in enumerate(self.table.columns) if name in ours}
         columns = enumerate(self.table.columns)
         return [_profile(name, [row[i] for row in sample] or [""], i in apart) for i, name in columns]
 

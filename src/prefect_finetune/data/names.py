@@ -32,6 +32,10 @@ LABEL_NAMES = {*SURE_LABEL, *LIKELY_LABEL}
 TOKEN_NAMES = ("tokens", "words", "token", "word", "form", "text", "sentence")
 TAG_NAMES = ("nertags", "nertag", "ner", "tags", "tag", "labels", "label", "bio", "iob", "upos", "postags", "pos")
 
+REVIEW_COLUMNS = ("suggestion", "confidence", "picked_as", "input_row")
+LABELLED_BY = "labelled_by"
+"""review/rows and label/rows write these beside a text and its label."""
+
 JUDGEMENTS = {
     *("accepted", "approved", "correct", "grade", "helpful", "iscorrect", "ismatch", "isrelevant", "isselected"),
     *("judgement", "judgment", "match", "rating", "rel", "relevance", "relevant", "score", "thumbs", "verdict"),

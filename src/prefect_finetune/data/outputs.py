@@ -1,48 +1,29 @@
-"""Writing predictions where the user wants them, as JSON Lines, Parquet or CSV."""
+"""Writing rows where the user wants them, as JSON Lines, Parquet, CSV or a workbook."""
 
-import base64
 import csv
 import json
-import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Protocol
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefect_finetune.data.names import is_number
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.reader.table import as_cell
 from prefect_finetune.data.scratch import scratch_folder
+from prefect_finetune.data.tables import output_rows
 from prefect_finetune.errors import InputError, StoreError, naming_full_disks
 from prefect_finetune.keys import digest, file_digest
+from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.store import Store
 from prefect_finetune.store.s3 import S3Backend
 
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _jsonable(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_jsonable, value))
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value if value is None or isinstance(value, int | str) else as_cell(value)
-
-
-def output_rows(source: Path) -> Iterator[dict[str, Any]]:
-    with pq.ParquetFile(source, pre_buffer=False, arrow_extensions_enabled=True) as file:
-        nested = [field.name for field in file.schema_arrow if isinstance(field.type, pa.JsonType)]
-        for batch in file.iter_batches(1024):
-            for row in batch.to_pylist():
-                yield _jsonable(row | {name: json.loads(row[name] or "null") for name in nested})
+_MOST_SHEET_ROWS = 1_048_576
+_MOST_CELL_CHARACTERS = 32_767
 
 
 def _write_lines(source: Path, file: Path) -> int:
@@ -72,10 +53,57 @@ def _write_csv(source: Path, file: Path) -> int:
     return guarded
 
 
-_WRITERS = {".jsonl": _write_lines, ".parquet": _write_parquet, ".csv": _write_csv}
+def _write_workbook(source: Path, file: Path) -> int:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.utils import get_column_letter
+
+    if pq.read_metadata(source).num_rows >= _MOST_SHEET_ROWS:
+        raise InputError(f"output: a sheet holds {_MOST_SHEET_ROWS:,} rows. Ask for .csv or .parquet.")
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("rows")
+
+    def cell(value: Any) -> Any:
+        if value is None or isinstance(value, float | bool) or (isinstance(value, int) and abs(value) < 10**15):
+            return value
+        text = as_cell(value)
+        if len(text) > _MOST_CELL_CHARACTERS:
+            raise InputError(f"output: a sheet's cell holds {_MOST_CELL_CHARACTERS:,} characters. Ask for .csv.")
+        made = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", text))
+        made.data_type = "s"  # or a text that starts with = would be a formula
+        return made
+
+    names = pq.read_schema(source).names
+    first_rows = list(islice(output_rows(source), 100))
+    for number, name in enumerate(names, start=1):
+        longest = max(len(as_cell(each)) for each in [name, *(row[name] for row in first_rows)])
+        sheet.column_dimensions[get_column_letter(number)].width = min(max(longest + 2, 14), 90)
+    sheet.freeze_panes = "A2"
+    for values in chain([names], (row.values() for row in output_rows(source))):
+        sheet.append(list(map(cell, values)))
+    book.save(file)
+    return 0
 
 
-class Destination:
+_WRITERS = {".jsonl": _write_lines, ".parquet": _write_parquet, ".csv": _write_csv, ".xlsx": _write_workbook}
+
+
+class Destination(Protocol):
+    place: str
+
+    def write(self, rows: Path) -> int:
+        """Write a Parquet file's rows, and return how many cells were guarded against spreadsheets."""
+
+
+def open_destination(name: str, source: DataSource, access: Access, store: Store, overwrite: bool) -> Destination:
+    if name.startswith("sql://"):
+        from prefect_finetune.data.sql_output import SqlTable  # SQLAlchemy is slow to load
+
+        return SqlTable(name, source, access, store, overwrite)
+    return OutputFile(name, source.data, access, store, overwrite)
+
+
+class OutputFile:
     """Making one checks it, so that a mistake shows before the work is paid for."""
 
     def __init__(self, name: str, data: str, access: Access, store: Store, overwrite: bool = False) -> None:
@@ -118,7 +146,7 @@ class Destination:
             found = file_digest(Path(self.place)) if Path(self.place).exists() else None
         if found and found not in (self._store.read_record(self._record) or {}).get("checksums", ()):
             raise InputError(
-                f"output: {self.place} exists, and is not as an earlier prediction left it. "
+                f"output: {self.place} exists, and is not as an earlier run left it. "
                 "Give another file, or set overwrite=true to replace it."
             )
         return found
@@ -126,12 +154,12 @@ class Destination:
     def _resolved(self, name: str) -> str:
         return name if "://" in name else str((self._access.base_folder / Path(name).expanduser()).resolve())
 
-    def write(self, predictions: Path) -> int:
-        """Return how many cells were guarded. A file that is there already is replaced, once the new one is whole."""
+    def write(self, rows: Path) -> int:
+        """A file that is there already is replaced, once the new one is whole."""
         folder = Path(tempfile.gettempdir()) if self._bucket else Path(self.place).parent
         with naming_full_disks(self.place), scratch_folder(folder, ".writing-") as partial:
             file = partial / "output"
-            guarded = self._write(predictions, file)
+            guarded = self._write(rows, file)
             # With the old checksum too, in case this run ends before the file is replaced.
             self._store.write_record(self._record, {"checksums": [self._replaced(), file_digest(file)]})
             if self._bucket:

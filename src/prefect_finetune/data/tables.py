@@ -1,5 +1,8 @@
 """The one stored form of a dataset, a Parquet file per split, and rows in and out of such files."""
 
+import base64
+import json
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -8,6 +11,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from prefect_finetune.data.reader.table import as_cell
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched
@@ -49,10 +53,14 @@ def dataset_of(store: Store, evaluation: Artifact) -> tuple[Artifact, DatasetInf
     return dataset, dataset.as_dataset.info
 
 
+def read_table(store: Store, artifact: Artifact, name: str, columns: list[str] | None = None) -> Any:
+    with fetched(store, artifact, name) as file:
+        return pq.read_table(file, columns=columns)
+
+
 def read_columns(store: Store, artifact: Artifact, name: str, columns: list[str]) -> list[list[Any]]:
     """Read columns of a stored Parquet file. If `label` is among them, rows without one are left out."""
-    with fetched(store, artifact, name) as file:
-        rows = pq.read_table(file, columns=columns)
+    rows = read_table(store, artifact, name, columns)
     if "label" in columns:
         rows = rows.filter(rows["label"].is_valid())
     return list(rows.to_pydict().values())
@@ -69,3 +77,24 @@ def scored_families(store: Store, dataset: Artifact, split: str) -> dict[int, in
     (numbers,) = read_columns(store, dataset, f"{split}.parquet", ["idx"])
     (family,) = read_columns(store, dataset, families_file(split), ["family"])
     return dict(zip(numbers, family, strict=True))
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _jsonable(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_jsonable, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value if value is None or isinstance(value, int | str) else as_cell(value)
+
+
+def output_rows(source: Path) -> Iterator[dict[str, Any]]:
+    """Yield a Parquet file's rows as JSON would hold them."""
+    with pq.ParquetFile(source, pre_buffer=False, arrow_extensions_enabled=True) as file:
+        nested = [field.name for field in file.schema_arrow if isinstance(field.type, pa.JsonType)]
+        for batch in file.iter_batches(1024):
+            for row in batch.to_pylist():
+                yield _jsonable(row | {name: json.loads(row[name] or "null") for name in nested})

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -15,6 +15,9 @@ from prefect_finetune.engine.session import Advance, Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.spec.references import Figures, ModelSource
+
+if TYPE_CHECKING:
+    from prefect_finetune.engine.inputs import Inputs
 
 R = TypeVar("R", bound=Tokens)
 Share = list[tuple[Indices, bool]]
@@ -34,10 +37,15 @@ class Objective(ABC, Generic[R]):
     padded: bool = True
     scale: float = 1.0
     """Of the data's units to the network's."""
+    min_confidence: float | None = None
+    """Below it, the model gives no answer. `export` stores it."""
 
     @property
     def squares_errors(self) -> bool:
         return False
+
+    def before_training(self, inputs: "Inputs", strategy: Strategy, train: R, learned: Indices) -> None:
+        """Use the network as it was loaded. `learned` are the rows to be trained on. Every rank must call this."""
 
     def enable_packing(self, strategy: Strategy, rows: Iterable[R], session: Session) -> None:
         """Take the fast path if the network allows. Call it on the devices, with the rows to come."""
@@ -77,6 +85,10 @@ class Objective(ABC, Generic[R]):
 
     def calibrate(self, strategy: Strategy, rows: R, some: Indices, session: Session) -> None:
         """Fit how outputs become decisions, on rows that were not trained on. `export` stores the outcome."""
+
+    def answers(self, strategy: Strategy, rows: R, some: Indices) -> Any:
+        """Return an Arrow table of `label`, `prediction`, `confidence` and `is_right`, for a kind that has those."""
+        raise NotImplementedError
 
     def export(self, folder: Path, base: ModelSource) -> None:
         """Write the model so that plain transformers, or peft, loads it."""

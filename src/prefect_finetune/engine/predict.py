@@ -8,7 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.inputs import set_up_to_run
+from prefect_finetune.engine.running import Predictor
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.kinds import parts_of
@@ -18,6 +20,16 @@ from prefect_finetune.spec.references import INPUT_FILE, PREDICTIONS_FILE, Model
 from prefect_finetune.store import open_store
 from prefect_finetune.store.checkpoints import Shards
 from prefect_finetune.store.index import point
+
+
+def with_cut_marked(predictor: Predictor, rows: Indices) -> Any:
+    table = predictor(rows)
+    was_cut = predictor.was_cut
+    return (
+        table.append_column("cut", pa.array(was_cut[rows].repeat(predictor.options.samples)))
+        if was_cut.any()
+        else table
+    )
 
 
 def run(job: PredictJob, session: Session) -> dict[str, Any]:
@@ -36,14 +48,10 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
         session.note(f"Resuming after {resumed:,} of {total:,} rows.")
 
     size = job.shard_rows or predictor.shard_rows * strategy.accelerator.num_processes
-    was_cut = predictor.was_cut
-    cut = int(was_cut.sum())
     advance = session.counting(total, resumed)
     for start in range(resumed, total, size):
         end = min(start + size, total)
-        table = predictor(np.arange(start, end))
-        if cut:
-            table = table.append_column("cut", pa.array(was_cut[start:end].repeat(job.predicting.samples)))
+        table = with_cut_marked(predictor, np.arange(start, end))
         if is_first:
             shard = folder / shards.file_name(start)
             pq.write_table(table, shard)
@@ -61,7 +69,7 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
         input_rows=total,
         unanswered=unanswered,
         precision=strategy.layout.precision,
-        cut=cut,
+        cut=int(predictor.was_cut.sum()),
     )
     artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details)
     point(store, job.key, artifact, job.run_id)

@@ -103,14 +103,19 @@ class Writer(Predictor):
 
     columns = pa.schema({"sample": pa.int64(), "prediction": pa.large_string(), "finish_reason": pa.string()})
 
+    def __init__(self, inputs: Inputs, strategy: Strategy) -> None:
+        super().__init__(inputs, strategy)
+        self.tokens: list[tuple[int, int]] = []
+        """Those read and those written for each answer of the latest call."""
+
     @property
     def shard_rows(self) -> int:
         answers = 1024 if self.strategy.device.type == "cuda" else 64
         return max(1, answers // self.options.samples)
 
     @abstractmethod
-    def write(self, prompts: list[Prompt]) -> Iterable[dict[str, str]]:
-        """Return the cells of each answer, by column."""
+    def write(self, prompts: list[Prompt]) -> Iterable[dict[str, Any]]:
+        """Return the cells of each answer by column, and under `tokens` its length if that is known."""
 
     def why_unanswered(self, row: int) -> str:
         return "no_prompt"
@@ -120,8 +125,10 @@ class Writer(Predictor):
         prompts = [Prompt(self.rows.row(row).tolist(), row, sample) for row in rows.tolist() for sample in samples]
         written = iter(self.write([prompt for prompt in prompts if prompt.tokens]))
         lines = []
+        self.tokens = []
         for prompt in prompts:
             cells = next(written) if prompt.tokens else {"finish_reason": self.why_unanswered(prompt.row)}
+            self.tokens.append((len(prompt.tokens), int(cells.get("tokens", 0))))
             lines.append([prompt.sample, *map(cells.get, self.columns.names[1:])])
         return pa.table(list(map(list, zip(*lines, strict=True))), schema=self.columns)
 

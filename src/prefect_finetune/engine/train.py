@@ -21,6 +21,7 @@ from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy import Strategy, ranks
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.engine.trackers import Trackers
+from prefect_finetune.engine.unseen import find_threshold, publish_fold, rows_of_fold
 from prefect_finetune.errors import InputError, NonFiniteLoss
 from prefect_finetune.formatting import counted
 from prefect_finetune.keys import pause_key, pause_path, reference_key, tokens_key
@@ -42,7 +43,7 @@ _REFERENCE_FILE = "reference.npy"
 
 
 def _set_aside(train: Tokens, groups: Groups | None, recipe: Recipe) -> Indices:
-    if not (recipe.keeps_best or recipe.calibrate):
+    if not recipe.sets_rows_aside:
         return np.zeros(0, np.int64)
     count = recipe.rows_set_aside(len(train))
     groups = groups and groups.only(train.sources(np.arange(len(train))))
@@ -89,7 +90,7 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
     inputs = fetch_inputs(job, store, session, accelerator)
     strategy = inputs.strategy(accelerator, machine, recipe, precision)
     train = inputs.rows("train")
-    validation = {split: inputs.rows(split) for split in job.dataset.info.validation}
+    validation = {split: inputs.rows(split) for split in job.dataset.info.validation if job.fold is None}
     model = _load(job, inputs, train, strategy)
     harm = None if precision == "fp32" else harm_of_rounding(model, train, strategy)
     if harm and recipe.precision == "auto":
@@ -99,11 +100,13 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
         model = _load(job, inputs, train, strategy)
     elif harm:
         session.caveat("precision", f"precision: {harm}, so it may train badly. Set precision=fp32.")
+    fold = rows_of_fold(job, inputs)
+    aside = np.setdiff1d(_set_aside(train, Groups.read(inputs.dataset), recipe), fold)
+    schedule = Schedule.of(recipe, len(train), np.union1d(aside, fold))
+    model.before_training(inputs, strategy, train, schedule.rows)
     trained = model.network.num_parameters(only_trainable=True)
     strategy.prepare(model.network, recipe)
-    aside = _set_aside(train, Groups.read(inputs.dataset), recipe)
     state = TrainingState(strategy)
-    schedule = Schedule.of(recipe, len(train), aside)
     checkpointer = Checkpointer(state, _checkpoints(job, schedule, store), session)
     trackers = Trackers(job, store, session)
     loop = Loop(job, session, strategy, model, state, schedule, train, validation, aside, checkpointer, trackers)
@@ -196,6 +199,10 @@ def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) ->
         training = training.model_copy(update={"skipped_steps": skipped})
     if len(loop.set_aside) and job.recipe.calibrate is not False:
         loop.model.calibrate(loop.strategy, loop.train, loop.set_aside, session)
+    if job.fold is not None:
+        return publish_fold(loop, inputs, store)
+    if job.recipe.target_accuracy:
+        loop.model.min_confidence = find_threshold(loop, job.recipe.target_accuracy, store)
     measured = {"seconds": round(loop.state.position.seconds, 3), "peak_memory_mib": ranks.peak_memory_mib(accelerator)}
     measured["gradient_checkpointing"] = any(gather_object([loop.strategy.layout.gradient_checkpointing]))
     if loop.strategy.sharded:
@@ -260,5 +267,6 @@ def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Art
         caveats=loop.session.caveats,
         texts=len(job.dataset.info.text_columns),
         base=base,
+        min_confidence=loop.model.min_confidence,
     )
     return store.publish("model", files_in(folder), details)

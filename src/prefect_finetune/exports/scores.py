@@ -17,10 +17,10 @@ from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched, files_in
 
 
-def held_out_rows(store: Store, model: Artifact, count: int, scratch: Store) -> DatasetRef:
-    """Put a sample of the rows that the model was scored on into a store on this machine."""
+def held_out_rows(store: Store, dataset_id: str, count: int, scratch: Store) -> DatasetRef:
+    """Put a sample of a dataset's scored rows into a store on this machine."""
     try:
-        dataset = store.load(f"datasets/{model.as_model.dataset}")
+        dataset = store.load(f"datasets/{dataset_id}")
     except DamagedArtifact as error:
         raise DamagedArtifact(f"An export is scored on its model's rows, and {error}. Download them again.") from None
     info = dataset.as_dataset.info
@@ -53,7 +53,9 @@ def _as_evaluation(scratch: Store, rows: DatasetRef, folder: Path, scores: Figur
     return scratch.publish("evaluation", files_in(folder), details)
 
 
-def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, result: dict[str, Any]) -> ExportScores:
+def paired_scores(
+    scratch: Store, rows: DatasetRef, folder: Path, result: dict[str, Any], min_confidence: float | None = None
+) -> ExportScores:
     """`folder` and `result` are what the export job left and returned."""
     found = Exported.model_validate(result)
     split = str(rows.info.decision_split)
@@ -66,16 +68,20 @@ def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, result: dict[s
     original = _as_evaluation(scratch, rows, folder / "original", found.original.scores)
 
     differences = {}
-    changed = found.rows_changed
     for metric in metrics:
         own, other = (kind.outcomes(scratch, each, split, metric) for each in (export, original))
-        if changed is None:
-            changed = int((~np.isclose(own.row_scores(metric), other.row_scores(metric), 1e-2, 1e-3)).sum())
         if own.is_defined(metric) and other.is_defined(metric):
             paired = difference(metric, own, other)
             differences[metric] = {"difference": paired.candidate - paired.rival, "interval": list(paired.interval)}
         else:
             differences[metric] = {"difference": None, "interval": None}
+    own, other = (kind.outcomes(scratch, each, split, metrics[0]) for each in (export, original))
+    changed = own.differs_from(other, metrics[0])
+    coverage = None
+    if min_confidence is not None:
+        answers, answered = (kind.confidences(scratch, each, split) >= min_confidence for each in (export, original))
+        changed = (answers != answered) | (changed & answers)
+        coverage = {"original": answered.mean(), "export": answers.mean()}
     return ExportScores(
         split=split,
         rows=len(own.rows),
@@ -83,7 +89,8 @@ def paired_scores(scratch: Store, rows: DatasetRef, folder: Path, result: dict[s
         export=found.export,
         differences=differences,
         unit=float(np.std(own.truth)) if metrics[0] == "rmse" else 1,
-        rows_changed=changed,
+        rows_changed=int(changed.sum()) if found.rows_changed is None else found.rows_changed,
+        coverage=coverage,
         rows_with_tools=found.rows_with_tools,
     )
 

@@ -18,7 +18,7 @@ from prefect_finetune.formatting import bullets, listed, quoted, shorten, table
 from prefect_finetune.kinds.parts import Parts
 from prefect_finetune.kinds.serving import MlflowModel
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, RecipeRules
-from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
+from prefect_finetune.scores.outcomes import Array, Outcomes, Outputs, Rival
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.forms import FinetuneParameters
 from prefect_finetune.spec.parameters import Generation, Inference, Predicting, Recipe, Scoring
@@ -45,6 +45,16 @@ class Reader(NamedTuple):
     """Turns records into rows to predict, one for each."""
 
 
+class Guesses(NamedTuple):
+    """A classifier's likeliest answer for each row, whether or not it was sure enough to give it."""
+
+    classes: list[str]
+    confidences: Array
+
+    def only(self, places: list[int]) -> "Guesses":
+        return Guesses([self.classes[place] for place in places], self.confidences[places])
+
+
 class Kind(ABC):
     forms: ClassVar[dict[str, type[FinetuneParameters]]]
     """By deployment. One has the name of its task."""
@@ -65,6 +75,8 @@ class Kind(ABC):
     """How the classes of its networks end, in transformers."""
     generates: ClassVar[bool] = False
     """Whether its models write text, and so take the parameters of `Generation`."""
+    gives_classes: ClassVar[bool] = False
+    """Whether its models may give a whole row a class, with a confidence."""
     export_format: ClassVar[str | None] = "onnx"
     is_conversational: ClassVar[bool] = False
     predicts_from_trained_columns: ClassVar[bool] = True
@@ -188,6 +200,14 @@ class Kind(ABC):
         """Return a record to predict from, for texts that a person has typed after the `earlier` output rows."""
         return dict(zip(("text", "text_pair"), texts, strict=False))
 
+    def as_stored(self, texts: list[str]) -> list[str]:
+        """Return a row's texts as its reader would store them to be predicted."""
+        return [text.strip() for text in texts]
+
+    def guesses(self, predictions: Any) -> Guesses | None:
+        """Read an Arrow table of a model's own columns, if they hold classes."""
+        return None
+
     def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
         """Return an output row as a terminal shows it."""
         return str(row["prediction"] or "")
@@ -257,6 +277,18 @@ class Kind(ABC):
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         """Return the outcomes of a baseline that only counts words, where that is an alternative to fine-tuning."""
         return None
+
+    def rivals(self, store: Store, evaluation: Artifact, split: str) -> dict[str, Outcomes]:
+        """Return the outcomes of further alternatives by their titles, as far as runs have found them."""
+        return {}
+
+    def confidences(self, store: Store, evaluation: Artifact, split: str) -> Array:
+        """Return how sure the model was of each row of `outcomes`. A kind that takes `Certainty` must have this."""
+        raise NotImplementedError
+
+    def score_predictions(self, info: DatasetInfo, predictions: Any) -> tuple[Figures, Figures]:
+        """Return the figures of an Arrow table of predictions, and the constant's. Likewise."""
+        raise NotImplementedError
 
     # Reports
 

@@ -16,7 +16,7 @@ config, tokenizer = json.load(open("onnx/config.json")), Tokenizer.from_file("on
 tokenizer.encode_special_tokens = True  # so that a text cannot pose as a special token
 session = onnxruntime.InferenceSession("onnx/{ONNX_FILE}")
 
-rows = tokenizer.encode_batch(TEXTS)
+PREPARING
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
 inputs = {{each.name: np.array([getattr(row, fields[each.name]) for row in rows]) for each in session.get_inputs()}}
 """
@@ -38,15 +38,21 @@ def export_command(model: Artifact, format: str) -> str:
     return f"prefect-finetune export {model.id} --format {format} -o {format}"
 
 
-def onnx_lines(model: Artifact, reading_outputs: str, output: str | None = None) -> list[str]:
+def onnx_lines(model: Artifact, reading_outputs: str, output: str | None = None, strips: bool = False) -> list[str]:
     """`reading_outputs` is Python that turns the `outputs` for the tokenizer's `rows` into `predictions`.
 
-    `output` names the graph's output to take, if that is not its first.
+    `output` names the graph's output to take, if that is not its first. With `strips`, `texts` have no outer spaces.
     """
     names = f'["{output}"]' if output else "None"
-    texts = "pairs of texts" if model.as_model.texts == 2 else "texts"
+    is_pair = model.as_model.texts == 2
+    texts = "pairs of texts" if is_pair else "texts"
+    preparing = "rows = tokenizer.encode_batch(TEXTS)"
+    if strips:
+        stripped = "(first.strip(), second.strip()) for first, second" if is_pair else "text.strip() for text"
+        preparing = f"texts = [{stripped} in TEXTS]\nrows = tokenizer.encode_batch(texts)"
+    start = _ONNX.replace("PREPARING", preparing)
     return [
         f"onnxruntime runs its export without torch. `TEXTS` is a list of {texts}.",
         f"```sh\n{export_command(model, 'onnx')}\n```",
-        f"```python\n{_ONNX}outputs = session.run({names}, inputs)[0]\n{reading_outputs}\n```",
+        f"```python\n{start}outputs = session.run({names}, inputs)[0]\n{reading_outputs}\n```",
     ]

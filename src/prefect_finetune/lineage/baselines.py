@@ -5,7 +5,7 @@ from functools import cached_property
 from prefect_finetune.data.tables import dataset_of, scored_families
 from prefect_finetune.keys import digest
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival
+from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, on_shared_rows
 from prefect_finetune.scores.own import Metric
 from prefect_finetune.scores.resampling import Families, difference, interval
 from prefect_finetune.spec.references import Lead, OwnScore, Rivals
@@ -54,11 +54,15 @@ class ScoredSplit:
     def tfidf(self, metric: str) -> Outcomes | None:
         return self.kind.tfidf(self.store, self.evaluation, self.name, metric)
 
+    def rivals(self) -> dict[str, Outcomes]:
+        return self.kind.rivals(self.store, self.evaluation, self.name)
+
     def interval(self, metric: str, outcomes: Outcomes) -> list[float] | None:
         ends = interval(metric, outcomes, self.families)
         return list(ends) if ends else None
 
     def lead(self, metric: str, own: Outcomes, rival: Outcomes) -> Lead:
+        own, rival = on_shared_rows(own, rival) if own.rows else (own, rival)
         if not (own.is_defined(metric) and rival.is_defined(metric)):
             return Lead(score=rival.score(metric), difference=None, interval=None)
         paired = difference(metric, own, rival, families=self.families)
@@ -84,6 +88,24 @@ def tfidf_scores(store: Store, evaluation: Artifact) -> Rivals:
 def known_tfidf(store: Store, evaluation: Artifact) -> Rivals:
     """Return TF-IDF's scores if a run has worked them out. A command that only reads trains nothing."""
     return cached_note(store, evaluation.path, "tfidf", Rivals, Rivals, write=False)
+
+
+def rival_scores(store: Store, evaluation: Artifact) -> dict[str, Rivals]:
+    """Return the same for the probe and the teacher, by their titles."""
+
+    def make() -> dict[str, Rivals]:
+        leads: dict[str, Rivals] = {}
+        for split in scored_splits(store, evaluation):
+            for title, rival in split.rivals().items():
+                own = {metric: split.lead(metric, split.outcomes(metric), rival) for metric in split.metrics}
+                leads.setdefault(title, {})[split.name] = own
+        return leads
+
+    return cached_note(store, evaluation.path, "leads", make, dict[str, Rivals])
+
+
+def known_rivals(store: Store, evaluation: Artifact) -> dict[str, Rivals]:
+    return cached_note(store, evaluation.path, "leads", dict, dict[str, Rivals], write=False)
 
 
 def _own_baseline(split: ScoredSplit, metric: Metric, own: Outcomes) -> Lead | None:

@@ -43,6 +43,13 @@ def trained_columns(store: Store, model: ModelSource | None = None) -> list[str]
     return next(filter(None, (text_columns_in(read_reading(store, key)) for key in sorted(readings))), None)
 
 
+def trained_label_column(store: Store, model: Artifact) -> str | None:
+    """Return the name of the one column that held a stored model's labels, if it is known."""
+    readings = store.backend.folders(_folder(model.as_model.dataset, "lines"), "")
+    found = (read_reading(store, key).get("label_column") for key in sorted(readings))
+    return next((name for name in found if name and "," not in name), None)
+
+
 def store_notes(store: Store, dataset: Artifact, key: str, folder: Path) -> None:
     """They go under the download's key, since files with other ids or dates can give the same dataset."""
     for file in folder.iterdir():

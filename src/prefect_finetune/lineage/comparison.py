@@ -10,6 +10,7 @@ from prefect_finetune.lineage.baselines import ScoredSplit
 from prefect_finetune.lineage.details import Description, EvaluationSummary, ModelDescription, describe
 from prefect_finetune.lineage.gate import describe_leak, paired
 from prefect_finetune.lineage.rows import rows_trained_on
+from prefect_finetune.spec.folds import CROSS_VALIDATION
 from prefect_finetune.spec.records import StoredVerdict
 from prefect_finetune.spec.references import Record
 from prefect_finetune.store import Artifact, Store
@@ -81,7 +82,7 @@ def _score_pairs(store: Store, a: EvaluationSummary, b: EvaluationSummary) -> It
 
 def _leaks(store: Store, model: Artifact, role: str, scores: EvaluationSummary) -> Iterator[str]:
     dataset = store.peek(f"datasets/{scores.dataset}")
-    if model.type != "model" or dataset is None:
+    if model.type != "model" or dataset is None or CROSS_VALIDATION in scores.metrics:
         return
     info = dataset.as_dataset.info
     rows = rows_trained_on(store, model, dataset, info.decision_split) if info.decision_split else None

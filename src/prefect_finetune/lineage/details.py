@@ -9,8 +9,8 @@ from pydantic import Field
 from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.formatting import run_command
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.lineage.baselines import known_tfidf, scored_splits
-from prefect_finetune.lineage.listing import Outline, outline, tags_by_artifact
+from prefect_finetune.lineage.baselines import known_rivals, known_tfidf, scored_splits
+from prefect_finetune.lineage.listing import Outline, outline
 from prefect_finetune.lineage.notes import FirstRun, evaluations_of, read_notes, read_tags
 from prefect_finetune.spec.fields import is_tag
 from prefect_finetune.spec.manifests import BaseDetails, ExportDetails, ModelDetails
@@ -44,6 +44,8 @@ class EvaluationSummary(Record):
     intervals: Intervals
     baseline: Scores
     tfidf: Rivals
+    rivals: dict[str, Rivals]
+    """The probe and the teacher, if there are any."""
     warnings: dict[str, str]
     findings: dict[str, str]
 
@@ -70,6 +72,7 @@ class ModelDescription(Description):
     recipe: dict[str, Any]
     packages: dict[str, str]
     training: Training
+    min_confidence: float | None
     hardware: str
     exports: list[ExportSummary]
     command: str
@@ -135,6 +138,7 @@ def _summarise_evaluation(store: Store, evaluation: Artifact) -> EvaluationSumma
         intervals=intervals,
         baseline=scored.baseline,
         tfidf=known_tfidf(store, evaluation),
+        rivals=known_rivals(store, evaluation),
         warnings=notes.warnings,
         findings=_UNCHECKED if notes.findings is None else notes.findings,
     )
@@ -145,7 +149,7 @@ def describe(store: Store, artifact: Artifact) -> Description:
     first_run = notes.first_run or FirstRun()
     tags, _ = read_tags(store)
     shared = dict(
-        outline(store, artifact, tags_by_artifact(tags)[artifact.path]),
+        outline(store, artifact, tags),
         run_id=first_run.run_id,
         spend=first_run.spend,
         dataset=_summarise_dataset(store, artifact.dataset_id or artifact.id),
@@ -165,6 +169,7 @@ def describe(store: Store, artifact: Artifact) -> Description:
         recipe=model.recipe,
         packages=model.packages,
         training=model.training,
+        min_confidence=model.min_confidence,
         hardware=model.training.hardware,
         exports=[ExportSummary(id=e.id, format=e.as_export.format, quantize=e.as_export.quantize) for e in exports],
         command=_reproduction(model, first_run.trust_remote_code),

@@ -1,6 +1,5 @@
 """A page of the store's contents. Only that page's manifests are read, so a large store lists quickly."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -34,6 +33,8 @@ class Outline(Record):
     run: str | None = None
     score: Headline | None = None
     verdicts: list[StoredVerdict] = Field(default_factory=list)
+    withdrawn_from: list[str] = Field(default_factory=list)
+    """The tags whose move to it was undone."""
 
 
 class Page(Record):
@@ -45,11 +46,8 @@ class Page(Record):
     """What is wrong with the tags that cannot be read."""
 
 
-def tags_by_artifact(tags: dict[str, Tag]) -> dict[str | None, list[str]]:
-    names = defaultdict(list)
-    for name, tag in tags.items():
-        names[tag.artifact].append(name)
-    return names
+def _names_for(path: str, tags: dict[str, Tag]) -> list[str]:
+    return [name for name, tag in tags.items() if tag.artifact == path]
 
 
 def _headline(evaluation: Artifact) -> Headline | None:
@@ -75,14 +73,15 @@ def _about(artifact: Artifact) -> str:
     return f"model {outputs.model[:12]} on dataset {outputs.dataset[:12]}"
 
 
-def outline(store: Store, artifact: Artifact, tags: list[str]) -> Outline:
+def outline(store: Store, artifact: Artifact, tags: dict[str, Tag]) -> Outline:
     notes = read_notes(store, artifact.path)
     evaluations = evaluations_of(store, artifact, notes)
     return Outline(
         type=artifact.type,
         id=artifact.id,
         about=_about(artifact),
-        tags=tags,
+        tags=_names_for(artifact.path, tags),
+        withdrawn_from=[name for name, tag in tags.items() if tag.was_undone_from(artifact.path)],
         uri=artifact.uri,
         created=artifact.manifest.created.isoformat(),
         bytes=sum(entry.size for entry in artifact.manifest.files.values()),
@@ -102,13 +101,13 @@ def list_page(store: Store, types: Sequence[str], limit: int, page: int) -> Page
                 written[f"{artifact_type}s/{artifact_id}"] = entry.modified
     newest_first = sorted(written, key=written.__getitem__, reverse=True)
     tags, damaged = read_tags(store)
-    names = tags_by_artifact(tags)
 
     def read(path: str) -> Outline:
         if artifact := store.peek(path):
-            return outline(store, artifact, names[path])
+            return outline(store, artifact, tags)
         artifact_type, _, artifact_id = path.partition("s/")
-        return Outline(type=artifact_type, id=artifact_id, about="damaged: no valid manifest", tags=names[path])
+        about = "damaged: no valid manifest"
+        return Outline(type=artifact_type, id=artifact_id, about=about, tags=_names_for(path, tags))
 
     artifacts = in_threads(read, newest_first[(page - 1) * limit : page * limit])
     return Page(store=store.uri, total=len(written), page=page, artifacts=artifacts, damaged=list(damaged.values()))

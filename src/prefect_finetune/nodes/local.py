@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,9 @@ from prefect_finetune.launch.fallback import run_within_memory
 from prefect_finetune.launch.hardware import on_this_node
 from prefect_finetune.report.progress import Monitor, trial_context
 from prefect_finetune.spec.jobs import Hardware, Job
+
+_ALL_GPUS = threading.Lock()
+"""Steps that a flow has submitted side by side take turns on this machine's GPUs."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,9 @@ class Nodes:
         self._placed_at = self._asked_at
         job = job.model_copy(update={"hardware": on_this_node(job.hardware)})
         environment = self.store.access.to_environment() | trial_context.get().environment
-        return run_engine(job, listen, environment, reason_to_stop)
+        has_no_share = job.hardware.device == "cuda" and "CUDA_VISIBLE_DEVICES" not in environment
+        with _ALL_GPUS if has_no_share else nullcontext():
+            return run_engine(job, listen, environment, reason_to_stop)
 
     def _reason_to_stop(self) -> FinetuneError | None:
         if context := FlowRunContext.get():  # by itself, Prefect suspends a run only between tasks

@@ -14,6 +14,7 @@ from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.planning.offers import cheapest_first, machine_of, offer_notes, quote, rejection_reason
 from prefect_finetune.run import AnyRun, ModelRun, Run
 from prefect_finetune.spec.fields import seconds_in
+from prefect_finetune.spec.folds import FOLDS
 from prefect_finetune.spec.jobs import DataJob, PredictJob, SelfTestJob, TrainJob
 from prefect_finetune.spec.parameters import Recipe, Sharding
 from prefect_finetune.spec.plans import Finding, Layout, Offer, Plan, Quote, describe_rejected
@@ -68,7 +69,8 @@ def make_plan(run: ModelRun, measure: Callable[[ModelRun], Workload]) -> Plan:
         return plan
 
     offers, findings = run.target.survey(execution, run.store)
-    recipe = job.recipe if isinstance(job, TrainJob) and not plan.cached["model"] else None
+    folds = [fold.job for fold in run.folds() if not fold.cached()]
+    recipe = job.recipe if isinstance(job, TrainJob) and (folds or not plan.cached["model"]) else None
     if recipe:
         is_quantized = recipe.quantize != "none"
         require_possible(execution.sharding, execution.compute.ranks, is_quantized, run.target.has_deepspeed)
@@ -78,7 +80,9 @@ def make_plan(run: ModelRun, measure: Callable[[ModelRun], Workload]) -> Plan:
     checks = [*plan.checks, *_model_findings(job, workload, is_trained=bool(recipe))]
 
     done = Checkpoints(store, run.own_key).newest_step()
-    steps = max(0, recipe.planned_steps(workload.rows(job.dataset.info, "train")) - done) if recipe else 0
+    rows = workload.rows(job.dataset.info, "train") if recipe else 0
+    steps = max(0, recipe.planned_steps(rows) - done) if recipe and not plan.cached["model"] else 0
+    steps += sum(fold.recipe.planned_steps(rows - rows // FOLDS) for fold in folds)
     is_fp32 = job.model.origin == "stored" and (recipe or not job.model.adapter)  # training merges an adapter first
     demand = Demand(workload, recipe, file_width=4 if is_fp32 else 2)
     dataset_bytes = sum(file.size for file in dataset.manifest.files.values())
@@ -144,7 +148,7 @@ def _check_holder(run: ModelRun, measure: Callable[[ModelRun], Workload]) -> Non
     except InputError as error:
         raise InputError(
             f"promote: the tag's current model cannot be scored on these rows ({str(error).rstrip('.')}). "
-            "To replace it without a comparison, use tag in place of promote."
+            "To replace it without a comparison, train with tag in place of promote."
         ) from None
 
 

@@ -7,7 +7,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from prefect_finetune.formatting import bullets, describe_rows, filled, table
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.details import EvaluationSummary, describe, hub_commit
-from prefect_finetune.report.result import score_table
+from prefect_finetune.report.result import summary_table
 from prefect_finetune.store import Artifact, Store
 
 CARD = "README.md"
@@ -28,9 +28,16 @@ def _results(task: str, evaluations: list[EvaluationSummary], pipeline: str) -> 
 
 
 def _scores(scores: EvaluationSummary) -> str:
-    rows = score_table(scores.task, scores.metrics, scores.intervals, scores.baseline, scores.tfidf)
+    rows = summary_table(scores)
     remarks = scores.warnings | {check.capitalize(): text for check, text in scores.findings.items()}
     return f"On dataset {scores.dataset}:\n\n{table(rows)}\n\n{bullets(remarks)}".rstrip()
+
+
+def _abstaining(min_confidence: float | None, target: float | None) -> str | None:
+    if min_confidence is None:
+        return None
+    where = "That is min_confidence in config.json, which plain transformers does not apply"
+    return f"Below a confidence of {min_confidence:.4f}, for an accuracy of {target:g}. {where}."
 
 
 def model_card(store: Store, artifact: Artifact, merged: bool = False, keeps_scores: bool = True) -> str:
@@ -53,6 +60,7 @@ def model_card(store: Store, artifact: Artifact, merged: bool = False, keeps_sco
         "Base model": f"{model.base_model_name} at {commit}" if commit else PurePath(model.base_model_name).name,
         "Data": f"{model.task}, digest {dataset.id}" + (f": {describe_rows(dataset.rows)}" if dataset.rows else ""),
         "Labels": ", ".join((dataset.labels or ())[:100]),
+        "Abstains": _abstaining(model.min_confidence, model.target_accuracy),
         "Training": f"{model.training.steps:,} steps on {model.training.hardware}",
         "Packages": ", ".join(f"{package} {version}" for package, version in model.packages.items()),
     }

@@ -20,6 +20,10 @@ def export_table(scores: ExportScores, format: str) -> list[dict[str, str]]:
         ]
         for name, paired in scores.differences.items()
     ]
+    if scores.coverage:
+        before = scores.coverage["original"]
+        after = scores.coverage["export"]
+        rows.append(["coverage", f"{before:.3f}", f"{after:.3f}", f"{after - before:+.3f}", ""])
     rows += [
         ["size", describe_bytes(old.bytes), describe_bytes(new.bytes), f"{new.bytes / old.bytes:.2f}x", ""],
         [f"{unit} a second", f"{old.speed:,.1f}", f"{new.speed:,.1f}", f"{new.speed / old.speed:.2f}x", ""],
@@ -51,7 +55,9 @@ class ExportResult(Result):
         export = self.export
         scores = export.scores
         form = export.format if export.quantize == "none" else f"{export.format} in {export.quantize}"
-        alike = "get the same prompt tokens as in training" if export.format == "gguf" else "score as with the model"
+        alike = (
+            "get the same prompt tokens as in training" if export.format == "gguf" else "are decided as by the model"
+        )
         same = f"{scores.rows - scores.rows_changed:,} of {scores.rows:,} rows"
         lines = {
             "Run": self.run,

@@ -3,6 +3,8 @@
 import logging
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -16,6 +18,7 @@ from rich import progress as rich_progress
 from rich.console import Console
 
 from prefect_finetune.errors import Cancelled, printable
+from prefect_finetune.scores.progress import progress_listener
 from prefect_finetune.spec.jobs import CheckStarted, Event, Note, Progress
 
 console = Console(stderr=True, highlight=False)
@@ -103,8 +106,23 @@ class Monitor:
             log(f"The progress artifact could not be updated: {error}", logging.WARNING)
 
 
+@contextmanager
+def showing_progress(title: str) -> Iterator[None]:
+    """Show the progress of work that is done in this process, if it reports any."""
+    with Monitor(title) as monitor:
+        token = progress_listener.set(monitor.show)
+        try:
+            yield
+        finally:
+            progress_listener.reset(token)
+        if monitor.has_shown:
+            monitor.show(1, "done")
+
+
 @dataclass(frozen=True)
 class TrialContext:
+    """Of work that runs in a thread beside other work: a sweep's trial, or a submitted step."""
+
     label: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     """For the engine, if it runs on this machine."""
@@ -113,7 +131,7 @@ class TrialContext:
 
     @property
     def reason_to_stop(self) -> Cancelled | None:
-        return Cancelled("Its sweep was stopped. Run the sweep again to resume.") if self.stop.is_set() else None
+        return Cancelled("The run above it was stopped. Run that again to resume.") if self.stop.is_set() else None
 
 
 trial_context: ContextVar[TrialContext] = ContextVar("trial_context", default=TrialContext())  # noqa: B039  # never stopped, and never changed

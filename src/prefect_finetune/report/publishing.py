@@ -13,9 +13,9 @@ from prefect.settings import get_current_settings
 from prefect_finetune.errors import printable
 from prefect_finetune.formatting import bullets, table
 from prefect_finetune.lineage.notes import FirstRun, add_notes
+from prefect_finetune.report.events import announce_tag
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.result import Result
-from prefect_finetune.report.tag_page import renew_tag_page
 from prefect_finetune.spec.records import Section
 from prefect_finetune.spec.run_names import short_name
 from prefect_finetune.store import Store
@@ -93,7 +93,7 @@ def name_output(result: Result, path: str, tag: str | None, store: Store) -> Non
         before = set_tag(store, tag, path, result.run)
         if before not in (None, path):
             log(f"The tag {tag} has moved from {before} to {path}.")
-        renew_tag_page(store, tag)
+        announce_tag(store, tag)
 
 
 def publish(result: Result, sections: list[Section], store: Store, inputs: dict[str, str] | None = None) -> None:

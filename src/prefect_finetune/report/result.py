@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -17,11 +18,18 @@ from prefect_finetune.formatting import (
     filled,
 )
 from prefect_finetune.kinds import kind_of
+from prefect_finetune.lineage.details import EvaluationSummary
+from prefect_finetune.report.drift import describe_drift
 from prefect_finetune.report.sections import describe_verdict
+from prefect_finetune.spec.folds import CROSS_VALIDATED, CROSS_VALIDATION
+from prefect_finetune.spec.labelling import Labelling
 from prefect_finetune.spec.plans import Attempt, Spend, describe_spend
-from prefect_finetune.spec.records import Choice, SuspectRow, Verdict
+from prefect_finetune.spec.records import Abstention, Choice, Review, SuspectRow, Verdict
 from prefect_finetune.spec.references import (
+    PROBE,
+    TEACHER,
     DatasetRef,
+    Drift,
     Intervals,
     Lead,
     PredictionsRef,
@@ -40,6 +48,10 @@ def _beside_tfidf(title: str, lead: Lead | None) -> dict[str, str]:
     return cells
 
 
+def _rival_cell(lead: Lead | None) -> str:
+    return describe_figure(lead.score) if lead else ""
+
+
 def _interval_cell(intervals: Mapping[str, Sequence[float] | None], metric: str, score: float | None) -> str:
     if ends := intervals.get(metric):
         return describe_interval(ends)
@@ -49,7 +61,12 @@ def _interval_cell(intervals: Mapping[str, Sequence[float] | None], metric: str,
 
 
 def score_table(
-    task: str, metrics: Scores, intervals: Intervals, baseline: Scores, tfidf: Rivals
+    task: str,
+    metrics: Scores,
+    intervals: Intervals,
+    baseline: Scores,
+    tfidf: Rivals,
+    rivals: Mapping[str, Rivals] = MappingProxyType({}),
 ) -> list[dict[str, str]]:
     kind = kind_of(task)
     return [
@@ -60,11 +77,24 @@ def score_table(
             "score": describe_figure(figures[name]),
             "95% interval": _interval_cell(intervals.get(split, {}), name, figures[name]),
             **(_beside_tfidf(kind.tfidf_title, tfidf.get(split, {}).get(name)) if tfidf else {}),
+            **{title: _rival_cell(leads.get(split, {}).get(name)) for title, leads in rivals.items() if leads},
             kind.baseline_title: describe_figure(baseline[split][name]) if name in baseline.get(split, {}) else "",
         }
         for split, figures in metrics.items()
         for name, rows in kind.shown_metrics(figures).items()
     ]
+
+
+def summary_table(scores: EvaluationSummary) -> list[dict[str, str]]:
+    return score_table(scores.task, scores.metrics, scores.intervals, scores.baseline, scores.tfidf, scores.rivals)
+
+
+def _describe_abstention(found: Abstention) -> str:
+    coverage = f"{describe_figure(found.coverage)} ({describe_interval(found.coverage_interval)})"
+    text = f"below a confidence of {found.min_confidence:.4f}; on {found.split}, coverage {coverage}"
+    if found.accuracy is None:
+        return text
+    return f"{text} and accuracy {found.accuracy:.3f} ({describe_interval(found.accuracy_interval)})"
 
 
 class Result(BaseModel, ABC):
@@ -138,6 +168,11 @@ class RunResult(Result):
     constant_baseline: Scores = {}
     tfidf: Rivals = {}
     """For embeddings, it is BM25."""
+    probe: Rivals = {}
+    teacher: Rivals = {}
+    labelling: Labelling | None = None
+    """How the dataset came by its labels, if a teacher gave them."""
+    abstention: Abstention | None = None
     own_metrics: dict[str, OwnMetricResult] = {}
     suspect_rows: list[SuspectRow] = []
     warnings: dict[str, str] = {}
@@ -149,6 +184,8 @@ class RunResult(Result):
     choices: list[Choice] = []
     command: str | None = None
     predictions: PredictionsResult | None = None
+    drift: Drift | None = None
+    review: Review | None = None
     promotion: Verdict | None = None
     attempts: list[Attempt] = []
     spend: Spend | None = None
@@ -158,7 +195,8 @@ class RunResult(Result):
         return self.constant_baseline if is_tfidf else self.baseline
 
     def table(self) -> list[dict[str, str]]:
-        rows = score_table(self.dataset.task, self.metrics, self.intervals, self._beside(), self.tfidf)
+        rivals = {PROBE: self.probe, TEACHER: self.teacher}
+        rows = score_table(self.dataset.task, self.metrics, self.intervals, self._beside(), self.tfidf, rivals)
         for row in rows:
             if own := self.own_metrics.get(row["metric"]):
                 row["rows"] = describe_figure(own.rows[row["split"]])
@@ -166,16 +204,23 @@ class RunResult(Result):
         return rows
 
     def summary(self) -> str:
+        if self.review:
+            return f"{counted(self.review.rows, 'row')} to review"
         if self.predictions:
             cut = f", {counted(self.predictions.cut, 'row')} cut" if self.predictions.cut else ""
-            return f"{self.predictions.rows:,} predictions{cut}"
+            drift = "Drift. " if self.drift and self.drift.detected else ""
+            return f"{drift}{self.predictions.rows:,} predictions{cut}"
         rows = self.table()
+        if not rows and self.labelling:
+            return counted(self.labelling.model_labelled, "model-labelled row")
         if not rows:
             return f"Rows: {describe_rows(self.dataset.rows)}"
         split = rows[0]["split"]
         scores = ", ".join(f"{row['metric']} {row['score']}" for row in rows if row["split"] == split)
         outcome = f"; {self.promotion.tag}: {self.promotion.outcome}" if self.promotion else ""
         sentences = [*self.warnings, f"{scores} on {split}{outcome}"]
+        if self.abstention and self.abstention.coverage:
+            sentences.append(f"Answers {self.abstention.coverage:.0%} of the rows")
         if left_out := self.rows_left_out.get(split):
             sentences.append(f"{counted(left_out, 'trained row')} left out")
         if checks := [name for name in self.findings if name != LEFT_OUT]:
@@ -191,6 +236,11 @@ class RunResult(Result):
             "Dataset": f"{dataset.id}{_cached(dataset)}: {dataset.task}, {describe_rows(dataset.rows)}",
             "Tag": self.tag,
             "Changed": "; ".join(self.changes.values()),
+            "Abstains": _describe_abstention(self.abstention) if self.abstention else None,
+            "Folds": CROSS_VALIDATED if CROSS_VALIDATION in self.metrics else None,
+            **(self.labelling.facts() if self.labelling else {}),
+            "Drift": describe_drift(self.drift) if self.drift else None,
+            "Review": str(self.review) if self.review else None,
             "Promotion": describe_verdict(self.promotion) if self.promotion else None,
         }
         training = self.training
@@ -218,7 +268,7 @@ class RunResult(Result):
             return {"Predictions": f"{made.uri}{_cached(made)}: {made.rows:,} rows{empty}", "Output": output}
         evaluation = self.evaluation
         if not evaluation:
-            return {"Files": self.dataset.uri}
+            return {"Files": self.dataset.uri, "Output": self.labelling.output if self.labelling else None}
         unscored = [split for split in evaluation.rows if split not in self.metrics]
         note = f" ({', '.join(unscored)}: no labels, so no score)" if unscored else ""
         predictions = f"{evaluation.uri}/predictions{_cached(evaluation)}{note}"

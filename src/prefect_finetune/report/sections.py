@@ -5,6 +5,7 @@ from pathlib import PurePath
 import numpy as np
 
 from prefect_finetune.formatting import bullets, filled, png_url, table
+from prefect_finetune.lineage.labels import LabelChanges
 from prefect_finetune.spec.records import History, Section, SuspectRow, Verdict
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import read_history
@@ -14,7 +15,13 @@ def describe_verdict(verdict: Verdict) -> str:
     if verdict.outcome == "undecided":
         return f"{verdict.tag} stays, with no decision on {verdict.candidate}, since {verdict.reason}."
     action = {"promoted": "moves to", "rejected": "does not move to", "unchanged": "stays with"}[verdict.outcome]
-    return f"{verdict.tag} {action} {verdict.candidate}, since {verdict.reason}."
+    changes = str(LabelChanges(verdict.added_labels, verdict.dropped_labels, verdict.renamed_labels))
+    classes = f" Classes: {changes}." if changes else ""
+    return f"{verdict.tag} {action} {verdict.candidate}, since {verdict.reason}.{classes}"
+
+
+def describe_proposal(verdict: Verdict) -> str:
+    return " ".join([f"If you approve, {describe_verdict(verdict)}", *verdict.warnings])
 
 
 def verdict_section(verdict: Verdict) -> Section:

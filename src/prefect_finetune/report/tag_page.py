@@ -39,7 +39,7 @@ def page_key(name: str) -> str:
 
 def _outline(store: Store, path: str | None) -> Outline | None:
     artifact = store.peek(path) if path else None
-    return outline(store, artifact, []) if artifact else None
+    return outline(store, artifact, {}) if artifact else None
 
 
 def _entry(store: Store, move: Move, took_the_tag: bool) -> _Entry:
@@ -47,14 +47,11 @@ def _entry(store: Store, move: Move, took_the_tag: bool) -> _Entry:
     verdict = move.verdict
     if verdict:
         score = verdict.candidate_score
-        return _Entry(at, verdict.outcome, move.artifact, move.by, took_the_tag, verdict.metric, score, verdict.reason)
-    event = "set" if move.artifact else "deleted"
-    if move.undo:
-        event = "undone"
+        return _Entry(at, move.how, move.artifact, move.by, took_the_tag, verdict.metric, score, verdict.reason)
     known = _outline(store, move.artifact)
     if known and known.score:
-        return _Entry(at, event, move.artifact, move.by, took_the_tag, known.score.metric, known.score.value)
-    return _Entry(at, event, move.artifact, move.by, took_the_tag)
+        return _Entry(at, move.how, move.artifact, move.by, took_the_tag, known.score.metric, known.score.value)
+    return _Entry(at, move.how, move.artifact, move.by, took_the_tag)
 
 
 def _history(store: Store, tag: Tag) -> list[_Entry]:

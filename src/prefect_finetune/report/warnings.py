@@ -1,10 +1,11 @@
 """What a run says before its scores: that the rows were known, or that something simpler does better."""
 
 from prefect_finetune.formatting import describe_interval
-from prefect_finetune.lineage.baselines import ScoredSplit, tfidf_scores
+from prefect_finetune.lineage.abstention import abstention_of
+from prefect_finetune.lineage.baselines import ScoredSplit, rival_scores, tfidf_scores
 from prefect_finetune.lineage.gate import describe_leak
 from prefect_finetune.lineage.rows import rows_trained_on
-from prefect_finetune.spec.references import Lead, direction
+from prefect_finetune.spec.references import PROBE, Lead, direction
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 
@@ -58,6 +59,14 @@ def _rivals(store: Store, evaluation: Artifact) -> dict[str, str]:
     warnings = _no_better_than_constant(split, metric) | loss_to(split.kind.tfidf_title, over_tfidf, metric)
     cheap = None if over_tfidf else split.cheap_baseline(metric)
     base = split.base(metric) if evaluation.as_evaluation.baseline else None
+    over_probe = rival_scores(store, evaluation).get(PROBE, {}).get(split.name, {}).get(metric)
+    if over_probe and max(over_probe.interval or [0]) < 0:  # a model that starts from it is often level with it
+        warnings |= loss_to(f"the {PROBE}", over_probe, metric)
+    model = store.peek(f"models/{evaluation.as_evaluation.model}")
+    abstention = abstention_of(model, split) if model else None
+    if abstention and abstention.fault:
+        remedy = "Add rows, or lower target_accuracy."
+        warnings["Misses its target accuracy"] = f"This model misses its target: {abstention.fault}. {remedy}"
     for rival in filter(None, [cheap, base]):
         warnings |= loss_to(rival.name, split.lead(metric, split.outcomes(metric), rival.outcomes), metric)
     return warnings

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, ClassVar, NamedTuple, Self
@@ -25,6 +25,10 @@ class Outputs:
     def only(self, rows: Container[int]) -> Self:
         keep = [row in rows for row in self.rows]
         return replace(self, **{n: list(compress(getattr(self, n), keep)) for n in ("rows", "texts", "truth", "guess")})
+
+    def relabelled(self, rename: Callable[[str], str | None]) -> Self:
+        """Return the outputs with other names for the classes that the model gave. None removes one."""
+        return self
 
     def plain(self, value: Any) -> Any:
         """Return a label or a prediction as a user's own metric gets it."""
@@ -53,6 +57,10 @@ class Outcomes(Outputs, ABC):
     def row_scores(self, metric: str) -> Array:
         """Return how well each row went. Higher is better."""
 
+    def differs_from(self, other: Self, metric: str) -> NDArray[np.bool_]:
+        """Return the rows on which two forms of one model differ by more than rounding."""
+        return ~np.isclose(self.row_scores(metric), other.row_scores(metric), 1e-2, 1e-3)
+
     def is_defined(self, metric: str) -> bool:
         return self.score(metric) is not None
 
@@ -75,6 +83,12 @@ class Outcomes(Outputs, ABC):
 
     def label(self, row: int) -> str | None:
         return self.describe(self.truth[row])
+
+
+def on_shared_rows(own: Outcomes, other: Outcomes) -> tuple[Outcomes, Outcomes]:
+    if own.rows == other.rows:
+        return own, other
+    return own.only(set(other.rows)), other.only(set(own.rows))
 
 
 class Rival(NamedTuple):

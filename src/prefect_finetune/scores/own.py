@@ -108,7 +108,8 @@ class Metric:
         examples = list(zip(texts, map(given, outputs.truth), map(given, outputs.guess), strict=True))
         values = self.call(examples) if examples else []
         if isinstance(values, list):
-            return (NGrams if self.name == "chrf" else WeightedMean)(rows, texts, ones, values)
+            outcomes = (NGrams if self.name == "chrf" else WeightedMean)(rows, texts, ones, values)
+            return outcomes.only({row for row, value in zip(rows, values, strict=True) if not np.isnan(value).any()})
         keys = list(map(digest, examples))
         self.examples.update(zip(keys, examples, strict=True))
         places = {key: place for place, key in enumerate(self.examples)}

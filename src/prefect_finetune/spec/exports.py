@@ -74,7 +74,9 @@ class ExportScores(Record):
     unit: float = 1
     """What `max_loss` is a share of: for a regression, the labels' standard deviation."""
     rows_changed: int
-    """Rows with another outcome in onnxruntime, or with another prompt in llama.cpp."""
+    """Rows with another decision in onnxruntime, an abstention included, or with another prompt in llama.cpp."""
+    coverage: dict[str, float] | None = None
+    """Of the `original` and the `export`, if the model abstains."""
     rows_with_tools: int = 0
     """Those of them that have tools, which llama.cpp writes out in its own way."""
 

@@ -8,10 +8,11 @@ from typing import ClassVar, Self
 from pydantic import Field, model_validator
 
 from prefect_finetune.spec.exports import Exporting
-from prefect_finetune.spec.fields import GroupT, Names, Text
+from prefect_finetune.spec.fields import Group, GroupT, Names, Tag, Text
 from prefect_finetune.spec.parameters import (
     MOST_EPOCHS,
     Budget,
+    Certainty,
     Checkpointing,
     Compute,
     Delivery,
@@ -29,7 +30,7 @@ from prefect_finetune.spec.parameters import (
     Tracking,
     Tuning,
 )
-from prefect_finetune.spec.reading import DataSource, OwnSource, PredictSource
+from prefect_finetune.spec.reading import Columns, DataSource, OwnSource, PredictSource, Subset
 
 # pydantic lists the fields of the last base first.
 
@@ -79,7 +80,7 @@ class SizedParameters(FinetuneParameters):
         return [name for name, value in given.items() if value is None]
 
 
-class AutoParameters(_AroundTraining, ModelChoice, OwnSource):
+class AutoParameters(_AroundTraining, Certainty, ModelChoice, OwnSource):
     """Fine-tune on your own rows, with the base model and the recipe chosen from the data. Each choice is explained."""
 
     model: Text | None = Field(  # type: ignore[assignment]
@@ -119,9 +120,53 @@ class PredictParameters(Preset, Outcome, Budget, Compute, Predicting, Delivery, 
     model: Model = Field(...)
 
 
+class ReviewParameters(Preset, Budget, Compute, PredictSource):
+    """Write the rows that are most worth a person's time to a spreadsheet, with a classifier's suggestions."""
+
+    model: Text = Field(description="Ask the stored classifier with this id or tag, such as @production.")
+    rows: int = Field(100, ge=1, le=5000, description="Pick this many rows.")
+    output: Text = Field(description="Write them to this .xlsx or .csv file, which may be an s3:// URI.")
+    overwrite: bool = Delivery.model_fields["overwrite"]  # type: ignore[assignment]
+    trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]
+
+
+class _Teaching(Group):
+    teacher: Text = Field(
+        description="Ask the endpoint llm://BLOCK, or a Hub id, a folder or a stored model: a classifier, a zero-shot "
+        "model or a language model."
+    )
+    labels: Names | None = Field(
+        None,
+        description="The teacher chooses one of these, each a NAME or NAME=DESCRIPTION. The default is those that "
+        "people have used, or else a classifier's own.",
+    )
+    label_column: Text | None = Field(
+        None, description="People have labelled some rows in this column. It is found by its name unless you set it."
+    )
+    validation_data: Text | None = Field(None, description="People have labelled these further rows.")
+    output: Text | None = Field(
+        None, description="Also write the rows with their labels to this file or table, as predict/batch does."
+    )
+    overwrite: bool = Delivery.model_fields["overwrite"]  # type: ignore[assignment]
+    tag: Tag | None = Outcome.model_fields["tag"]  # type: ignore[assignment]
+    max_requests: int = Field(10_000, ge=1, description="Refuse to ask an endpoint about more new texts than this.")
+    revision: Text | None = ModelChoice.model_fields["revision"]  # type: ignore[assignment]
+    trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]
+
+
+class LabelParameters(Preset, Budget, Compute, _Teaching, PredictSource):
+    """Have a teacher label rows, and store them as a dataset. People's labels are kept to score on."""
+
+
 class ExportParameters(Preset, Outcome, Exporting):
     """Convert a stored model to ONNX or GGUF, and score the result in its own runtime."""
 
     model: Text = Field(description="Export the stored model with this id or tag, such as @production.")
+    data: Text | None = Field(
+        None, description="Score the export on these labelled rows. The default is the model's own held-out rows."
+    )
+    query: Text | None = Subset.model_fields["query"]  # type: ignore[assignment]
+    text_columns: Names | None = Columns.model_fields["text_columns"]  # type: ignore[assignment]
+    label_column: Text | None = Columns.model_fields["label_column"]  # type: ignore[assignment]
     output: Text | None = Field(None, description="Copy the export's files into this new or empty folder.")
     trust_remote_code: bool = ModelChoice.model_fields["trust_remote_code"]  # type: ignore[assignment]

@@ -88,6 +88,10 @@ class TrainJob(DataJob):
     flow_run: str | None = None
     pause_at: float | None = None
     """The share of the steps after which training is scored and left as a checkpoint."""
+    fold: int | None = None
+    """The fold to train without. The job then stores its answers there, and no model."""
+    folds: list[str] = Field(default_factory=list)
+    """Where the store has the answers of all folds, for the threshold."""
 
     @property
     def options(self) -> Recipe:
@@ -98,6 +102,8 @@ class EvaluateJob(DataJob):
     action: Literal["evaluate"] = "evaluate"
     key: Key
     scoring: Scoring
+    lacks_labels: bool = False
+    """Whether the model is known to be older than some of the data's classes, which it then gets wrong."""
 
     @property
     def options(self) -> Scoring:
@@ -150,13 +156,21 @@ class ExportJob(DataJob):
 
 
 class AskJob(_Job):
-    """Keep a model loaded, and run it over each dataset that is named on standard input."""
+    """Keep a model loaded, and answer each `Question` on standard input."""
 
     action: Literal["ask"] = "ask"
     model: ModelSource
     predicting: Predicting
     as_base: bool = False
     """Whether the model's base answers in its place, with the same prompts."""
+
+
+class Question(Spec):
+    dataset: DatasetRef
+    """A folder on this machine, which also gets the answers."""
+    predicting: Predicting
+    streams: bool = False
+    """Whether a lone reply is reported as it is written."""
 
 
 class SelfTestJob(_Job):
@@ -226,10 +240,6 @@ class Written(Spec):
     text: str
 
 
-class Answered(Spec):
-    event: Literal["answered"] = "answered"
-
-
 class Failure(Spec):
     event: Literal["failure"] = "failure"
     name: str
@@ -243,6 +253,13 @@ class Failure(Spec):
     @property
     def error(self) -> FinetuneError:
         return from_name(self.name, self.message)
+
+
+class Answered(Spec):
+    event: Literal["answered"] = "answered"
+    tokens: list[tuple[int, int]] = Field(default_factory=list)
+    """For each row that a language model has answered, those that it read and those that it wrote."""
+    failure: Failure | None = None
 
 
 class Done(Spec):

@@ -44,6 +44,12 @@ class ModelDetails(Record):
     """How many it reads in a row."""
     base: ModelSource | None = None
     """What an adapter needs beside it, or what a model is scored beside."""
+    min_confidence: float | None = None
+    """Below it, the model gives no answer."""
+
+    @property
+    def target_accuracy(self) -> float | None:
+        return self.recipe.get("target_accuracy")
 
     @property
     def is_adapter(self) -> bool:

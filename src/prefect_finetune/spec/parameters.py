@@ -1,11 +1,12 @@
 """The parameters that kinds of training share. Descriptions are the help text of the Prefect UI's forms."""
 
+import json
 import math
 import os
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds import with_each_kinds
@@ -179,22 +180,56 @@ class Calibrating(Group):
     )
 
 
+class Certainty(Group):
+    """How sure one can be of a classifier's answers, and of its score."""
+
+    target_accuracy: float | None = Field(
+        None,
+        ge=0.5,
+        le=0.999,
+        description="A classifier gives no answer where it is too unsure, so that this share of its answers is right, "
+        "such as 0.95.",
+    )
+    cross_validate: bool | None = Field(
+        None,
+        description="Also train a classifier five times without a fifth of the rows, to score it on all of them. It is "
+        "on by default if target_accuracy needs the rows, or if finetune/auto holds out too few.",
+    )
+
+
 @with_each_kinds(lambda parts: parts.recipe)
 class _KindsRecipes(Group):
     pass
 
 
 # A model's id depends on the order of these fields, and pydantic lists those of the last base first.
-class Recipe(Calibrating, _KindsRecipes, Prompting, Tuning, SharedRecipe):
+class Recipe(Certainty, Calibrating, _KindsRecipes, Prompting, Tuning, SharedRecipe):
     """What decides the trained weights, besides the data and the base model. All of it is in the key."""
 
     def recorded(self) -> dict[str, Any]:
         """Return the values that go into a model's id. Those of one kind count only if set, so old ids stay."""
-        return {name: value for name, value in self if value is not None or name in SharedRecipe.model_fields}
+        values = {name: value for name, value in self if value is not None or name in SharedRecipe.model_fields}
+        return {name: value for name, value in values.items() if name not in self.idle}
+
+    @property
+    def idle(self) -> set[str]:
+        """The parameters that do not change this model. Cross-validation only does if it gives the threshold."""
+        return set() if self.target_accuracy and self.cross_validate else {"cross_validate"}
+
+    @property
+    def sets_rows_aside(self) -> bool:
+        return bool(self.keeps_best or self.calibrate or (self.target_accuracy and not self.cross_validate))
 
     def rows_set_aside(self, rows: int) -> int:
         """Return how many of the training rows are kept from training, to choose the best step and to calibrate."""
-        return min(math.ceil(rows / 10), 2000, rows - 1) if self.keeps_best or self.calibrate else 0
+        if self.target_accuracy and not self.cross_validate:
+            return min(math.ceil(rows / 5), max(2000, self.rows_for_a_threshold), rows - 1)
+        return min(math.ceil(rows / 10), 2000, rows - 1) if self.sets_rows_aside else 0
+
+    @property
+    def rows_for_a_threshold(self) -> int:
+        """Enough to allow ten mistakes. With fewer, the threshold must be far higher than it need be."""
+        return round(10 / (1 - self.target_accuracy)) if self.target_accuracy else 0
 
     def planned_steps(self, rows: int) -> int:
         return self.steps(rows - self.rows_set_aside(rows))
@@ -409,6 +444,17 @@ class Outcome(Group):
     )
 
 
+def _renames(value: Any) -> Any:
+    if isinstance(value, str):
+        value = json.loads(value) if value.lstrip().startswith("{") else value.split(",")
+    if isinstance(value, list):
+        pairs = [str(each).split("=") for each in value if str(each or "").strip()]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError("give pairs of names, as in refund=returns,bug=fault")
+        value = {old.strip(): new.strip() for old, new in pairs}
+    return value or None
+
+
 class Promotion(Group):
     promote: Tag | None = Field(
         None,
@@ -422,6 +468,12 @@ class Promotion(Group):
     )
     promote_confidence: float = Field(
         0.95, ge=0.5, le=0.999, description="At 0.95, a model that is no better is promoted at most 2.5% of the time."
+    )
+    renamed_labels: Annotated[dict[str, Text] | None, BeforeValidator(_renames)] = Field(
+        None, description="These classes have new names since the tag's current model was trained, as in old=new."
+    )
+    confirm_promotion: bool = Field(
+        False, description="If the new model passes the gate, wait for your approval before the tag moves."
     )
 
     @model_validator(mode="after")
@@ -468,11 +520,11 @@ class Tracking(Group):
 class Delivery(Group):
     output: Text | None = Field(
         None,
-        description="Write the predictions to this .jsonl, .parquet or .csv file, which may be an s3:// URI. They "
-        "are always kept in the store too.",
+        description="Write the rows to this .csv, .xlsx, .jsonl or .parquet file, which may be an s3:// URI, or to the "
+        "table sql://BLOCK/TABLE. They are always kept in the store too.",
     )
     overwrite: bool = Field(
-        False, description="Replace the output file even if it is not an earlier prediction's, or has been edited."
+        False, description="Replace the output even if it is not an earlier run's, or has been edited."
     )
     shard_rows: int | None = Field(
         None,

@@ -110,6 +110,45 @@ class Advice(Record):
     """The explicit command that does the same."""
 
 
+class Abstention(Record):
+    """A model's threshold, and what comes of it on the rows of one split."""
+
+    target_accuracy: float
+    min_confidence: float
+    split: str
+    rows: int
+    coverage: float | None
+    """The share of the rows that it answers."""
+    coverage_interval: list[float] | None
+    accuracy: float | None
+    """Of its answers. None if it gives none."""
+    accuracy_interval: list[float] | None
+
+    @property
+    def misses_target(self) -> bool:
+        """Beyond doubt."""
+        return bool(self.accuracy_interval and self.accuracy_interval[1] < self.target_accuracy)
+
+    @property
+    def fault(self) -> str | None:
+        if self.min_confidence > 1:
+            return f"it answers no row, since no confidence was shown to give an accuracy of {self.target_accuracy:g}"
+        if self.misses_target:
+            return f"its answers have an accuracy of {self.accuracy:.3f}, clearly below {self.target_accuracy:g}"
+        return None
+
+
+class Review(Record):
+    rows: int
+    output: str
+    picked_as: dict[str, int]
+    """How many rows were picked as unsure, as novel, and at random."""
+
+    def __str__(self) -> str:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.picked_as.items())
+        return f"{self.output} has {self.rows:,} rows to label: {reasons}. Its suggestions are model-labelled."
+
+
 class ChangedRow(Record):
     idx: int
     better: bool
@@ -154,6 +193,10 @@ class Verdict(Ruling):
     split: str
     margin: float
     confidence: float
+    added_labels: list[str] = Field(default_factory=list)
+    """Today's classes that the holder lacks."""
+    dropped_labels: list[str] = Field(default_factory=list)
+    renamed_labels: dict[str, str] = Field(default_factory=dict)
 
 
 StoredVerdict = Annotated[Verdict, PlainSerializer(lambda verdict: verdict.model_dump(exclude={"changed_rows"}))]

@@ -1,5 +1,6 @@
 """The small JSON values that tasks return and pass to each other."""
 
+import re
 from itertools import chain, count
 from typing import Any, Literal
 
@@ -27,6 +28,11 @@ def direction(metric: str) -> int:
     return -1 if metric in _ERRORS | _TEXT_ERRORS or metric.endswith(("_error", "_loss")) else 1
 
 
+def plain_label(name: str) -> str:
+    """Return what is the same in all spellings of a class's name."""
+    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+
+
 class Record(BaseModel):
     """Stored with artifacts, so fields added by a later version are ignored rather than refused."""
 
@@ -50,6 +56,10 @@ class Lead(Record):
 
 Rivals = dict[str, dict[str, Lead]]
 """By split and metric."""
+PROBE = "probe"
+"""The title of a linear model on the frozen base."""
+TEACHER = "teacher"
+"""That of the model that has labelled the training rows."""
 
 
 class OwnScore(Record):
@@ -163,6 +173,8 @@ class DatasetRef(Reference):
     """Rows per split that are not scored, since the model would know them from training."""
     text_columns: list[str] | None = None
     """The names that its texts had in the user's file."""
+    was_split: bool = False
+    """Whether this run chose the rows that are held out."""
 
 
 class ModelRef(Reference):
@@ -184,6 +196,34 @@ class EvaluationRef(Reference):
     """What is wrong with the model, by a few words for a headline."""
 
 
+class Shift(Record):
+    """How new rows differ from the scored ones in one respect."""
+
+    detected: bool
+    gap: float
+    """The share of the rows that would have to change for the two to agree, at least."""
+    p_value: float
+    scored: dict[str, float]
+    """The share of the rows in each class, or from each value on."""
+    new: dict[str, float]
+
+
+class Drift(Record):
+    detected: bool
+    rows: int
+    scored_rows: int
+    """Both count the distinct texts that were compared."""
+    class_mix: Shift | None = None
+    confidence: Shift | None = None
+    distance: Shift
+    """To the nearest training rows."""
+
+    @property
+    def shifts(self) -> dict[str, Shift]:
+        named = {"class mix": self.class_mix, "confidence": self.confidence, "distance": self.distance}
+        return {name: shift for name, shift in named.items() if shift}
+
+
 class PredictionsRef(Reference):
     rows: int
     input_rows: int
@@ -192,6 +232,7 @@ class PredictionsRef(Reference):
     resumed_from_row: int | None = None
     cut: int = 0
     """Rows of which the model read only the start."""
+    drift: Drift | None = Field(None, exclude_if=lambda drift: drift is None)
 
 
 class ModelSource(Record):

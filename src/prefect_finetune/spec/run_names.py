@@ -25,7 +25,7 @@ def descriptive_name(given: str, parameters: Mapping[str, Any]) -> str:
     """Any other name is one that a person chose, and stays."""
     if not _MADE_UP.fullmatch(given):
         return given
-    data = parameters.get("data", "export" if "max_loss" in parameters else "demo")
+    data = "export" if "max_loss" in parameters else parameters.get("data", "demo")
     subject = parameters.get("task") or ("glue" if data == GLUE_DATA else data) or parameters.get("deployment")
     swept = [*(parameters.get("grid") or ()), *(name for name in ("tasks", "seeds") if parameters.get(name))]
     parts = [_part(each) for each in (subject, parameters.get("model"), "-".join(swept)) if each]

@@ -37,11 +37,21 @@ class Move(_Pointer):
     verdict: StoredVerdict | None = None
     """The gate's, if it made the move."""
 
+    @property
+    def how(self) -> str:
+        if self.undo:
+            return "undone"
+        if self.verdict:
+            return self.verdict.outcome
+        return "set" if self.artifact else "deleted"
+
 
 class Tag(_Pointer):
     history: list[Move] = Field(default_factory=list)
     refused: list[Move] = Field(default_factory=list)
     """The latest moves that the gate did not make."""
+    unannounced: list[str] = Field(default_factory=list)
+    """The ids of the moves that have had no event yet."""
 
     @model_validator(mode="after")
     def _ends_where_its_moves_do(self) -> Self:
@@ -96,7 +106,8 @@ def _move(store: Store, name: str, choose: Callable[[Tag], dict[str, Any] | None
         if fields is None:
             return None
         move = Move(at=datetime.now(UTC).isoformat(), id=move_id, **fields)
-        return record | {"artifact": move.artifact, "history": [*record.get("history", []), move.model_dump()]}
+        history = [*record.get("history", []), move.model_dump()]
+        return record | {"artifact": move.artifact, "history": history, "unannounced": [*tag.unannounced, move_id]}
 
     store.update_record(_path(name), change)
     return before
@@ -143,6 +154,20 @@ def note_refusal(store: Store, name: str, path: str, by: str | None, verdict: Ve
         return record | {"refused": [*record.get("refused", []), move.model_dump()][-_REFUSALS_KEPT:]}
 
     store.update_record(_path(name), change)
+
+
+def claim_unannounced(store: Store, name: str) -> list[tuple[str | None, Move]]:
+    """Return the moves that nobody else will announce, each after what the tag stood for before it."""
+    claimed: list[tuple[str | None, Move]] = []
+
+    def change(record: dict[str, Any]) -> dict[str, Any] | None:
+        tag = Tag.model_validate(record)
+        before = [None, *(move.artifact for move in tag.history)]
+        claimed[:] = [pair for pair in zip(before, tag.history, strict=False) if pair[1].id in tag.unannounced]
+        return record | {"unannounced": []} if claimed else None
+
+    store.update_record(_path(name), change)
+    return claimed
 
 
 def undo_move(store: Store, name: str) -> tuple[str | None, str | None]:

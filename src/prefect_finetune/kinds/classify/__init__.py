@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -42,6 +42,11 @@ class Classifying(Group):
         description="With balanced, every class counts equally in the loss, and sqrt goes halfway there. You can "
         "also give weights, as in spam=5,ham=1.",
     )
+    head: Literal["random", "probe"] | None = Field(
+        None,
+        description="With probe, the head starts as a linear model that is fitted on the frozen base, which suits few "
+        "rows for each class. By default, a new head starts at random.",
+    )
 
 
 class Deciding(Group):
@@ -49,7 +54,11 @@ class Deciding(Group):
 
     top_k: int | None = Field(None, ge=1, description="Add columns for this many of a classifier's likeliest labels.")
     min_confidence: float | None = Field(
-        None, gt=0, le=1, description="A classifier gives no prediction for a row where its confidence is below this."
+        None,
+        ge=0,
+        le=1,
+        description="A classifier gives no prediction for a row where its confidence is below this. The default is the "
+        "model's own threshold, if it has one.",
     )
 
 

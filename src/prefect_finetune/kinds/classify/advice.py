@@ -1,11 +1,14 @@
 """The recipe that `finetune/auto` gives a classifier or a regressor."""
 
 import math
+from statistics import median_low
 
 import numpy as np
 
 from prefect_finetune.data.profile import Profile
+from prefect_finetune.formatting import counted
 from prefect_finetune.kinds.classify.checks import IMBALANCE
+from prefect_finetune.kinds.classify.probe import is_one_class_of_a_text
 from prefect_finetune.kinds.sizing import LORA_FROM, Allowance, BaseModel, RecipeRules, rate
 from prefect_finetune.spec.records import Choice
 
@@ -25,6 +28,13 @@ _TRAVEL = 0.015
 """The rate times the steps that a new head needs, for each doubling of the classes."""
 _SIGHTINGS = 100
 """How often training should meet the rarest class of imbalanced data."""
+_FEW_ROWS = 32
+"""For each class."""
+
+
+def _usual_class(profile: Profile) -> int:
+    """Return the rows of the median class."""
+    return median_low([count for count in profile.audit.classes.get("train", ()) if count] or [profile.rows])
 
 
 def _rare_rows(profile: Profile) -> int | None:
@@ -58,13 +68,33 @@ class _ClassifyRules(RecipeRules):
         return steps
 
     def advise(self, profile: Profile, allowance: Allowance, given: BaseModel | None) -> list[Choice]:
-        choices = super().advise(profile, allowance, given)
+        rows = _usual_class(profile)
+        if rows <= _FEW_ROWS and is_one_class_of_a_text(profile.info) and not (given and given.active >= LORA_FROM):
+            reason = f"A class has about {counted(rows, 'row')}, which is too few to teach a random head."
+            choices = _FEW_LABELS.advise(profile, allowance, given)
+            choices.append(Choice(name="head", value="probe", reason=reason))
+        else:
+            choices = super().advise(profile, allowance, given)
         if rare := _rare_rows(profile):
             reason = f"The rarest class has {rare:,} of {profile.rows:,} rows, and would otherwise be ignored."
             choices.append(Choice(name="class_weights", value="sqrt", reason=reason))
         return choices
 
 
+class _FewLabelRules(RecipeRules):
+    def full_rate(self, model: BaseModel) -> float:
+        return self.lr if model.active <= 40e6 else self.lr / 3
+
+
+# These take the averaging layer, and so start as good as their probe.
+_FEW_LABELS = _FewLabelRules(
+    english=_SMALL_ENGLISH,
+    multilingual=_SMALL_MULTILINGUAL,
+    lr=1e-4,
+    fewest_steps=0,
+    epochs=(6, 6),
+    shortest=128,
+)
 RULES = _ClassifyRules(
     english=[_MPNET, *_SMALL_ENGLISH],
     multilingual=_SMALL_MULTILINGUAL,

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from prefect_finetune.scores.outcomes import Array, Outcomes, mean_of, ratio
@@ -117,6 +118,13 @@ class Classes(Outcomes):
     multi_label: bool = False
     rare_label: str | None = None
 
+    def relabelled(self, rename: Callable[[str], str | None]) -> Self:
+        renamed = {guess: tuple(sorted(set(filter(None, map(rename, guess))))) for guess in set(self.guess)}
+        return replace(self, guess=[renamed[guess] for guess in self.guess])
+
+    def differs_from(self, other: Self, metric: str) -> NDArray[np.bool_]:
+        return np.array([own != theirs for own, theirs in zip(self.guess, other.guess, strict=True)])
+
     def plain(self, value: tuple[str, ...]) -> str | list[str]:
         return list(value) if self.multi_label else value[0]
 
@@ -151,7 +159,7 @@ class Classes(Outcomes):
         return metric == "accuracy"
 
     def describe(self, value: tuple[str, ...]) -> str:
-        return ", ".join(value)
+        return ", ".join(value) if value or self.multi_label else "(a dropped class)"
 
     def constant(self, labels: list[Any]) -> Self:
         """Return the outcomes of always giving the most common of these labels."""

@@ -18,18 +18,28 @@ class Model(mlflow.pyfunc.PythonModel):  # type: ignore[misc]
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         return pd.DataFrame([self._answer(row, **params or {}) for row in model_input.to_dict("records")])
 
-    def _answer(self, row: dict[str, str]) -> dict[str, Any]:
+    def _answer(self, row: dict[str, Any]) -> dict[str, Any]:
         config = self.model.model.config
-        found = self.model([row], top_k=None, truncation=True, function_to_apply="none")[0]
+        texts = {name: "" if pd.isna(text) else text.strip() for name, text in row.items()}
+        is_number = config.problem_type == "regression"
+        if not any(texts.values()):
+            return {"prediction": None} | ({} if is_number else {"confidence": None}) | {"reason": "no_text"}
+        found = self.model([texts], top_k=None, truncation=True, function_to_apply="none")[0]
         logits = {each["label"]: each["score"] for each in found}
         names = [config.id2label[index] for index in range(len(logits))]
         values = np.array([logits[name] for name in names])
-        if config.problem_type == "regression":
-            return {"prediction": values.item()}
+        if is_number:
+            return {"prediction": values.item(), "reason": None}
+        prediction = names[values.argmax()]
+        confidence = 1 / np.exp(values - values.max()).sum()
         if config.problem_type == "multi_label_classification":
-            chosen = 1 / (1 + np.exp(-values)) >= getattr(config, "thresholds", 0.5)
-            return {"prediction": [names[index] for index in np.flatnonzero(chosen)]}
-        return {"prediction": names[values.argmax()], "confidence": float(1 / np.exp(values - values.max()).sum())}
+            chances = 1 / (1 + np.exp(-values))
+            chosen = chances > getattr(config, "thresholds", 0.5)
+            prediction = [names[index] for index in np.flatnonzero(chosen)]
+            confidence = np.where(chosen, chances, 1 - chances).prod()
+        if confidence < getattr(config, "min_confidence", 0):
+            return {"prediction": None, "confidence": float(confidence), "reason": "low_confidence"}
+        return {"prediction": prediction, "confidence": float(confidence), "reason": None}
 
 
 mlflow.models.set_model(Model())

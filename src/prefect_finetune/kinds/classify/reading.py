@@ -21,6 +21,7 @@ from prefect_finetune.data.tables import read_rows, stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import quoted
+from prefect_finetune.kinds.classify.chats import as_labelled
 from prefect_finetune.kinds.classify.labels import (
     Label,
     Scheme,
@@ -199,7 +200,7 @@ def read_labelled(
     splits: dict[str, list[Table]], options: Reading, scratch: Path, task: DatasetSchema | None = None
 ) -> ParsedDataset:
     """`task` is a GLUE task: its rows are taken as they are, so a bad one is an error instead of being skipped."""
-    splits = {split: list(map(with_answers, tables)) for split, tables in splits.items()}
+    splits = {split: [as_labelled(with_answers(each), options) for each in tables] for split, tables in splits.items()}
     work = _Reader(splits, options, task, scratch, RowLog(options))
     first = next(iter(splits.values()))[0]
     choice = work.choose(first)

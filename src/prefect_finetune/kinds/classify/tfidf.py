@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
@@ -13,6 +14,7 @@ from sklearn.svm import LinearSVC
 
 from prefect_finetune.scores.outcomes import Array
 from prefect_finetune.scores.progress import tell_progress
+from prefect_finetune.spec.folds import FOLDS
 
 Texts = list[list[str]]
 """One list for each text column."""
@@ -21,7 +23,6 @@ _MOST_CHARACTERS = 10_000_000
 _MOST_FOR_CHARACTER_FEATURES = 3_000_000
 _MOST_CHARACTERS_TIMES_CLASSES = 300_000_000
 _MOST_WEIGHTS = 20_000_000
-_FOLDS = 5
 
 
 def affordable_rows(texts: Texts, classes: int) -> list[int]:
@@ -76,17 +77,16 @@ def _fit(features: Any, targets: Any, balanced: bool) -> Callable[[Any], Array]:
     return lambda rows: rows @ weights + biases
 
 
-def fit(texts: Texts, targets: Any, balanced: bool) -> tuple[Callable[[Texts], Array], Array]:
+def fit(texts: Texts, targets: Any, balanced: bool, folds: NDArray[np.int64]) -> tuple[Callable[[Texts], Array], Array]:
     """Return a scorer of other rows, and each of these rows' scores from a model that did not learn it."""
     tell_progress(0, f"counting the words of {len(texts[0]):,} rows for TF-IDF")
     features, features_of = _features(texts, targets.shape[1] if targets.ndim > 1 else 1)
-    folds = np.random.RandomState(0).permutation(len(texts[0])) % _FOLDS
     unseen = np.zeros(targets.shape)
-    if len(folds) > 1:
+    if len(set(folds)) > 1:
         for fold in set(folds):
-            tell_progress((fold + 1) / (_FOLDS + 2), f"fitting TF-IDF without fold {fold + 1} of {_FOLDS}")
+            tell_progress((fold + 1) / (FOLDS + 2), f"fitting TF-IDF without fold {fold + 1} of {FOLDS}")
             scorer = _fit(features[folds != fold], targets[folds != fold], balanced)
             unseen[folds == fold] = scorer(features[folds == fold])
-    tell_progress((_FOLDS + 1) / (_FOLDS + 2), "fitting TF-IDF on all rows")
+    tell_progress((FOLDS + 1) / (FOLDS + 2), "fitting TF-IDF on all rows")
     scorer = _fit(features, targets, balanced)
     return lambda others: scorer(features_of(others)), unseen

@@ -149,6 +149,9 @@ class TokensKind(Kind):
         splits = evaluation.as_evaluation.metrics
         return {"per_class": {split: self.outcomes(store, evaluation, split, "").by_type() for split in splits}}
 
+    def as_stored(self, texts: list[str]) -> list[str]:
+        return texts  # offsets count the user's own characters
+
     def describe_prediction(self, row: dict[str, Any], earlier: list[dict[str, Any]]) -> str:
         text: str = row["text"]
         for span in reversed(row["prediction"]):

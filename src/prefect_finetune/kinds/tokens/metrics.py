@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
@@ -47,6 +48,12 @@ class Entities(Outcomes):
             )
 
         return cls(rows, texts, list(map(entities, texts, truth)), list(map(entities, texts, guess)))
+
+    def relabelled(self, rename: Callable[[str], str | None]) -> Self:
+        def renamed(entities: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple((start, end, rename(label), text) for start, end, label, text in entities if rename(label))
+
+        return replace(self, guess=list(map(renamed, self.guess)))
 
     def terms(self, metric: str, models: Sequence[Self]) -> Array:
         pairs = zip(self.truth, self.guess, strict=True)

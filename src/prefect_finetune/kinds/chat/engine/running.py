@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, mean
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -249,11 +249,12 @@ class ChatPredictor(Writer):
     def why_unanswered(self, row: int) -> str:
         return "prompt_too_long" if self.rows.is_too_long(row) else "no_prompt"
 
-    def write(self, prompts: list[Prompt]) -> Iterable[dict[str, str]]:
+    def write(self, prompts: list[Prompt]) -> Iterable[dict[str, Any]]:
         return map(self._cells, prompts, answer(self.model, self.strategy, prompts, self.options))
 
-    def _cells(self, prompt: Prompt, written: Answer) -> dict[str, str]:
-        cells = {"prediction": written.text, "finish_reason": "stop" if written.stopped else "length"}
+    def _cells(self, prompt: Prompt, written: Answer) -> dict[str, Any]:
+        reason = "stop" if written.stopped else "length"
+        cells = {"prediction": written.text, "finish_reason": reason, "tokens": len(written.tokens)}
         if tools := self._tools[prompt.row]:
             calls = self.model.chat.calls(prompt.tokens, written.tokens, json.loads(tools))
             cells["tool_calls"] = json.dumps(calls, ensure_ascii=False)

@@ -1,11 +1,13 @@
 """Loading a model with a head that fits the data."""
 
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForSequenceClassification
 
 from prefect_finetune.engine.heads import HeadedFiles
 from prefect_finetune.engine.networks import Loading
+from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.texts import keep_text_as_text, tokenise
@@ -16,7 +18,7 @@ from prefect_finetune.kinds.classify.engine.losses import class_weights, problem
 from prefect_finetune.kinds.classify.engine.objective import ClassifyObjective
 from prefect_finetune.kinds.classify.engine.rows import Rows
 from prefect_finetune.kinds.classify.glue import FIXED_TASKS
-from prefect_finetune.spec.jobs import DataJob, PredictJob, TrainJob
+from prefect_finetune.spec.jobs import DataJob, EvaluateJob, PredictJob, TrainJob
 from prefect_finetune.spec.parameters import Recipe, Scoring
 from prefect_finetune.spec.references import DatasetInfo, ModelSource
 
@@ -77,6 +79,11 @@ class ClassifyFiles(HeadedFiles[Rows]):
         """Return the labels that the model as it is gives in this job, and its output for each."""
         given = job.options.part(Scoring).model_labels
         info = job.dataset.info
+        if isinstance(job, EvaluateJob) and job.lacks_labels and info.labels and self.head_labels:
+            self._widened(info, None)  # which refuses another form of labels
+            names, outputs = labels.match_partly(self.head_labels, info.labels)
+            metrics = [name for name in info.metrics if name != "f1"]
+            return info.model_copy(update={"labels": names, "metrics": metrics}), outputs
         schema = self._own_schema(info) if isinstance(job, PredictJob) else self._widened(info, given)
         return schema, labels.require_match(self.source.name, self.head_labels, given, schema.labels)
 
@@ -92,7 +99,7 @@ class ClassifyFiles(HeadedFiles[Rows]):
         network, adapter = self.placed_network(strategy)
         stored = getattr(self.config, "thresholds", None)
         if schema.multi_label and stored:
-            schema = schema.model_copy(update={"thresholds": [stored[output] for output in outputs]})
+            schema = schema.model_copy(update={"thresholds": [[*stored, 0.5][output] for output in outputs]})
         return ClassifyObjective(
             network=network,
             tokenizer=self.tokenizer,
@@ -100,7 +107,14 @@ class ClassifyFiles(HeadedFiles[Rows]):
             adapter=adapter,
             schema=schema,
             outputs=outputs,
+            min_confidence=getattr(self.config, "min_confidence", None),
         )
+
+    def rebuilt(self, model: Objective[Rows], recipe: Recipe, weights: dict[str, Any]) -> Objective[Rows]:
+        if getattr(model.network.config, "averages_tokens", False):
+            self.config.num_hidden_layers = model.network.config.num_hidden_layers
+            self.config.averages_tokens = True
+        return super().rebuilt(model, recipe, weights)
 
     def for_training(
         self, info: DatasetInfo, recipe: Recipe, rows: Rows, loading: Loading, session: Session

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
@@ -31,6 +32,14 @@ def read_labels(folder: Path, split: str, schema: DatasetSchema) -> Labels:
 def has_label(labels: Labels) -> NDArray[np.bool_]:
     known: NDArray[np.bool_] = ~np.isnan(labels if labels.ndim == 1 else labels[:, 0])
     return known
+
+
+def named_column(schema: DatasetSchema, labels: NDArray[np.int64]) -> Any:
+    """Return classes, in the shape that `read_labels` gives them, as an Arrow column of their names."""
+    names = schema.labels or []
+    if schema.multi_label:
+        return pa.array([[names[index] for index in row.nonzero()[0]] for row in labels], pa.list_(pa.string()))
+    return pa.array(names).take(labels)
 
 
 class Rows(Tokens):

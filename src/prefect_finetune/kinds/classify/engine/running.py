@@ -23,7 +23,7 @@ from prefect_finetune.kinds.classify.engine.breakdown import break_down
 from prefect_finetune.kinds.classify.engine.files import ClassifyFiles
 from prefect_finetune.kinds.classify.engine.losses import confidence, predictions, probabilities
 from prefect_finetune.kinds.classify.engine.objective import ClassifyObjective
-from prefect_finetune.kinds.classify.engine.rows import read_labels
+from prefect_finetune.kinds.classify.engine.rows import named_column, read_labels
 from prefect_finetune.kinds.classify.engine.scoring import baseline, labelled_outcomes, score
 from prefect_finetune.kinds.classify.metrics import BREAKDOWN_FILE, Breakdown
 from prefect_finetune.spec.references import DatasetSchema
@@ -34,12 +34,9 @@ def _prediction_columns(schema: DatasetSchema, logits: torch.Tensor) -> dict[str
     names = schema.labels
     if names is None:
         return {"prediction": guesses}
-    if schema.multi_label:
-        chosen = pa.array([[names[index] for index in row.nonzero()[0]] for row in guesses], pa.list_(pa.string()))
-    else:
-        chosen = pa.array(names).take(guesses)
     chances = probabilities(schema, logits).numpy()
-    columns = {"prediction": chosen} | {f"p({name})": chances[:, index] for index, name in enumerate(names)}
+    columns = {"prediction": named_column(schema, guesses)}
+    columns |= {f"p({name})": chances[:, index] for index, name in enumerate(names)}
     return columns | {"confidence": confidence(schema, logits).numpy()}
 
 
@@ -116,12 +113,13 @@ class ClassifyPredictor(Predictor):
         if options.top_k:
             columns |= _likeliest(self.model.schema, logits, options.top_k)
         empty = self._is_empty[rows]
-        unsure = columns["confidence"] < options.min_confidence if options.min_confidence else np.zeros_like(empty)
+        threshold = self.model.min_confidence if options.min_confidence is None else options.min_confidence
+        unsure = columns["confidence"] < threshold if threshold else np.zeros_like(empty)
         # A row without text keeps its place and gets no outputs. An unsure one lacks only the prediction.
         table = pa.table(columns).take(pa.array(np.arange(len(rows)), mask=empty))
         table = table.set_column(0, "prediction", table["prediction"].take(pa.array(np.arange(len(rows)), mask=unsure)))
         reasons = pa.array(np.where(empty, "no_text", "low_confidence"), pa.string(), mask=~(empty | unsure))
-        return table.append_column("reason", reasons) if self._is_empty.any() or options.min_confidence else table
+        return table.append_column("reason", reasons) if self._is_empty.any() or threshold else table
 
 
 ENGINE = EngineParts(ClassifyFiles, ClassifyScorer, ClassifyPredictor)

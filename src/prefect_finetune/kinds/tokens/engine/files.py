@@ -16,7 +16,7 @@ from prefect_finetune.formatting import listed
 from prefect_finetune.kinds.tokens.engine.objective import TokensObjective
 from prefect_finetune.kinds.tokens.engine.rows import Windows, tokenise_entities
 from prefect_finetune.kinds.tokens.tags import Tag, parse_tag
-from prefect_finetune.spec.jobs import DataJob, TrainJob
+from prefect_finetune.spec.jobs import DataJob, EvaluateJob, TrainJob
 from prefect_finetune.spec.parameters import Recipe, Scoring
 from prefect_finetune.spec.references import DatasetInfo, ModelSource
 
@@ -64,7 +64,8 @@ class TokensFiles(HeadedFiles[Windows]):
         if len(names) != len(own):
             raise InputError(f"model_labels: give {len(own)} tags, one for each of the model's outputs.")
         tags = _tags(names, types)
-        if types and not {label for _, label in tags} & set(types):
+        is_older = isinstance(job, EvaluateJob) and job.lacks_labels
+        if types and not is_older and not {label for _, label in tags} & set(types):
             raise self._refusal(
                 f"has the tags {listed(names)}, and the data has the types {listed(types)}. "
                 "Set model_labels to the data's tags, in the order of the model's outputs."
