@@ -27,6 +27,8 @@ nav:
       - decisions.md
       - language-models.md
       - preference.md
+      - rewards.md
+      - forgetting.md
       - entities.md
       - seq2seq.md
       - embeddings.md

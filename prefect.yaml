@@ -29,6 +29,12 @@ deployments:
     name: preference
     entrypoint: prefect_finetune.flows.finetune.preference
   - <<: *coordinator
+    name: grpo
+    entrypoint: prefect_finetune.flows.finetune.grpo
+  - <<: *coordinator
+    name: distill
+    entrypoint: prefect_finetune.flows.finetune.distill
+  - <<: *coordinator
     name: tokens
     entrypoint: prefect_finetune.flows.finetune.tokens
   - <<: *coordinator

@@ -44,14 +44,14 @@ class Setting:
         return list(json.loads((self.folder / "rows.json").read_text()))
 
 
-def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+def common_fields(setting: Setting, splits: dict[str, list[dict[str, Any]]], **reading: str) -> dict[str, Any]:
     store, folder = open_store(tempfile.mkdtemp(dir=setting.folder)), Path(tempfile.mkdtemp(dir=setting.folder))
     for name in ("in", "scratch", "out"):
         (folder / name).mkdir()
     for split, rows in splits.items():
         (folder / "in" / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     columns = {} if is_chat(setting.work) else {"text_columns": ["sentence1", "sentence2"]}
-    source = DataSource.parse({"data": str(folder / "in"), **columns})
+    source = DataSource.parse({"data": str(folder / "in"), **columns, **reading})
     if "train" in splits:
         data = pin_data(source, Access(), store)
     else:
@@ -68,7 +68,7 @@ def _common(setting: Setting, splits: dict[str, list[dict[str, Any]]]) -> dict[s
     }
 
 
-def _run(job: Job, module: str, listen: Callable[[Event], None] = lambda _: None) -> dict[str, Any]:
+def run_job(job: Job, module: str, listen: Callable[[Event], None] = lambda _: None) -> dict[str, Any]:
     def hear(event: Event) -> None:
         if isinstance(event, Note) and "padded batches" in event.message:
             raise RuntimeError(event.message)
@@ -92,7 +92,7 @@ def train(setting: Setting) -> float:
     """Return the seconds from the job's start to its last step, with an empty store."""
     values = {"epochs": 1, "batch_size": setting.batch_size, "precision": setting.precision}
     recipe = Recipe.parse(values | {"max_length": setting.max_length, "lora_rank": 16 * is_chat(setting.work)})
-    common = _common(setting, {"train": setting.rows, "validation": setting.rows[:1]})
+    common = common_fields(setting, {"train": setting.rows, "validation": setting.rows[:1]})
     job = TrainJob(recipe=recipe, checkpointing=Checkpointing(checkpoint_seconds=1e9), **common)
     times = [time.perf_counter()]
 
@@ -100,7 +100,7 @@ def train(setting: Setting) -> float:
         if isinstance(event, Progress) and event.unit == "step":
             times.append(time.perf_counter())
 
-    _run(job, "train", listen)
+    run_job(job, "train", listen)
     _save_tokens(setting, job.store)
     return times[-1] - times[0]
 
@@ -109,8 +109,8 @@ def predict(setting: Setting) -> float:
     """Return the seconds of the whole job: tokenising, loading the model, running it and storing the outputs."""
     options = Predicting.parse({"precision": setting.precision, "max_new_tokens": NEW_TOKENS})
     rows = [{name: row[name] for name in row if name not in ("label", "completion")} for row in setting.rows]
-    job, began = PredictJob(predicting=options, **_common(setting, {"test": rows})), time.perf_counter()
-    _run(job, "predict")
+    job, began = PredictJob(predicting=options, **common_fields(setting, {"test": rows})), time.perf_counter()
+    run_job(job, "predict")
     seconds = time.perf_counter() - began
     if not is_chat(setting.work):
         _save_tokens(setting, job.store)

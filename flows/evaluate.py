@@ -4,7 +4,7 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.coordinator.approval import answer_to, approved
 from prefect_finetune.coordinator.form_flow import planned_flow
 from prefect_finetune.coordinator.preparing import pin, place, scoring_run
-from prefect_finetune.kinds import kind_of
+from prefect_finetune.kinds import all_kinds, kind_of
 from prefect_finetune.nodes.attempts import attempts
 from prefect_finetune.report.result import RunResult
 from prefect_finetune.run import Results, Run, ScoredRun
@@ -15,7 +15,7 @@ from prefect_finetune.spec.parameters import Promotion, Sampling
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict
-from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelSource
+from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download, evaluate, promote, report
 from prefect_finetune.tasks.lineage import record
@@ -26,7 +26,11 @@ def prepare(p: EvaluateParameters, store: FinetuneStore) -> Run[EvaluateJob]:
     require_tag_for(store.opened, p.tag, "evaluation")
     placed = place(p)
     scored = pin(p, store)
-    dataset = rows_to_score(p.part(DataSource), p.part(Sampling), scored, store)
+    data = p.part(DataSource)
+    for kind in all_kinds():
+        if kind.judged_by and getattr(p, kind.judged_by) and not data.kind:
+            data = data.model_copy(update={"kind": kind.task})
+    dataset = rows_to_score(data, p.part(Sampling), scored, store)
     return scoring_run(p, dataset, scored, placed, store)
 
 
@@ -45,16 +49,17 @@ def score_and_report(run: Run[EvaluateJob]) -> RunResult:
 
 def score(run: Run[EvaluateJob]) -> Results:
     plan = approved(run, check(run))
-    return record(run, plan, Results(evaluation=_score_as_planned(run, plan)))
+    return record(run, plan, _score_as_planned(run, plan))
 
 
-def _score_as_planned(run: Run[EvaluateJob], plan: Plan) -> EvaluationRef:
+def _score_as_planned(run: Run[EvaluateJob], plan: Plan) -> Results:
     for attempt in attempts(run, plan):
         with attempt as nodes:
             scores = evaluate(run, nodes)
+            guard = evaluate(run.scoring_of_guard(run.job.model), nodes) if run.guard else None
             if run.holder:
                 evaluate(run.scoring_of_holder(run.holder), nodes)
-    return scores
+    return Results(evaluation=scores, guard=guard)
 
 
 def _score_holder(run: Run[EvaluateJob]) -> None:

@@ -4,6 +4,7 @@ from functools import cache
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.coordinator.approval import approved
+from prefect_finetune.coordinator.extras import rows_to_replay
 from prefect_finetune.coordinator.form_flow import FormFlow, planned_flow
 from prefect_finetune.coordinator.preparing import pin, place, training_run
 from prefect_finetune.flows.evaluate import promote_if_asked
@@ -23,8 +24,9 @@ def prepare(p: FinetuneParameters, store: FinetuneStore) -> Run[TrainJob]:
     require_tag_for(store.opened, p.tag, "model")
     placed = place(p)
     base = pin(p, store)
-    dataset = download(p.source, p.part(Sampling), store, models=[base])
-    return training_run(p, dataset, base, placed, store)
+    replayed = rows_to_replay(p, store)
+    dataset = download(p.source, p.part(Sampling), store, models=[base], learned=replayed)
+    return training_run(p, dataset, base, placed, store, replayed)
 
 
 def finetune(run: Run[TrainJob]) -> RunResult:
@@ -41,9 +43,10 @@ def train_and_score(run: Run[TrainJob]) -> Results:
                 cross_validate(run, nodes)
             model = fine_tune(run, nodes)
             scores = evaluate(run.scoring_of(model.id), nodes, wait_for=[model])
+            guard = evaluate(run.scoring_of_guard(run.source_of(model.id)), nodes) if run.guard else None
             if run.holder:
                 evaluate(run.scoring_of_holder(run.holder), nodes)
-    return record(run, plan, Results(model=model, evaluation=scores))
+    return record(run, plan, Results(model=model, evaluation=scores, guard=guard))
 
 
 @cache

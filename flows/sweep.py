@@ -12,6 +12,7 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.coordinator.approval import approved
+from prefect_finetune.coordinator.extras import rows_to_replay
 from prefect_finetune.coordinator.form_flow import final_state, form_flow
 from prefect_finetune.coordinator.halving import survivors
 from prefect_finetune.coordinator.preparing import pin, place, training_run
@@ -36,7 +37,7 @@ from prefect_finetune.store import Store
 from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, download
 from prefect_finetune.tasks.fine_tune import fine_tune_until_pause
-from prefect_finetune.tasks.own_metrics import own_metrics
+from prefect_finetune.tasks.own_metrics import tried_metrics
 
 
 def _sweep(p: SweepParameters, store: FinetuneStore) -> SweepResult:
@@ -114,8 +115,8 @@ def _prepare(p: SweepParameters, store: FinetuneStore) -> list[Trial]:
         choice = parameters.part(ModelChoice)
         with suppress(FinetuneError):  # which its trial reports
             bases[choice] = bases.get(choice) or pin(choice, store)
+    replayed = rows_to_replay(p.trials()[0][1], store)
     datasets: dict[str, DatasetRef] = {}
-    own = own_metrics(p, store.opened)
     trials = []
     for number, (values, parameters) in enumerate(p.trials(), start=1):
         trial = Trial(number, values)
@@ -124,14 +125,15 @@ def _prepare(p: SweepParameters, store: FinetuneStore) -> list[Trial]:
             placed = place(parameters)
             base = bases.get(parameters.part(ModelChoice)) or pin(parameters, store)
             rows = (parameters.source, parameters.part(Sampling))
-            if repr(rows) not in datasets:  # with every base in view, so that all are scored on the same rows
-                datasets[repr(rows)] = download(*rows, store, models=list(bases.values()))
-            trial.run = training_run(parameters, datasets[repr(rows)], base, placed, store)
+            if repr(rows) not in datasets:  # with all that any trial learns in view, so that all get the same rows
+                datasets[repr(rows)] = download(*rows, store, models=list(bases.values()), learned=replayed)
+            trial.run = training_run(parameters, datasets[repr(rows)], base, placed, store, replayed)
         except FinetuneError as error:
             trial.error = error
             log(f"The trial {trial.label} cannot start: {error}", logging.WARNING)
             continue
         info = trial.run.job.dataset.info
+        own = tried_metrics(parameters, trial.run.job.dataset, store.opened) if p.metric else {}
         trial.metric = choose_metric("metric", p.metric, info, own)
         if p.has_several_bases and kind_of(info.task).depends_on_base(trial.metric):
             raise InputError(

@@ -27,10 +27,13 @@ def _checked(
     """Build the model in an engine process that loads no weights, unless that has been done before."""
     if found := store.opened.read_record(path):
         return found
-    staged = find_cached(store.opened, staged_key(job.model, store.opened), Execution()).artifact
-    model = from_store(job.model, staged) if staged else on_this_machine(job.model, hub_token(), weights=False)
-    check = CheckJob(store=store.uri, job=job.model_copy(update={"model": model}), size_only=size_only)
-    found = Nodes(store).launch("check", check)
+
+    def described(model: ModelSource) -> ModelSource:
+        staged = find_cached(store.opened, staged_key(model, store.opened), Execution()).artifact
+        return from_store(model, staged) if staged else on_this_machine(model, hub_token(), weights=False)
+
+    job = job.model_copy(update={"model": described(job.model), "extras": job.extras.with_teacher(described)})
+    found = Nodes(store).launch("check", CheckJob(store=store.uri, job=job, size_only=size_only))
     store.opened.write_record(path, found)
     return found
 
@@ -48,7 +51,8 @@ def measure(run: ModelRun) -> Workload:
     has_16_bits = run.execution.compute.gpus or cpu_has_bf16()
     if isinstance(job, TrainJob) and job.recipe.precision == "auto" and not has_16_bits:
         job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"precision": "fp32"})})
-    return Workload.model_validate(_checked(check_path(job.dataset.id, job.model, job.options), job, run.store))
+    path = check_path(job.dataset.id, job.model, job.options, job.extras)
+    return Workload.model_validate(_checked(path, job, run.store))
 
 
 @step("check")

@@ -51,26 +51,30 @@ def download(
     for_training: bool = True,
     unlabelled: str | None = None,
     models: Sequence[ModelSource] = (),
+    learned: Sequence[DatasetRef] = (),
+    holds_out: bool = True,
 ) -> DatasetRef:
     """Put a dataset in the store. With no source, it is the bundled sample. `unlabelled` is a kind's `inputs`.
 
-    `models` will run over the rows, or be trained further. No row that they have learned is scored.
+    `models` will run over the rows, or be trained further. No row that they have learned is scored, and none that
+    the datasets in `learned` will teach them.
     """
     opened = store.opened
     access = Access(current_settings().base_folder, hub_token(), store.access, database)
     if source and unlabelled:
         data = pin_unlabelled(source, access, opened, reader_of(unlabelled), trained_columns(opened, *models))
     else:
-        data = pin_data(source, access, opened, for_training) if source else demo_data()
+        data = pin_data(source, access, opened, for_training, holds_out) if source else demo_data()
     log(f"Data: {data.description}.")
-    learned = [] if unlabelled else [each for each in training_sets(opened, models) if opened.peek(f"datasets/{each}")]
+    known = [] if unlabelled else [each for each in training_sets(opened, models) if opened.peek(f"datasets/{each}")]
+    known = sorted({*known, *(each.id for each in learned)})
     if data.stored and data.stored.as_dataset.scores_no_trained_rows:
-        learned = [each for each in learned if each != data.stored.id]
-        if not learned and sampling == Sampling():
+        known = [each for each in known if each != data.stored.id]
+        if not known and sampling == Sampling():
             return _reference(opened, data, data.stored, None, cached=True)
-    key = download_key(data.task, data.content, sampling, **data.options, learned=learned or None)
+    key = download_key(data.task, data.content, sampling, **data.options, learned=known or None)
     with cache_entry(opened, key, _explain_hit, Execution(refresh=refresh)) as entry:
-        artifact = entry.artifact or _publish(opened, key, data, sampling, None if unlabelled else learned)
+        artifact = entry.artifact or _publish(opened, key, data, sampling, None if unlabelled else known)
     if not unlabelled:
         materialize(opened, artifact, [data.stored.path] if data.stored and data.stored.id != artifact.id else [])
     is_as_stored = data.stored is not None and artifact.id == data.stored.id

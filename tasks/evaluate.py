@@ -1,5 +1,7 @@
 """The evaluate task: a fresh engine process scores the model as it is stored."""
 
+from functools import partial
+
 from prefect_finetune.nodes.local import Nodes
 from prefect_finetune.run import Run
 from prefect_finetune.spec.jobs import EvaluateJob
@@ -17,6 +19,7 @@ def evaluate(run: Run[EvaluateJob], nodes: Nodes) -> EvaluationRef:
     with cache_entry(store, run.job.key, lambda _: hit, run.execution) as entry:
         scores = entry.artifact
         if scores is None:
-            job = run.job_for_the_engine(model=within_reach(run.job.model, nodes))
+            reach = partial(within_reach, nodes=nodes)
+            job = run.job_for_the_engine(model=reach(run.job.model), extras=run.job.extras.with_teacher(reach))
             scores = store.load(nodes.launch("evaluate", job, entry.lock_lost)["path"])
     return EvaluationRef(id=scores.id, uri=scores.uri, cached=entry.cached, **dict(scores.as_evaluation))

@@ -49,7 +49,10 @@ def fine_tune_until_pause(run: Run[TrainJob], nodes: Nodes) -> dict[str, Any]:
 def _train(run: Run[TrainJob], nodes: Nodes, lock_lost: threading.Event | None) -> dict[str, Any]:
     needs_folds = run.job.recipe.target_accuracy and not run.job.pause_at
     folds = [each.path for each in run.fold_answers()] if needs_folds else []
-    job = run.job_for_the_engine(model=base_for_training(run, nodes), flow_run=flow_run.name, folds=folds)
+    extras = run.job.extras.with_teacher(lambda teacher: within_reach(teacher, nodes))
+    job = run.job_for_the_engine(
+        model=base_for_training(run, nodes), extras=extras, flow_run=flow_run.name, folds=folds
+    )
     try:
         return nodes.launch("fine-tune", job, lock_lost)
     except (*STOPS, Cancelled) as stop:

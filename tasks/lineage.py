@@ -69,6 +69,8 @@ def _record(run: ScoredRun, plan: Plan, results: Results) -> Results:
     folded = _cross_validation(run, evaluation)
     if model and folded:
         is_new |= add_notes(store, model.path, evaluation=folded.id)
+    if model and results.guard:
+        is_new |= add_notes(store, model.path, evaluation=results.guard.id)
     if model and (add_notes(store, model.path, origin if trained else None, evaluation.id) or is_new):
         for each in filter(None, [evaluation, folded]):
             intervals_of(store, each)

@@ -7,16 +7,18 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.data.models import stored_model
 from prefect_finetune.lineage.gate import Answer, Gate
+from prefect_finetune.lineage.guard import Guard
 from prefect_finetune.report.events import announce_tag, emit
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.sections import describe_verdict
 from prefect_finetune.run import Results, Run, ScoredRun
+from prefect_finetune.spec.extras import Guarding
 from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.parameters import Promotion
 from prefect_finetune.spec.records import Verdict
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.base import step
-from prefect_finetune.tasks.own_metrics import own_metrics
+from prefect_finetune.tasks.own_metrics import tried_metrics
 
 Score = Callable[[Run[EvaluateJob]], None]
 """It scores a tag's holder, which is needed if the tag has moved since the run began."""
@@ -40,7 +42,11 @@ def _gate(run: ScoredRun, results: Results, score: Score) -> Gate:
     model = store.load(f"models/{trained.id if trained else run.job.model.version}")
     evaluation = store.load(f"evaluations/{scores.id}")
     rules = run.parameters.part(Promotion)
-    return Gate(store, model, evaluation, rules, evaluation_of, own_metrics(run.parameters, store))
+    own = tried_metrics(run.parameters, run.job.dataset, store)
+    guard = None
+    if results.guard:
+        guard = Guard(store.load(f"evaluations/{results.guard.id}"), run.parameters.part(Guarding).allowed_loss)
+    return Gate(store, model, evaluation, rules, evaluation_of, own, guard)
 
 
 def _emit(event: str, verdict: Verdict, model: Artifact) -> None:

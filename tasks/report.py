@@ -14,7 +14,9 @@ from prefect_finetune.lineage.abstention import abstention_of
 from prefect_finetune.lineage.baselines import ScoredSplit, own_scores, rival_scores, tfidf_scores
 from prefect_finetune.lineage.columns import places_of, scored_rows
 from prefect_finetune.lineage.details import hub_commit, intervals_of
+from prefect_finetune.lineage.guard import GUARD, Guard
 from prefect_finetune.lineage.rows import RunHistory
+from prefect_finetune.report.curves import loss_section
 from prefect_finetune.report.drift import drift_sections
 from prefect_finetune.report.progress import log
 from prefect_finetune.report.publishing import name_output, publish
@@ -25,15 +27,17 @@ from prefect_finetune.report.result import (
     PredictionsResult,
     RunResult,
 )
-from prefect_finetune.report.sections import loss_section, suspects_section, verdict_section
+from prefect_finetune.report.sections import fields_sections, suspects_section, verdict_section
 from prefect_finetune.report.warnings import loss_to
 from prefect_finetune.run import ModelRun, Results
+from prefect_finetune.scores import json_fields
 from prefect_finetune.scores.judge import Judge
+from prefect_finetune.spec.extras import Guarding
 from prefect_finetune.spec.jobs import EvaluateJob, PredictJob, TrainJob
 from prefect_finetune.spec.labelling import Labelling, labelling_path
 from prefect_finetune.spec.parameters import Outcome, Promotion, Tuning
 from prefect_finetune.spec.records import Section, SuspectRow, Verdict
-from prefect_finetune.spec.references import DatasetRef, EvaluationRef, Reference
+from prefect_finetune.spec.references import DatasetRef, EvaluationRef, OwnScore, Reference, free_names
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import cached_note
 from prefect_finetune.tasks.base import step
@@ -74,18 +78,40 @@ def _suspects(store: Store, dataset: DatasetRef, evaluation: Artifact) -> list[S
 
 
 def _add_own_metrics(result: RunResult, run: ModelRun, evaluation: Artifact) -> None:
-    for name, metric in own_metrics(run.parameters, run.store.opened).items():
-        splits = own_scores(run.store.opened, evaluation, metric, run.execution.refresh)
-        rows = {split: each.rows for split, each in splits.items()}
+    store = run.store.opened
+    for metric in own_metrics(run.parameters, store, run.job.dataset).values():
         judged = isinstance(metric.function, Judge)
-        result.own_metrics |= {name: OwnMetricResult(source=metric.source, rows=rows, model_labelled=judged)}
-        for split, found in splits.items():
-            result.metrics[split][name] = found.score
-            result.intervals[split][name] = found.interval
-            if rival := found.baseline:
-                result.baseline[split][name] = rival.score
-                if not kind_of(result.dataset.task).scored_beside_base:
-                    result.tfidf[split][name] = rival
+        for given, splits in own_scores(store, evaluation, metric, run.execution.refresh).items():
+            (name,) = free_names([given], [name for figures in result.metrics.values() for name in figures])
+            rows = {split: each.rows for split, each in splits.items()}
+            result.own_metrics |= {name: OwnMetricResult(source=metric.source, rows=rows, model_labelled=judged)}
+            for split, found in splits.items():
+                _add_own_score(result, split, name, found)
+
+
+def _add_own_score(result: RunResult, split: str, name: str, found: OwnScore) -> None:
+    result.metrics[split][name] = found.score
+    result.intervals[split][name] = found.interval
+    if rival := found.baseline:
+        result.baseline[split][name] = rival.score
+        if not kind_of(result.dataset.task).scored_beside_base:
+            result.tfidf[split][name] = rival
+
+
+def _add_guard(result: RunResult, run: ModelRun, scores: EvaluationRef) -> None:
+    """Its rows are shown as one more split."""
+    assert run.guard
+    store = run.store.opened
+    guard = Guard(store.load(f"evaluations/{scores.id}"), run.parameters.part(Guarding).allowed_loss)
+    split = str(run.guard.info.decision_split)
+    result.metrics = result.metrics | {GUARD: scores.metrics[split]}
+    result.intervals = result.intervals | {GUARD: intervals_of(store, guard.evaluation)[split]}
+    if scores.baseline:
+        result.baseline = result.baseline | {GUARD: scores.baseline[split]}
+    if left_out := run.guard.left_out.get(split):
+        result.rows_left_out = result.rows_left_out | {GUARD: left_out}
+    if harm := guard.harm(store, run.parameters.part(Promotion).promote_confidence):
+        result.warnings = result.warnings | {"Worse on the guard rows": f"This model has forgotten: {harm}."}
 
 
 def _asked_metrics(run: ModelRun) -> list[str]:
@@ -139,6 +165,8 @@ def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef)
         setattr(result, name, value)
     sections = _drawn(store, artifact, lambda: kind.sections(store, artifact))
     sections = [*sections, *kind.placed_sections(store, artifact, partial(places_of, store, dataset))]
+    if json_fields.NAME in result.own_metrics:
+        sections += fields_sections(ScoredSplit(store, artifact))
     result.suspect_rows = _suspects(store, dataset, artifact)
     return [*sections, suspects_section(result.suspect_rows)] if result.suspect_rows else sections
 
@@ -146,7 +174,7 @@ def _add_evaluation(result: RunResult, run: ModelRun, evaluation: EvaluationRef)
 def _origin(job: TrainJob | EvaluateJob | PredictJob) -> dict[str, str]:
     commit = hub_commit(job.model.version)
     model = job.model.name + (f" at commit {commit[:12]}" if commit else "")
-    lines = {"Data": job.dataset.source}
+    lines = {"Data": job.dataset.source} | job.extras.described
     if not isinstance(job, TrainJob):
         return lines | {"Model used": model}
     recipe = job.recipe.model_dump(exclude={"epochs"} if job.recipe.max_steps else None, exclude_none=True)
@@ -171,6 +199,8 @@ def report(
         sections += _drawn(store, artifact, lambda: [loss_section(store, artifact)])
     if results.evaluation:
         sections += _add_evaluation(result, run, results.evaluation)
+    if results.guard:
+        _add_guard(result, run, results.guard)
     if results.cross_validation:
         _add_scores(result, store, store.load(f"evaluations/{results.cross_validation.id}"))
     if rows := result.table():

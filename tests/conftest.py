@@ -73,6 +73,14 @@ def tiny_lm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_teacher(tmp_path_factory):
+    """Its vocabulary is padded, as that of a family's larger model may be."""
+    return make_language_model(
+        tmp_path_factory.mktemp("teacher"), hidden_size=32, initializer_range=0.3, vocab_size=272
+    )
+
+
+@pytest.fixture(scope="session")
 def tiny_t5(tmp_path_factory):
     return make_seq2seq_model(tmp_path_factory.mktemp("tiny t5"))
 

@@ -54,7 +54,10 @@ def advised(counts, tokens=20, english=True, gpu=False, task="text", given=None,
 
 def test_the_rules():
     few, long = advised([9] * 77), advised([500, 500], tokens=1500)
-    assert few["max_steps"] * few["lr"] > 0.08
+    assert few["head"] == "probe"
+    from_a_random_head = advised([60] * 77, max_duration="1d")
+    assert "head" not in from_a_random_head
+    assert from_a_random_head["max_steps"] * from_a_random_head["lr"] > 0.08
     assert not {"keep", "class_weights"} & few.keys()
     assert "MiniLM" in long["model"]
     assert long["max_length"] < 512
@@ -128,7 +131,7 @@ def test_a_poor_model_is_foreseen_and_says_so_first(glue, api, tiny_model, tmp_p
     assert constant < 0.5
     assert gap["difference"] == pytest.approx(own - 1)
     assert gap["interval"][1] < 0
-    assert "Loses to TF-IDF. accuracy" in poor["headline"]
+    assert poor["headline"].startswith("Loses to TF-IDF. Loses to the probe. accuracy")
     assert "This model loses to TF-IDF" in artifacts(api, poor)["summary"]
 
     others = save(tmp_path / "others.csv", lambda words: words[0], 230)
@@ -149,7 +152,7 @@ def test_wrong_labels_are_listed_with_their_lines(glue, api, tiny_model, tmp_pat
     suspects, lines = result["suspect_rows"], file.read_text().splitlines()
     assert sorted(each["line"] for each in suspects) == [row + 4 for row in wrong]
     assert all(lines[each["line"] - 1] == f"{each['label']},{each['text']}" for each in suspects)
-    assert {each["disputed_by"] for each in suspects} == {"the model", "TF-IDF"}
+    assert {each["disputed_by"] for each in suspects} == {"the model", "the probe"}
     assert f"rows.csv, line {wrong[0] + 4}" in artifacts(api, result)["suspect-labels"]
 
     scored = pd.read_parquet(f"{result['evaluation']['uri']}/predictions/validation.parquet")

@@ -21,7 +21,7 @@ from tests.support.site import Site
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.xdist_group("browser")]
 _PATIENCE = 180_000
-_SWITCHES_THAT_MAY_BE_UNSET = ("calibrate", "gradient_checkpointing")
+_SWITCHES_THAT_MAY_BE_UNSET = ("calibrate", "cross_validate", "gradient_checkpointing")
 _ONLY_LOOPBACK = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *("--disable-background-networking", "--disable-component-update", "--disable-quic", "--no-proxy-server"),
@@ -153,6 +153,6 @@ def test_every_block_survives_its_own_form_and_a_run_follows(site, page, tmp_pat
 
     result = site.result(site.start(data=data, model=tiny_model, gpus=0, max_steps=2, tag="live"))
     page.goto(f"{ui}/artifacts/key/tag-live")
-    page.get_by_role("main").get_by_role("link").filter(has_not_text="Artifacts").first.click()
+    page.get_by_role("main").locator("a[href*='/artifacts/artifact/']").first.click()
     expect(page.get_by_role("cell", name=result["model"]["id"][:12])).to_be_visible()
     page.screenshot(path=tmp_path / "tag.png")

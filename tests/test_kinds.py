@@ -23,7 +23,7 @@ from tests.support import missing
 from tests.support.bench import assert_same_steps, history, run_here, signal_ranks_at, weights
 from tests.support.environment import STORE
 from tests.support.kinds import SAMPLES, mlflow_registry
-from tests.support.language import make_small_smollm
+from tests.support.language import FACT_ROWS, make_small_smollm
 from tests.support.samples import write_rows
 
 TASKS = [parts.task for parts in REGISTRY]
@@ -48,14 +48,32 @@ def base(task, request):
 
 
 @pytest.fixture
+def extras(task, request):
+    return SAMPLES[task].extras(request.getfixturevalue)
+
+
+@pytest.fixture
+def sampled(task, extras):
+    """What a recipe needs besides the usual, if the model learns from its own answers."""
+    return extras and extras | {"max_new_tokens": 4, "samples": 4 if "rewards" in extras else None}
+
+
+@pytest.fixture
+def reading(task):
+    """No file of prompts says by itself whether rewards or a teacher are meant."""
+    return {"kind": task} if kind_of(task).judged_by else {}
+
+
+@pytest.fixture
 def rows(task, tmp_path):
     for seed, (split, count) in enumerate({"train": 45, "validation": 30}.items()):
         write_rows(tmp_path / f"rows/{split}.jsonl", SAMPLES[task].rows(count, seed))
     return tmp_path / "rows"
 
 
-def test_two_processes_that_are_stopped_and_resumed_give_the_weights_of_one(task, bench, rows, base):
-    dataset, recipe = bench.dataset(rows, task=None), {"max_steps": 24, "dropout": 0, "tokens": 150}
+def test_two_processes_that_are_stopped_and_resumed_give_the_weights_of_one(task, bench, rows, base, reading, sampled):
+    dataset = bench.dataset(rows, task=None, options=reading)
+    recipe = {"max_steps": 24, "dropout": 0, "tokens": 150} | sampled
     assert kind_of(dataset.info.task) is kind_of(task), "its layout is not recognised"
     with pytest.raises(Interrupted):
         run_engine(bench.train_job(dataset, base, ranks=2, **recipe), signal_ranks_at(3, signal.SIGTERM))
@@ -67,10 +85,13 @@ def test_two_processes_that_are_stopped_and_resumed_give_the_weights_of_one(task
     torch.testing.assert_close(weights(resumed), weights(alone), atol=2e-3, rtol=0)
 
 
-def test_cache_gate_sweep_report_predictions_and_stock_loading(task, api, store, rows, base, tmp_path, monkeypatch):
+def test_cache_gate_sweep_report_predictions_and_stock_loading(
+    task, api, store, rows, base, extras, tmp_path, monkeypatch
+):
     monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", run_here)
     train, kind, metric = find_deployment(f"finetune/{task}").flow, kind_of(task), SAMPLES[task].metric
     values = {"data": str(rows), "model": str(base), "gpus": 0, "precision": "fp32", "lr": 3e-3} | SAMPLES[task].options
+    values |= {name: str(value) for name, value in extras.items()}
 
     good, poor = (train(**values, max_steps=steps, promote="best", promote_metric=metric) for steps in (40, 1))
 
@@ -105,12 +126,12 @@ def _roughly(row):
     return json.loads(json.dumps(row), parse_float=lambda text: pytest.approx(float(text), abs=1e-5))
 
 
-def test_an_adapter_is_checked_trained_scored_and_merged(task, bench, rows, base):
+def test_an_adapter_is_checked_trained_scored_and_merged(task, bench, rows, base, reading, sampled, extras):
     kind = kind_of(task)
-    dataset = bench.dataset(rows, task=None)
+    dataset = bench.dataset(rows, task=None, options=reading)
     options = {"max_new_tokens": 3} if kind.generates else {}
-    workload = bench.check(dataset, base, lora_rank=2)
-    adapter = bench.train(dataset, base, lora_rank=2, max_steps=6, lr=1e-2)
+    workload = bench.check(dataset, base, lora_rank=2, **sampled)
+    adapter = bench.train(dataset, base, lora_rank=2, max_steps=6, lr=1e-2, **sampled)
 
     merged = bench.merge(adapter)
 
@@ -120,6 +141,7 @@ def test_an_adapter_is_checked_trained_scored_and_merged(task, bench, rows, base
         [row["prediction"] for row in bench.predict(records, each, **options)] for each in (merged, adapter)
     )
     assert found == _roughly(wanted)
+    options |= extras
     scores = bench.evaluate(dataset, adapter, **options).as_evaluation.metrics["validation"]
     if kind.depends_on_base(SAMPLES[task].metric):
         with pytest.raises(InputError, match="measured against a model's base"):
@@ -130,9 +152,13 @@ def test_an_adapter_is_checked_trained_scored_and_merged(task, bench, rows, base
         )
 
 
-def test_try_serve_and_mlflow_answer_as_batch_prediction_does(task, bench, base, registry, monkeypatch):
+def test_try_serve_and_mlflow_answer_as_batch_prediction_does(
+    task, bench, base, reading, sampled, registry, monkeypatch
+):
     kind = kind_of(task)
-    model = bench.train(bench.of_rows(SAMPLES[task].rows(40, 0)), base, max_steps=30, lr=5e-3, lora_rank=4)
+    model = bench.train(
+        bench.of_rows(SAMPLES[task].rows(40, 0), **reading), base, max_steps=30, lr=5e-3, lora_rank=4, **sampled
+    )
     options = {"max_new_tokens": 6} if kind.generates else {}
     records = [kind.question([text], [], None) for text in TEXTS]
     wanted = [bench.predict([record], model, **options)[0] for record in records]
@@ -162,14 +188,20 @@ def test_try_serve_and_mlflow_answer_as_batch_prediction_does(task, bench, base,
 @pytest.mark.parametrize(
     "task", [pytest.param(task, marks=_EXPORT_MARKS.get(kind_of(task).export_format, ())) for task in TASKS]
 )
-def test_an_export_scores_as_its_model_does_or_the_card_names_another_way(task, here, base, monkeypatch):
+def test_an_export_scores_as_its_model_does_or_the_card_names_another_way(
+    task, here, base, reading, sampled, monkeypatch
+):
     own_format = kind_of(task).export_format
     if own_format == "gguf":
         if not shutil.which("llama-server"):
             missing("needs llama.cpp")
         base = make_small_smollm(here.scratch())  # llama.cpp converts only tokenizers that it knows
         monkeypatch.setattr(gguf, "_require_known", lambda *_: None)  # it takes seconds, and has its own test
-    model = here.train(here.of_rows(SAMPLES[task].rows(12, 0)), base, max_steps=6, lr=5e-3, lora_rank=4)
+        if "teacher" in sampled:
+            sampled["teacher"] = here.train(here.conversations(FACT_ROWS), base, max_steps=2, lr=1e-2)
+    model = here.train(
+        here.of_rows(SAMPLES[task].rows(12, 0), **reading), base, max_steps=6, lr=5e-3, lora_rank=4, **sampled
+    )
     export = find_deployment("export").flow
     card = model_card(here.store, model)
 
@@ -188,9 +220,10 @@ def test_an_export_scores_as_its_model_does_or_the_card_names_another_way(task, 
 @pytest.mark.sharded
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", pytest.param("zero3", marks=pytest.mark.deepspeed)])
-def test_sharding_changes_no_step_and_no_score(task, bench, rows, base, strategy):
-    dataset, recipe = bench.dataset(rows, task=None), {"max_steps": 6, "dropout": 0, "tokens": 40}
-    scoring = {"max_new_tokens": 3} if kind_of(task).generates else {}
+def test_sharding_changes_no_step_and_no_score(task, bench, rows, base, reading, sampled, extras, strategy):
+    dataset = bench.dataset(rows, task=None, options=reading)
+    recipe = {"max_steps": 6, "dropout": 0, "tokens": 40} | sampled
+    scoring = ({"max_new_tokens": 3} if kind_of(task).generates else {}) | extras
     model = bench.train(dataset, base, ranks=2, strategy=strategy, **recipe)
     assert_same_steps(model, history(bench.train(dataset, base, **recipe))["steps"])
     shared, alone = (

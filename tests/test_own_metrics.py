@@ -3,6 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from prefect_finetune.blocks import LlmEndpoint, documents
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import finetune, sweep
 from prefect_finetune.kinds.classify.metrics import outcomes_of
+from prefect_finetune.scores.json_fields import json_fields
 from prefect_finetune.scores.outcomes import Outputs
 from prefect_finetune.scores.own import Metric, last_number, load_metric, valid_json
 from prefect_finetune.scores.resampling import difference, interval
@@ -189,7 +191,7 @@ def test_a_bad_metric_fails_before_any_engine_starts(rows, mine, monkeypatch):
         ({"metrics": "mine:short"}, "one number, or one for each row"),
         ({"metrics": "math:sqrt"}, "metrics: .*sqrt failed"),
         ({"metrics": "chrf", "promote": "a", "promote_metric": "bleu"}, "not a metric"),
-        ({"metrics": "judge", "judge_url": "http://127.0.0.1:9", "judge_model": "m"}, "it gave no verdict"),
+        ({"metrics": "judge", "judge_url": "http://127.0.0.1:9", "judge_model": "m"}, "judge_url: it gave no reply"),
         ({"keep": "best", "keep_metric": "chrf"}, "not scored during training"),
         ({"class_weights": "rde=2"}, 'no class "rde". Did you mean "red"'),
     ]:
@@ -232,3 +234,55 @@ def test_a_judge_is_asked_once_for_each_answer(glue, tiny_lm, tmp_path, monkeypa
         ("/elsewhere/chat/completions", None),
     }
     assert "judge (model-labelled) 0.250" in result["headline"]
+
+
+@pytest.mark.parametrize(
+    ("reference", "output", "score"),
+    [
+        ('{"a": 1, "b": {"c": "x"}}', '{"b": {"c": "x"}, "a": 1.0}', 1),
+        ('{"a": 1, "b": {"c": "x"}}', '{"a": true, "b": {"c": "x"}}', 1 / 2),
+        ('{"a": 1}', '{"a": 1, "b": null, "c": 2}', 1 / 3),
+        ('{"a": [{"k": 1}, {"k": 2}, {"k": 3}]}', '{"a": [{"k": 3}, {"k": 2}]}', 2 / 3),
+        ('{"a": []}', '{"a": []}', 1),
+        ('{"a": 1}', '{"a": 1', 0),
+        ("yes", "yes", None),
+    ],
+)
+def test_json_is_scored_field_by_field(reference, output, score):
+    assert json_fields(reference, output) == score
+
+
+def test_json_answers_get_that_score_unasked_with_the_fields_that_go_wrong(glue, tiny_lm, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "answer": {"a": 1, "n": n % 7}} for n in range(80)])
+    values = {"data": str(tmp_path / "rows.jsonl"), "model": str(tiny_lm), "gpus": 0, "max_new_tokens": 20}
+
+    result = finetune.instruct(**values, lora_rank=0, lr=1e-2, max_steps=40, promote="x", promote_metric="json_fields")
+
+    assert 0.5 <= result["metrics"]["validation"]["json_fields"] < 1
+    assert result["baseline"]["validation"]["json_fields"] == 0
+    assert result["promotion"]["metric"] == "json_fields"
+    table = Path(result["report"]).read_text().partition("The fields that went wrong")[2].partition("</table>")[0]
+    assert "<td>n</td>" in table
+    assert "<td>a</td>" not in table
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "[{'hit': a == b, 'red_hit': a == b if a == 'red' else None} for a, b in pairs]",
+        "{'hit': [a == b for a, b in pairs], 'red_hit': [a == b if a == 'red' else None for a, b in pairs]}",
+    ],
+)
+def test_a_function_may_name_several_numbers_and_give_a_row_none(mine, rows, body):
+    mine.write_text(
+        f"def both(inputs, references, outputs):\n    pairs = list(zip(references, outputs))\n    return {body}"
+    )
+
+    finetune.text(**rows | {"max_steps": 1}, tag="best")
+
+    result = finetune.text(**rows, metrics="mine.py:both", promote="best", promote_metric="hit")
+
+    scores = result["metrics"]["validation"]
+    assert scores["hit"] == pytest.approx(scores["accuracy"])
+    assert 0 < result["own_metrics"]["red_hit"]["rows"]["validation"] < scores["rows"]
+    assert result["promotion"]["metric"] == "hit"

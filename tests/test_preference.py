@@ -16,7 +16,7 @@ from prefect_finetune.engine.train import attach_references
 from prefect_finetune.errors import FinetuneError, InputError
 from prefect_finetune.flows import evaluate, finetune
 from prefect_finetune.launch import run_engine
-from tests.support.bench import assert_same_steps, history, rows_of, run_here, signal_ranks_at
+from tests.support.bench import accumulate, assert_same_steps, history, rows_of, run_here, signal_ranks_at
 from tests.support.kinds import preferences
 from tests.support.language import FACT_ROWS, make_language_model
 from tests.support.samples import write_rows
@@ -137,7 +137,7 @@ def test_the_loss_and_gradients_are_trls(bench, tmp_path, packed):
     for parameter in ours.parameters():  # away from the reference, or every reward would be zero
         parameter.data += 0.02 * torch.randn(parameter.shape, generator=torch.manual_seed(0))
     theirs.load_state_dict(ours.state_dict())
-    loss = loop._accumulate(0)
+    loss = accumulate(loop)
 
     settings = DPOConfig(
         tmp_path / "trl", beta=0.3, use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[]

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 import numpy as np
 import pytest
 
+from prefect_finetune.data.families import Content, families
 from prefect_finetune.errors import InputError
 from tests.support.bench import rows_of
 from tests.support.made_up import sentences
@@ -145,3 +146,16 @@ def test_the_rows_set_aside_respect_groups_time_and_copies(bench, tiny_model, co
     assert len(aside) > 0
     assert set(aside // size) & set(trained // size) == set()
     assert (aside.min() > trained.max()) == (column == "time_column")
+
+
+def test_an_instruction_that_every_row_has_joins_no_rows():
+    requests = [
+        f"{start} {end}" for start in ("play some jazz by", "add this song to", "book a table in") for end in "xy"
+    ]
+    requests += sentences(40)
+    instruction = "Which of the seven intents that we have listed below fits the following request best?"
+    found = [
+        families(Content([text], [text]) for text in texts)
+        for texts in (requests, [f"{instruction} {each}" for each in requests])
+    ]
+    assert len(set(found[0])) == len(set(found[1])) == len(requests)

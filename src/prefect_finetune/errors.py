@@ -44,6 +44,15 @@ class InputError(FinetuneError):
     exit_status = 2
 
 
+@contextmanager
+def about(parameter: str) -> Iterator[None]:
+    """Around reading another parameter's value as `data` or `model`, so that an error names the right one."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{parameter}: {re.sub('^(data|model): ', '', str(error))}") from None
+
+
 class HubError(FinetuneError):
     """The Hugging Face Hub did not answer."""
 
@@ -70,6 +79,10 @@ class NonFiniteLoss(FinetuneError):
 
 class Diverged(FinetuneError):
     """Training left the loss far higher than it began."""
+
+
+class NoGradient(FinetuneError):
+    """The rewards have told no answer from another, so there was nothing to learn from."""
 
 
 class ExportRefused(FinetuneError):

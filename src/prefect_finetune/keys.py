@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_finetune.spec.exports import Exporting
+from prefect_finetune.spec.extras import NO_EXTRAS, Extras
 from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.parameters import Predicting, Prompting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.references import ModelSource
@@ -39,7 +40,7 @@ NOTE_VERSIONS = {
     "intervals": 2,
     "leads": 1,
     "leak": 2,
-    "metric": 2,
+    "metric": 3,
     "probe": 1,
     "rivals": 1,
     "suspects": 2,
@@ -101,12 +102,12 @@ def _adapter(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe) -> Key:
+def finetune_key(dataset_id: str, model: ModelSource, recipe: Recipe, extras: Extras = NO_EXTRAS) -> Key:
     values = recipe.model_dump(exclude=recipe.idle | ({"epochs"} if recipe.max_steps else set())) | _adapter(recipe)
     if recipe.keeps_best:
         values["keep"] = "best"
     values = {name: value for name, value in values.items() if (name, value) not in _SAME_AS_UNSET}
-    return _key("fine-tune", dataset=dataset_id, **stage_key(model).inputs, **values)
+    return _key("fine-tune", dataset=dataset_id, **stage_key(model).inputs, **values, **extras.identity)
 
 
 def folds_key(dataset_id: str) -> Key:
@@ -117,8 +118,11 @@ def fold_key(training: Key, fold: int) -> Key:
     return _key("fold", **training.inputs, training=training.digest, fold=fold)
 
 
-def evaluate_key(dataset_id: str, model: ModelSource, scoring: Scoring, lacks_labels: bool = False) -> Key:
+def evaluate_key(
+    dataset_id: str, model: ModelSource, scoring: Scoring, lacks_labels: bool = False, extras: Extras = NO_EXTRAS
+) -> Key:
     values = scoring.model_dump(exclude_defaults=True) | {"max_length": scoring.max_length or model.max_length}
+    values |= extras.identity
     return _key("evaluate", dataset=dataset_id, **stage_key(model).inputs, **values, lacks_labels=lacks_labels or None)
 
 
@@ -133,7 +137,9 @@ def export_key(model: ModelSource, exporting: Exporting, dataset_id: str | None 
     return _key("export", **stage_key(model).inputs, **values, rows=exporting.rows, dataset=dataset_id)
 
 
-def check_path(dataset_id: str, model: ModelSource, options: Recipe | Scoring | Predicting) -> str:
+def check_path(
+    dataset_id: str, model: ModelSource, options: Recipe | Scoring | Predicting, extras: Extras = NO_EXTRAS
+) -> str:
     """Where the store keeps what a check has found."""
     values = options.model_dump(
         include={"max_length", "model_labels", "dropout", "top_k", "min_confidence", *Prompting.model_fields}
@@ -142,6 +148,8 @@ def check_path(dataset_id: str, model: ModelSource, options: Recipe | Scoring | 
         values["fp16"] = True
     if isinstance(options, Recipe):
         values |= _adapter(options) | {"precision": options.as_traced().precision}
+        values |= options.model_dump(include={"samples", "max_new_tokens"})
+    values |= extras.identity
     key = _key("check", dataset=dataset_id, **stage_key(model).inputs, **values, options=type(options).__name__)
     return f"checks/{key.digest}.json"
 

@@ -10,6 +10,7 @@ from prefect_finetune.keys import candidates, evaluate_key, finetune_key, fold_k
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch.hardware import asked_hardware
 from prefect_finetune.lineage.labels import lacks_labels
+from prefect_finetune.spec.extras import NO_EXTRAS, Extras
 from prefect_finetune.spec.fields import Group, Spec
 from prefect_finetune.spec.folds import FOLDS, is_too_small_to_decide
 from prefect_finetune.spec.jobs import EvaluateJob, Execution, Key, PredictJob, SelfTestJob, TrainJob
@@ -41,6 +42,8 @@ class Run(Generic[J]):
     """How finetune/auto came to these parameters."""
     all_rows: DatasetRef | None = None
     """The labelled rows as one split, if the recipe is cross-validated."""
+    guard: DatasetRef | None = None
+    """The rows on which a language model must not get worse."""
 
     @property
     def budget(self) -> Budget:
@@ -109,6 +112,9 @@ class Run(Generic[J]):
             return hits | {"predictions": bool(output)}
         if self.holder:
             hits["holder"] = bool(self.scoring_of_holder(self.holder).cached())
+        if self.guard:
+            model = self.job.model if isinstance(self.job, EvaluateJob) else output and self.source_of(output.id)
+            hits["guard"] = bool(model and self.scoring_of_guard(model).cached())
         if isinstance(self.job, EvaluateJob):
             return hits | {"evaluation": bool(output)}
         hits |= {f"fold {number}": bool(fold.cached()) for number, fold in enumerate(self.folds(), start=1)}
@@ -116,19 +122,34 @@ class Run(Generic[J]):
         return hits | {"model": bool(output), "evaluation": bool(scored)}
 
     def _scoring_of(
-        self, model: ModelSource, dataset: DatasetRef, scoring: Scoring, is_older: bool = False
+        self, model: ModelSource, dataset: DatasetRef, scoring: Scoring, extras: Extras, is_older: bool = False
     ) -> "Run[EvaluateJob]":
-        key = evaluate_key(dataset.id, model, scoring, is_older)
+        key = evaluate_key(dataset.id, model, scoring, is_older, extras)
         job = EvaluateJob(
-            store=self.job.store, key=key, dataset=dataset, model=model, scoring=scoring, lacks_labels=is_older
+            store=self.job.store,
+            key=key,
+            dataset=dataset,
+            model=model,
+            scoring=scoring,
+            extras=extras,
+            lacks_labels=is_older,
         )
         return Run(job, self.execution, self.parameters, self.target, self.store, scoring, attempts=self.attempts)
 
-    def scoring_of(self, model_id: str) -> "Run[EvaluateJob]":
-        """Return the scoring of the model that it has trained."""
+    def source_of(self, model_id: str) -> ModelSource:
+        """Return the model that it has trained."""
         assert not isinstance(self.job, SelfTestJob)
-        model = self.store.opened.load(f"models/{model_id}")
-        return self._scoring_of(stored_model(model, self.job.model.trust_remote_code), self.job.dataset, self.scoring)
+        return stored_model(self.store.opened.load(f"models/{model_id}"), self.job.model.trust_remote_code)
+
+    def scoring_of(self, model_id: str) -> "Run[EvaluateJob]":
+        assert not isinstance(self.job, SelfTestJob)
+        return self._scoring_of(self.source_of(model_id), self.job.dataset, self.scoring, self.job.extras.for_scoring)
+
+    def scoring_of_guard(self, model: ModelSource) -> "Run[EvaluateJob]":
+        """The guard's rows are read whole, however short the task's are, and need no written answers."""
+        assert self.guard
+        whole = model.model_copy(update={"max_length": None})
+        return self._scoring_of(whole, self.guard, Scoring(answer_rows=0), NO_EXTRAS)
 
     def scoring_of_holder(self, holder: ModelSource, trained_length: int | None = None) -> "Run[EvaluateJob]":
         """Return the scoring of a tag's holder on these rows. `refresh` is meant for the candidate alone."""
@@ -139,7 +160,8 @@ class Run(Generic[J]):
         rows = self.all_rows if self.all_rows and self.decides_by_folds else self.job.dataset
         model = self.store.opened.peek(f"models/{holder.version}")
         is_older = bool(model and lacks_labels(self.store.opened, model, rows.info))
-        scoring = self._scoring_of(holder, rows, self.scoring.model_copy(update={"max_length": length}), is_older)
+        options = self.scoring.model_copy(update={"max_length": length})
+        scoring = self._scoring_of(holder, rows, options, self.job.extras.for_scoring, is_older)
         return replace(scoring, execution=self.execution.model_copy(update={"refresh": False}))
 
 
@@ -152,6 +174,7 @@ class Results(Spec):
     model: ModelRef | None = None
     evaluation: EvaluationRef | None = None
     cross_validation: EvaluationRef | None = None
+    guard: EvaluationRef | None = None
     predictions: PredictionsRef | None = None
     review: Review | None = None
 

@@ -113,7 +113,9 @@ def _hold_out(source: DataSource) -> HoldOut:
     return HoldOut(fraction, seed, source.split_by == "order", source.group_column, source.time_column)
 
 
-def pin_data(source: DataSource, access: Access, store: Store | None = None, for_training: bool = True) -> PinnedData:
+def pin_data(
+    source: DataSource, access: Access, store: Store | None = None, for_training: bool = True, holds_out: bool = True
+) -> PinnedData:
     """Without `for_training`, nothing is held out and a lone file is all there is to score."""
     if store and source.data.startswith("@"):
         return _stored(source, store)
@@ -134,7 +136,8 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
             splits["validation"] = _validation_files(extra, scratch / "extra")
         elif not for_training and list(splits) == ["train"]:
             splits = {"validation": splits["train"]}
-        splits_itself = for_training and "train" in splits and not any(name.startswith("validation") for name in splits)
+        has_validation = any(name.startswith("validation") for name in splits)
+        splits_itself = for_training and holds_out and "train" in splits and not has_validation
         idle = _HOLDING_OUT & options.keys()
         if idle and not splits_itself:
             raise InputError(
@@ -149,6 +152,7 @@ def pin_data(source: DataSource, access: Access, store: Store | None = None, for
     keyed = options | {
         "validation_data": extra.content if extra else None,
         "scoring_only": None if for_training or task else True,
+        "training_only": None if holds_out else True,
     }
     description = (f"{task} in " if task else "") + main.description + (f" and {extra.description}" if extra else "")
     return PinnedData(redacted(description), task or _OWN_TASK, main.content, read, keyed)

@@ -14,12 +14,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefect_finetune import keys
+from prefect_finetune.coordinator.extras import store_rewards
 from prefect_finetune.data.models import pin_model, stored_model
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch import run_engine
 from prefect_finetune.sources import kind_of_model, pin_data, pin_unlabelled
+from prefect_finetune.spec.extras import Extras, Replay
 from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Hardware, MergeJob, Note, PredictJob, Progress, TrainJob
 from prefect_finetune.spec.parameters import Checkpointing, ModelChoice, Predicting, Recipe, Sampling, Scoring, Sharding
 from prefect_finetune.spec.reading import DataSource
@@ -97,13 +99,24 @@ class Bench:
             return pin_model(choice, self.store, self.folder, None)
         return stored_model(model, trust_remote_code)
 
+    def extras(self, options):
+        """Take a job's extra inputs out of its options."""
+        teacher, rewards, replay = (options.pop(name, None) for name in ("teacher", "rewards", "replay"))
+        return Extras(
+            teacher=teacher and self.source(teacher),
+            rewards=rewards and store_rewards(rewards.split(","), self.folder, self.store),
+            replay=replay and Replay(dataset=replay, fraction=options.pop("replay_fraction", 0.25)),
+        )
+
     def train_job(self, dataset, model, ranks=1, tokens=8192, device="cpu", checkpoint_steps=None, **recipe):
+        extras = self.extras(recipe)
         sharding = Sharding(**{name: recipe.pop(name) for name in Sharding.model_fields if name in recipe})
         recipe = Recipe(**{"precision": "fp32", "lr": 1e-3, "batch_size": 8} | recipe)
         source = self.source(model)
         return TrainJob(
             store=self.store.uri,
-            key=keys.finetune_key(dataset.id, source, recipe),
+            key=keys.finetune_key(dataset.id, source, recipe, extras),
+            extras=extras,
             dataset=dataset,
             model=source,
             recipe=recipe,
@@ -122,7 +135,9 @@ class Bench:
         return self.store.load(self.result(job, listen)["path"])
 
     def check(self, dataset, model, **recipe):
-        job = self.train_job(dataset, model).model_copy(update={"recipe": Recipe(**recipe)})
+        job = self.train_job(dataset, model).model_copy(
+            update={"extras": self.extras(recipe), "recipe": Recipe(**recipe)}
+        )
         job = CheckJob(store=self.store.uri, job=job)
         return Workload(**self.result(job))
 
@@ -162,20 +177,32 @@ class Bench:
         loop, *_ = train.set_up(job, self.store, session := Session(self.scratch(), self.events.append))
         if packed:
             loop.model.enable_packing(loop.strategy, [loop.train], session)
-        return loop, loop._accumulate(0).item()
+        return loop, accumulate(loop).item()
 
     def train(self, dataset, model, **options):
         return self.run(self.train_job(dataset, model, **options))
 
     def evaluate(self, dataset, model, ranks=1, device="cpu", trust_remote_code=False, strategy="auto", **scoring):
+        extras = self.extras(scoring)
         source, scoring = self.source(model, trust_remote_code), Scoring(**scoring)
-        key = keys.evaluate_key(dataset.id, source, scoring)
+        key = keys.evaluate_key(dataset.id, source, scoring, extras=extras)
         hardware = Hardware(device=device, world_size=ranks, sharding=Sharding(strategy=strategy))
         return self.run(
             EvaluateJob(
-                store=self.store.uri, key=key, dataset=dataset, model=source, scoring=scoring, hardware=hardware
+                store=self.store.uri,
+                key=key,
+                dataset=dataset,
+                model=source,
+                scoring=scoring,
+                extras=extras,
+                hardware=hardware,
             )
         )
+
+
+def accumulate(loop):
+    """Leave the first step's gradients in the network, and return its loss."""
+    return loop._accumulate(0, loop.model.step(loop.strategy, loop.train, loop.schedule, 0).terms)
 
 
 def history(model):

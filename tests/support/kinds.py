@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from contextlib import chdir, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -27,6 +28,8 @@ class Sample(NamedTuple):
     """What to predict from, where the rows leave a choice."""
     as_served: Callable = lambda prediction: prediction
     """What MLflow's answer equals, from the prediction that predict/batch gives."""
+    extras: Callable = lambda fixture: {}
+    """From a function that gets a fixture, to what training and scoring need besides the model and the rows."""
 
 
 def _as_json_spans(spans):
@@ -90,11 +93,24 @@ def make_seq2seq_model(folder, family="t5", tokenizer=None):
     return folder
 
 
+LETTERS = f"{Path(__file__).with_name('rewards.py')}:letters"
+_SHORT_SAMPLES = {"max_new_tokens": 4, "samples": 4, "lora_rank": 0}
 _SHORT_ANSWERS = {"max_new_tokens": 4, "answer_rows": 2, "lora_rank": 0}
 SAMPLES = {
     "text": Sample(labelled_texts, "tiny_model", "AutoModelForSequenceClassification", "accuracy", {}),
     "instruct": Sample(make_pairs, "tiny_lm", "AutoModelForCausalLM", "loss", _SHORT_ANSWERS),
     "preference": Sample(preferences, "tiny_lm", "AutoModelForCausalLM", "loss", _SHORT_ANSWERS),
+    "grpo": Sample(
+        make_pairs, "tiny_lm", "AutoModelForCausalLM", "reward", _SHORT_SAMPLES, extras=lambda _: {"rewards": LETTERS}
+    ),
+    "distill": Sample(
+        make_pairs,
+        "tiny_lm",
+        "AutoModelForCausalLM",
+        "kl",
+        _SHORT_ANSWERS,
+        extras=lambda fixture: {"teacher": fixture("tiny_teacher")},
+    ),
     "tokens": Sample(
         tagged_tokens,
         "tiny_model",

@@ -8,7 +8,7 @@ from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.kinds import sweeps, training_forms
-from prefect_finetune.spec import exports, forms, parameters, reading
+from prefect_finetune.spec import exports, extras, forms, parameters, reading
 
 _INTRODUCTION = """# Parameters and commands
 
@@ -26,6 +26,7 @@ _SECTIONS = {
         parameters.Predicting,
         parameters.Delivery,
     ],
+    "Rewards, teachers and forgetting": [extras.ExtraInputs],
     "Machines and money": [parameters.Compute, parameters.Sharding, parameters.Budget, parameters.Checkpointing],
     "Outcome": [parameters.Outcome, parameters.Promotion, parameters.Tracking, parameters.Preset],
     "Labelling": [forms.LabelParameters, forms.ReviewParameters],

@@ -21,6 +21,7 @@ from prefect_finetune.api.stored import (
 )
 from prefect_finetune.report.sweep import SweepResult
 from prefect_finetune.spec.exports import Exporting, ExportRef
+from prefect_finetune.spec.extras import ExtraInputs
 from prefect_finetune.spec.parameters import (
     Budget,
     Compute,
@@ -45,6 +46,7 @@ __all__ = [
     "EvaluationRef",
     "ExportRef",
     "Exporting",
+    "ExtraInputs",
     "ModelChoice",
     "ModelRef",
     "Predicting",

@@ -1,6 +1,6 @@
 """The steps, for your own flows. Each has its deployment's defaults, cache and targets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from prefect.context import FlowRunContext
 from prefect_finetune import tasks
 from prefect_finetune.api.submitting import Submittable
 from prefect_finetune.blocks import FinetuneStore
+from prefect_finetune.coordinator.extras import rows_to_replay
 from prefect_finetune.coordinator.preparing import pin, place, scoring_run, training_run
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows import predict as predicting
@@ -20,6 +21,7 @@ from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.rows import training_sets
 from prefect_finetune.run import Run
 from prefect_finetune.spec.exports import Exporting, ExportRef
+from prefect_finetune.spec.extras import ExtraInputs
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.forms import EvaluateParameters, ExportParameters, PredictParameters
 from prefect_finetune.spec.jobs import EvaluateJob
@@ -64,11 +66,13 @@ def _values(model: AnyModel, dataset: DatasetRef | None, *groups: Group | None) 
     }
 
 
-def _without_learned_rows(dataset: DatasetRef, model: ModelSource, store: FinetuneStore) -> DatasetRef:
-    """Return the dataset, less any scored rows that the model has learned elsewhere."""
-    if set(training_sets(store.opened, [model])) <= {dataset.id}:
+def _without_learned_rows(
+    dataset: DatasetRef, model: ModelSource, store: FinetuneStore, replayed: Sequence[DatasetRef] = ()
+) -> DatasetRef:
+    """Return the dataset, less any scored rows that the model has learned elsewhere, or will."""
+    if not replayed and set(training_sets(store.opened, [model])) <= {dataset.id}:
         return dataset
-    return tasks.download(DataSource(data=f"@{dataset.id}"), Sampling(), store, models=[model])
+    return tasks.download(DataSource(data=f"@{dataset.id}"), Sampling(), store, models=[model], learned=replayed)
 
 
 @Submittable
@@ -83,7 +87,7 @@ def download(data: str | DataSource, sampling: Sampling | None = None, *, for_tr
 def fine_tune(
     dataset: DatasetRef,
     model: AnyModel,
-    *settings: Recipe | Compute | Sharding | Budget | Tracking,
+    *settings: Recipe | ExtraInputs | Compute | Sharding | Budget | Tracking,
     refresh: bool = False,
 ) -> ModelRef:
     """Train a model. It is scored on the same machine, so `evaluate` on this dataset is then a cache hit."""
@@ -91,7 +95,8 @@ def fine_tune(
     with _store() as store:
         placed = place(p)
         base = pin(p, store)
-        run = training_run(p, _without_learned_rows(dataset, base, store), base, placed, store)
+        replayed = rows_to_replay(p, store)
+        run = training_run(p, _without_learned_rows(dataset, base, store, replayed), base, placed, store, replayed)
         trained = train_and_score(run).model
     assert trained
     return trained
@@ -106,7 +111,7 @@ def _scoring_run(values: dict[str, Any], dataset: DatasetRef, store: FinetuneSto
 
 @Submittable
 def evaluate(
-    model: AnyModel, dataset: DatasetRef, *settings: Scoring | Compute | Budget, refresh: bool = False
+    model: AnyModel, dataset: DatasetRef, *settings: Scoring | ExtraInputs | Compute | Budget, refresh: bool = False
 ) -> EvaluationRef:
     """Score a model on a dataset's held-out splits."""
     with _store() as store:
@@ -119,7 +124,7 @@ def evaluate(
 
 @Submittable
 def promote(
-    model: AnyModel, dataset: DatasetRef, to: str | Promotion, *settings: Scoring | Compute | Budget
+    model: AnyModel, dataset: DatasetRef, to: str | Promotion, *settings: Scoring | ExtraInputs | Compute | Budget
 ) -> Verdict:
     """Move a tag to a stored model, if it beats the tag's current model on this dataset."""
     rules = Promotion.parse({"promote": to}) if isinstance(to, str) else to

@@ -15,8 +15,9 @@ commands = click.Group()
 def run(name: str, parameters: tuple[str, ...], output: Output) -> None:
     """Run a deployment's flow here and now, with no server to set up.
 
-    NAME is auto, glue, text, instruct, preference, tokens, seq2seq, embeddings, demo, dataset, evaluate, predict,
-    review, label, export or sweep, or a parameter file. `prefect-finetune parameters NAME` lists what -p can set.
+    NAME is auto, glue, text, instruct, preference, grpo, distill, tokens, seq2seq, embeddings, demo, dataset,
+    evaluate, predict, review, label, export or sweep, or a parameter file. `prefect-finetune parameters NAME` lists
+    what -p can set.
 
     \b
     prefect-finetune run demo

@@ -1,12 +1,14 @@
 """From a flow's parameters to its run: the target, the pinned model, the recipe, and the model to beat."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from prefect.runtime import flow_run
 
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.coordinator.extras import guard_rows, pin_extras
 from prefect_finetune.data.models import pin_model, stored_model
 from prefect_finetune.data.profile import Profile, profile
 from prefect_finetune.errors import InputError
@@ -44,7 +46,7 @@ from prefect_finetune.store.tags import read_tag
 from prefect_finetune.targets.base import Target
 from prefect_finetune.targets.saved import choose_target
 from prefect_finetune.tasks.check import size_of
-from prefect_finetune.tasks.own_metrics import own_metrics, try_metrics
+from prefect_finetune.tasks.own_metrics import tried_metrics
 
 
 class Placed(NamedTuple):
@@ -80,15 +82,21 @@ def pin(parameters: Group, store: FinetuneStore) -> ModelSource:
 
 
 def training_run(
-    p: FinetuneParameters, dataset: DatasetRef, base: ModelSource, placed: Placed, store: FinetuneStore
+    p: FinetuneParameters,
+    dataset: DatasetRef,
+    base: ModelSource,
+    placed: Placed,
+    store: FinetuneStore,
+    replayed: Sequence[DatasetRef] = (),
 ) -> Run[TrainJob]:
+    """`replayed` is from `rows_to_replay`."""
     kind = kind_of(dataset.info.task)
     if type(p) not in kind.forms.values():
         labels = " If its answers are a few labels, set kind=classification." if kind.is_conversational else ""
         remedy = f"Use finetune/{kind.task}, or set text_columns and label_column.{labels}"
         raise InputError(f"data: it holds {kind.holds}. {remedy}")
     require_train_split(dataset.info)
-    recipe = p.part(Recipe)
+    recipe = p.part(Recipe).with_only(kind.parts.recipe)
     kind.require_recipe(recipe, dataset.info)
     recipe = _with_rows_for_the_threshold(recipe, dataset, store.opened)
     scoring = p.part(Answering).part(Scoring)
@@ -97,9 +105,12 @@ def training_run(
         _warn_of_a_leak(holder, dataset, store.opened)
     if isinstance(p, SizedParameters) and p.unset:
         recipe = recipe.model_copy(update=_usual_values(p, dataset, base, store))
+    extras = pin_extras(p, dataset, store, replayed)
+    guard = guard_rows(p, dataset, base, store, [dataset, *replayed])
     job = TrainJob(
         store=store.uri,
-        key=finetune_key(dataset.id, base, recipe),
+        key=finetune_key(dataset.id, base, recipe, extras),
+        extras=extras,
         dataset=dataset,
         model=base,
         recipe=recipe,
@@ -108,7 +119,7 @@ def training_run(
     )
     rival = stored_model(holder, base.trust_remote_code) if holder else None
     all_rows = cross_validated_rows(store.opened, dataset) if recipe.cross_validate else None
-    return Run(job, placed.execution, p, placed.target, store, scoring, rival, all_rows=all_rows)
+    return Run(job, placed.execution, p, placed.target, store, scoring, rival, all_rows=all_rows, guard=guard)
 
 
 def _with_rows_for_the_threshold(recipe: Recipe, dataset: DatasetRef, store: Store) -> Recipe:
@@ -145,12 +156,15 @@ def scoring_run(
             f"data: it holds {held.holds}, which {kind.model_noun} is not scored on. Check model and kind."
         )
     scoring = p.part(Scoring)
-    key = evaluate_key(dataset.id, model, scoring)
-    job = EvaluateJob(store=store.uri, key=key, dataset=dataset, model=model, scoring=scoring)
+    extras = pin_extras(p, dataset, store)
+    key = evaluate_key(dataset.id, model, scoring, extras=extras)
+    job = EvaluateJob(store=store.uri, key=key, dataset=dataset, model=model, scoring=scoring, extras=extras)
     stored = store.opened.peek(f"models/{model.version}") if p.promote else None
     holder = _holder(p, dataset, scoring, store.opened, stored.as_model.target_accuracy if stored else None)
     rival = stored_model(holder, model.trust_remote_code) if holder else None
-    return Run(job, placed.execution, p, placed.target, store, scoring, rival)
+    return Run(
+        job, placed.execution, p, placed.target, store, scoring, rival, guard=guard_rows(p, dataset, model, store)
+    )
 
 
 def require_train_split(info: DatasetInfo) -> None:
@@ -177,8 +191,7 @@ def _holder(
 ) -> Artifact | None:
     """Return the model that a promotion must beat. Refuse a metric that fails, or a gate that cannot decide."""
     rules = parameters.part(Promotion)
-    own = own_metrics(parameters, store)
-    try_metrics(own, dataset, scoring, store)
+    own = tried_metrics(parameters, dataset, store)
     if not rules.promote:
         return None
     if rules.promote_metric == COVERAGE and not (target_accuracy or COVERAGE in own):

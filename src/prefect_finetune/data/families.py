@@ -147,11 +147,12 @@ def _near_copies(hashes: _Hashes) -> Indices:
     pairs = scipy.sparse.csr_array((np.ones(len(columns), np.uint8), columns, hashes.pair_ends))[rows]
     rarity = np.log(len(rows) / np.bincount(pairs.indices).clip(min=1))
     weights = pairs @ rarity
+    is_telling = (rarity > np.log(2)).astype(np.int64)  # an instruction that most rows have makes no text longer
     candidates = _candidates(pairs, values[pairs.indices])
     links = []
     for part in np.array_split(candidates, candidates.shape[1] // _COMPARED_AT_ONCE + 1, axis=1):
         shared = pairs[part[0]] * pairs[part[1]]
-        is_enough = np.diff(shared.indptr) >= _FEWEST_SHARED_PAIRS
+        is_enough = shared @ is_telling >= _FEWEST_SHARED_PAIRS
         is_close = shared @ rarity > _LEAST_SHARE * weights[part].mean(axis=0)
         links.append(rows[part[:, is_enough & is_close]])
     return np.hstack(links)

@@ -5,24 +5,40 @@ from pathlib import Path
 
 from prefect_finetune.data import cards, remote
 from prefect_finetune.data.hub import Repo, local_path, refuse_revision
-from prefect_finetune.data.pinning import SPLITS, SUFFIXES, Access, Files, Located, local_files, sort_into_splits
+from prefect_finetune.data.pinning import (
+    SPLITS,
+    SUFFIXES,
+    Access,
+    Files,
+    Located,
+    documents_among,
+    left_unread,
+    local_files,
+    sort_into_splits,
+)
 from prefect_finetune.data.reader.beir import lookups_among
 from prefect_finetune.data.reader.files import File
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.reading import DataSource
 
 
-def _folder(folder: Path, subset: str | None, required: bool) -> Located:
+def _folder(folder: Path, subset: str | None, required: bool, wants_texts: bool) -> Located:
     if cards.has_configs(folder):
         with tempfile.TemporaryDirectory() as scratch:
             found = cards.folder_files(folder, subset, Path(scratch))
         return local_files(str(folder), _with_usual_names(found), folder / "README.md")
     if subset and (folder / subset).is_dir():
-        return _folder(folder / subset, subset, required=False)
+        return _folder(folder / subset, subset, False, wants_texts)
     if subset and required:
         raise InputError(f'subset: {folder} has no subfolder "{subset}". Leave subset out.')
-    paths = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
-    present = [path.relative_to(folder).as_posix() for path in paths]
+    everything = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    if texts := documents_among(everything, wants_texts):
+        files = {
+            split: tuple(File(folder / name, str(folder / name)) for name in group) for split, group in texts.items()
+        }
+        whole = {split: [File(folder, str(folder), documents=group)] for split, group in files.items()}
+        return local_files(str(folder), Files(whole, left_unread(str(folder), everything, texts)))
+    present = [name for name in everything if name.count("/") <= 1]
     names, notes = sort_into_splits(str(folder), present)
     lookups = tuple(File(folder / name, str(folder / name)) for name in lookups_among(present))
     splits = {
@@ -63,7 +79,7 @@ def locate(
         return _hub(name, source.data_revision, subset or task, access.hub_token)
     refuse_revision("data_revision", source.data_revision, name)
     if path and path.is_dir():
-        return _folder(path, subset or task, required=bool(subset))
+        return _folder(path, subset or task, bool(subset), source.wants_texts)
     if subset:
         raise InputError(f'subset: "{name}" has none. Leave it out.')
     if path:
@@ -71,5 +87,9 @@ def locate(
     if scheme == "sql":
         return remote.in_database(name, source.query, access, keep_order)
     if scheme == "s3":
-        return remote.in_s3(parameter, name, access.aws)
-    return remote.at_url(parameter, name) if scheme.startswith("http") else remote.in_bucket(parameter, name)
+        return remote.in_s3(parameter, name, access.aws, source.wants_texts)
+    return (
+        remote.at_url(parameter, name)
+        if scheme.startswith("http")
+        else remote.in_bucket(parameter, name, source.wants_texts)
+    )

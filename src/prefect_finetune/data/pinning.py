@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_finetune.data.reader import beir, conll
+from prefect_finetune.data.reader import beir, conll, documents
 from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed
@@ -21,6 +21,7 @@ SPLITS = {
 }
 _TABLES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx")
 SUFFIXES = (*_TABLES, *conll.SUFFIXES)
+_HIDDEN = re.compile(r"(^|/)(\.|~\$)")
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$)|(^|/)(readme|license|dataset_info|dataset_dict|state)[^/]*$", re.IGNORECASE)
 
 
@@ -63,6 +64,43 @@ def _split_of(name: str) -> tuple[str, bool] | None:
     return None
 
 
+def _are_tables(names: list[str], is_meant: bool) -> bool:
+    """A .txt file may be either. Where documents are meant, only the files' own names can say otherwise."""
+    if any(suffix_of(name) != ".txt" for name in names):
+        return False
+    if not is_meant:
+        return _are_shards(names) or any(map(_split_of, names))
+    splits = [_split_of(PurePosixPath(name).name) for name in names]
+    return all(splits) or ("train", True) in splits
+
+
+def documents_among(names: Iterable[str], is_meant: bool) -> dict[str, list[str]]:
+    """Return a folder's text and Markdown files by split, or nothing if it holds tables."""
+    visible = sorted(name for name in names if not _HIDDEN.search(name))
+    texts = [name for name in visible if suffix_of(name) in documents.SUFFIXES]
+    data = [name for name in visible if suffix_of(name) in (*SUFFIXES, *documents.SUFFIXES)]
+    data = [name for name in data if not _NOT_DATA.search(name)]
+    own = [name for name in data if name in texts]
+    if 2 * len(own) <= len(data) or _are_tables(own, is_meant):
+        return {}
+    splits = defaultdict(list)
+    for name in texts:
+        top, _, rest = name.lower().partition("/")
+        splits[SPLITS.get(top, "train") if rest else "train"].append(name)
+    return dict(splits)
+
+
+def _are_shards(names: list[str]) -> bool:
+    return len({re.sub(r"[\d_-]+|[0-9a-f-]{36}", "", name) for name in names}) == 1
+
+
+def left_unread(place: str, names: Iterable[str], splits: dict[str, list[str]]) -> list[str]:
+    """Return a note on the files beside a folder's documents, if there are any."""
+    read = {name for group in splits.values() for name in group}
+    others = sorted(name for name in names if name not in read and not _HIDDEN.search(name))
+    return [f"Not read from {place}: {listed(others)}."] if others else []
+
+
 def sort_into_splits(place: str, names: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
     """A folder's files by split, and notes on what was left out or joined."""
     names = sorted(name for name in names if suffix_of(name) in SUFFIXES and not _NOT_DATA.search(name))
@@ -73,7 +111,7 @@ def sort_into_splits(place: str, names: Iterable[str]) -> tuple[dict[str, list[s
             split, is_exact = found
             (exact if is_exact else loose)[split].append(name)
     splits = dict(loose | exact)
-    if not splits and len({re.sub(r"[\d_-]+|[0-9a-f-]{36}", "", name) for name in names}) == 1:
+    if not splits and _are_shards(names):
         splits = {"train": names}
     if not splits:
         have = f"it has {listed(names)}" if names else "it has no file of rows"
@@ -93,7 +131,7 @@ def sort_into_splits(place: str, names: Iterable[str]) -> tuple[dict[str, list[s
 
 
 def _version(file: File) -> list[str]:
-    return [suffix_of(file.name), *(file_digest(each.path) for each in (file, *file.lookups))]
+    return [suffix_of(file.name), *(file_digest(each.path) for each in file.documents or (file, *file.lookups))]
 
 
 def local_files(description: str, files: Files, extra: Path | None = None) -> Located:

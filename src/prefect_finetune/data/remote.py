@@ -11,7 +11,15 @@ from urllib.parse import urlsplit
 
 import fsspec
 
-from prefect_finetune.data.pinning import Access, Files, Located, local_files, sort_into_splits
+from prefect_finetune.data.pinning import (
+    Access,
+    Files,
+    Located,
+    documents_among,
+    left_unread,
+    local_files,
+    sort_into_splits,
+)
 from prefect_finetune.data.reader.beir import lookups_among
 from prefect_finetune.data.reader.files import File, suffix_of
 from prefect_finetune.data.sql import export_rows
@@ -22,7 +30,12 @@ from prefect_finetune.store.s3 import S3Backend
 
 
 def _objects(
-    parameter: str, root: str, key: str, listing: Callable[[], dict[str, str]], download: Callable[[str, Path], object]
+    parameter: str,
+    root: str,
+    key: str,
+    listing: Callable[[], dict[str, str]],
+    download: Callable[[str, Path], object],
+    wants_texts: bool,
 ) -> Located:
     """Locate an object or a folder in a bucket. `listing` gives the version of each key that starts as `key` does."""
     uri = root + key
@@ -40,8 +53,11 @@ def _objects(
     splits = {"train": [key]}
     notes = list[str]()
     lookups = [prefix + name for name in lookups_among([name.removeprefix(prefix) for name in pinned])]
+    texts: dict[str, list[str]] = {}
     if list(pinned) != [key]:
-        names, notes = sort_into_splits(uri, (name.removeprefix(prefix) for name in pinned))
+        present = [name.removeprefix(prefix) for name in pinned]
+        texts = documents_among(present, wants_texts)
+        names, notes = (texts, left_unread(uri, present, texts)) if texts else sort_into_splits(uri, present)
         splits = {split: [prefix + name for name in group] for split, group in names.items()}
 
     def fetch(scratch: Path) -> Files:
@@ -50,14 +66,17 @@ def _objects(
             return File(scratch / digest(name), root + name, lookups=beside)
 
         beside = tuple(map(copy, lookups))
-        return Files({split: [copy(name, beside) for name in group] for split, group in splits.items()}, notes=notes)
+        files = {split: [copy(name, beside) for name in group] for split, group in splits.items()}
+        if texts:
+            files = {split: [File(scratch, uri, documents=tuple(group))] for split, group in files.items()}
+        return Files(files, notes=notes)
 
     read = {split: [*group, *lookups] for split, group in splits.items()}
     content = digest({split: [[suffix_of(name), pinned[name]] for name in group] for split, group in read.items()})
     return Located(uri, content, fetch, lambda: versions() == pinned)
 
 
-def in_s3(parameter: str, uri: str, access: AwsAccess) -> Located:
+def in_s3(parameter: str, uri: str, access: AwsAccess, wants_texts: bool) -> Located:
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     backend = S3Backend(f"s3://{bucket}", access)
 
@@ -67,7 +86,7 @@ def in_s3(parameter: str, uri: str, access: AwsAccess) -> Located:
         except StoreError as error:
             raise StoreError(str(error).replace("Cannot use the store at", f"{parameter}: cannot read")) from None
 
-    return _objects(parameter, f"s3://{bucket}/", key, listing, backend.download)
+    return _objects(parameter, f"s3://{bucket}/", key, listing, backend.download, wants_texts)
 
 
 @contextmanager
@@ -85,7 +104,7 @@ def _explained(parameter: str, shown: str) -> Iterator[None]:
         raise InputError(f"{parameter}: cannot read {shown} ({cause}). Check the URI and your access to it.") from None
 
 
-def in_bucket(parameter: str, uri: str) -> Located:
+def in_bucket(parameter: str, uri: str, wants_texts: bool) -> Located:
     with _explained(parameter, uri):
         system, key = fsspec.url_to_fs(uri, use_listings_cache=False, skip_instance_cache=True)
 
@@ -95,7 +114,7 @@ def in_bucket(parameter: str, uri: str) -> Located:
         return {name: str(each.get("etag") or each) for name, each in found.items()}
 
     download = _explained(parameter, uri)(system.get_file)
-    return _objects(parameter, f"{uri.partition(':')[0]}://", key, listing, download)
+    return _objects(parameter, f"{uri.partition(':')[0]}://", key, listing, download, wants_texts)
 
 
 def _copied(shown: str, name: str, write: Callable[[Path], object]) -> Located:

@@ -1,6 +1,7 @@
 """Which rows a step sees and at what rate, as pure functions: no state to save, nothing that depends on ranks."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -13,7 +14,7 @@ from prefect_finetune.spec.parameters import Recipe
 Indices = NDArray[np.int64]
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)  # a step may also take rows to replay
 def _order(rows: int, seed: int, epoch: int) -> Indices:
     # RandomState, because NumPy promises that its stream never changes.
     return np.random.RandomState([seed, epoch]).permutation(rows)
@@ -72,22 +73,36 @@ class Schedule:
     def dropout_seed(self, step: int, rank: int) -> int:
         return int(np.random.RandomState([self.recipe.seed, step, rank, 1]).randint(2**31))
 
+    def sampling_seed(self, step: int) -> int:
+        return int(np.random.RandomState([self.recipe.seed, step, 0, 2]).randint(2**31))
+
     def evaluates_after(self, done: int) -> bool:
         return done > 0 and (done % (self.recipe.eval_steps or self.steps_per_epoch) == 0 or done == self.steps)
 
 
+def _longest_first(rows: Indices, lengths: Indices, groups: Indices | None) -> Iterator[tuple[int, bool]]:
+    """Yield the rows, a group at a time, and whether each is the first of its group."""
+    group = np.arange(len(rows)) if groups is None else np.unique(groups[rows], return_inverse=True)[1]
+    longest = np.zeros(len(rows), np.int64)
+    np.maximum.at(longest, group, lengths[rows])
+    order = np.lexsort((group, -longest[group]))
+    return zip(rows[order].tolist(), (np.diff(group[order], prepend=-1) != 0).tolist(), strict=True)
+
+
 def split_batch(
-    rows: Indices, lengths: Indices, ranks: int, token_budget: int, padded: bool = True
+    rows: Indices, lengths: Indices, ranks: int, token_budget: int, padded: bool = True, groups: Indices | None = None
 ) -> list[list[Indices]]:
     """Split rows into each rank's micro-batches, balanced by tokens. A rank may get none.
 
     A micro-batch stays within the budget, with its padding if it has any, unless one row alone exceeds it.
+    Rows with the same number in `groups` follow each other on one rank. If they are padded, they must be equally long.
     """
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     filled = [0] * ranks
-    for row in rows[np.argsort(-lengths[rows], kind="stable")].tolist():
-        rank = loads.index(min(loads))
+    for row, starts_group in _longest_first(rows, lengths, groups):
+        if starts_group:
+            rank = loads.index(min(loads))
         loads[rank] += max(1, int(lengths[row]))
         share = shares[rank]
         filled[rank] += int(lengths[share[-1][0] if padded and share else row])

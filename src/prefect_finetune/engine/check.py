@@ -14,14 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.inputs import fetch_model, open_for, stored_tokens
+from prefect_finetune.engine.inputs import fetch_models, open_for, with_rows
 from prefect_finetune.engine.lifetimes import Lifetimes
 from prefect_finetune.engine.networks import Loading, layers_of
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy.replicated import DTYPES, Strategy
 from prefect_finetune.engine.tokens import Tokens
-from prefect_finetune.engine.workload import measure
 from prefect_finetune.spec.jobs import CheckJob, TrainJob
 from prefect_finetune.spec.parameters import Compute, Recipe
 from prefect_finetune.spec.plans import Layout
@@ -118,21 +117,22 @@ def run(check: CheckJob, session: Session) -> dict[str, Any]:
     job = check.job
     store = open_store(check.store)
     recipe = job.recipe if isinstance(job, TrainJob) else None
-    fetch_model(job.model, store, session, weights=False)
-    files, max_length = open_for(job, session)
-    if recipe and job.model.adapter:
-        files.treat_as_merged()
+    fetch_models(job, store, session, weights=False)
     if check.size_only:
+        files, max_length = open_for(job, session)
         active = files.skeleton.num_parameters(exclude_embeddings=True)
         return {"parameters": files.skeleton.num_parameters(), "active": active, "longest": max_length}
+    inputs = with_rows(job, store, session)
+    files = inputs.files
+    if recipe and job.model.adapter:
+        files.treat_as_merged()
     files.require_fit(job)
-    tokens = store.fetch(stored_tokens(store, job.dataset, files, max_length, session), session.folder / "tokens")
-    workload = measure(files, check.job.dataset.info, tokens, max_length, recipe).model_dump()
+    files.try_extras(inputs)
+    workload = inputs.workload(recipe).model_dump()
     if not recipe:
         return workload
 
-    dataset = store.fetch(store.load(f"datasets/{job.dataset.id}"), session.folder / "dataset", ["train.parquet"])
-    rows = files.rows(dataset, tokens, "train", check.job.dataset.info)
+    rows = inputs.rows("train")
     recipe = recipe.as_traced()
     quiet = Session(session.folder, lambda _: None)  # training says these things itself
     model = build_fake(files, check.job.dataset.info, recipe, rows, quiet)

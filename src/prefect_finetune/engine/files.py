@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -28,6 +28,10 @@ from prefect_finetune.keys import digest
 from prefect_finetune.spec.jobs import DataJob
 from prefect_finetune.spec.parameters import Prompting, Recipe
 from prefect_finetune.spec.references import TRAINING_FILE, DatasetInfo, ModelSource
+from prefect_finetune.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from prefect_finetune.engine.inputs import Inputs
 
 # transformers marks "no limit" with a huge number.
 _NO_LIMIT = 1_000_000
@@ -200,6 +204,17 @@ class ModelFiles(ABC, Generic[R]):
     def concerns(self, counts: Counter[str]) -> dict[str, str]:
         """Return warnings for the plan, by the name of the check. `counts` are the sums of those from `tokenise`."""
         return {}
+
+    def take_teacher(self, teacher: Self) -> None:
+        """Take the files of the job's teacher, or refuse them."""
+        raise InputError(f"it does not apply to {self.purpose}. Leave it out.")
+
+    def try_extras(self, inputs: "Inputs") -> None:
+        """Raise what the user's own code would raise on a node."""
+
+    def with_its_own_work(self, workload: Workload, job: DataJob) -> Workload:
+        """Add what the objective computes besides the stored rows."""
+        return workload
 
     def configure(self, options: Prompting) -> None:
         """Take the options that change how rows are tokenised."""

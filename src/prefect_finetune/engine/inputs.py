@@ -13,7 +13,7 @@ from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy, strategy_for
 from prefect_finetune.engine.strategy.ranks import claim_machine, join, least_machine
 from prefect_finetune.engine.workload import COUNTS_FILE, measure
-from prefect_finetune.errors import InputError
+from prefect_finetune.errors import InputError, about
 from prefect_finetune.keys import check_path, tokens_key
 from prefect_finetune.kinds import parts_of
 from prefect_finetune.planning.layout import choose_layout, leaner_layouts
@@ -54,6 +54,9 @@ def open_for(job: DataJob, session: Session) -> tuple[ModelFiles[Any], int]:
     own = parts_of(job.dataset.info.task).prompting or Group
     if foreign := prompting.model_dump(exclude_none=True).keys() - own.model_fields.keys():
         raise InputError(f"{min(foreign)}: it does not apply to {files.purpose}. Leave it out.")
+    if teacher := job.extras.teacher:
+        with about("teacher"):
+            files.take_teacher(open_model(teacher, job.dataset.info.task, session))
     files.configure(prompting)
     return files, files.length(job.max_length, job.dataset.info)
 
@@ -78,9 +81,8 @@ def stored_tokens(
     with store.backend.lock(key.digest, lambda: session.note("Another run is tokenising these rows.")):
         if found := look_up(store, [key]).artifact:
             return found
-        rows = store.fetch(store.load(f"datasets/{dataset.id}"), session.folder / "texts")
-        folder = session.folder / "tokenised"
-        folder.mkdir()
+        rows = store.fetch(store.load(f"datasets/{dataset.id}"), session.folder / f"texts-{dataset.id}")
+        folder = Path(tempfile.mkdtemp(dir=session.folder))
         session.note(f"Tokenising {sum(split.rows for split in info.splits.values()):,} rows.")
         counts = _tokenise(files, rows, info, max_length, folder)
         artifact = store.publish("encoding", files_in(folder), counts)
@@ -96,6 +98,20 @@ class Inputs:
     tokens: Path
     files: ModelFiles[Any]
     max_length: int
+    replay: "Inputs | None" = None
+
+    @property
+    def scripts(self) -> Path:
+        """The folder with the code of the job's rewards."""
+        return _scripts(self.session)
+
+    def workload(self, recipe: Recipe | None) -> Workload:
+        workload = measure(self.files, self.job.dataset.info, self.tokens, self.max_length, recipe)
+        workload = self.files.with_its_own_work(workload, self.job)
+        if self.replay and self.job.extras.replay:
+            with about("replay_data"):
+                return workload.with_replay(self.replay.workload(recipe), self.job.extras.replay.ratio)
+        return workload
 
     def rows(self, split: str) -> Any:
         return self.files.rows(self.dataset, self.tokens, split, self.job.dataset.info)
@@ -106,9 +122,9 @@ class Inputs:
         """The simplest that fits this machine. The launcher is told what to try if memory runs out even so."""
         job = self.job
         hardware = self.job.hardware
-        workload = measure(self.files, job.dataset.info, self.tokens, self.max_length, recipe)
+        workload = self.workload(recipe)
         if recipe:
-            path = check_path(job.dataset.id, job.model, recipe.model_copy(update={"precision": precision}))
+            path = check_path(job.dataset.id, job.model, recipe.model_copy(update={"precision": precision}), job.extras)
             checked = Workload.model_validate(open_store(job.store).read_record(path) or workload)
             workload = workload.model_copy(update={"trace": checked.trace})
         demand = Demand(workload, recipe, precision, (recipe or job.model).quantize != "none")
@@ -119,18 +135,41 @@ class Inputs:
         return strategy
 
 
-def fetch_inputs(job: DataJob, store: Store, session: Session, accelerator: Accelerator) -> Inputs:
-    dataset = session.folder / "dataset"
-    tokens = session.folder / "tokens"
-    if accelerator.is_local_main_process:
-        store.fetch(store.load(f"datasets/{job.dataset.id}"), dataset)
-        fetch_model(job.model, store, session)
-    accelerator.wait_for_everyone()
+def _scripts(session: Session) -> Path:
+    return session.folder / "scripts"
+
+
+def fetch_models(job: DataJob, store: Store, session: Session, weights: bool = True) -> None:
+    """Fetch all that a job needs but its rows."""
+    for model in filter(None, [job.model, job.extras.teacher]):
+        fetch_model(model, store, session, weights)
+    if job.extras.rewards and job.extras.rewards.artifact:
+        store.fetch(store.load(job.extras.rewards.artifact), _scripts(session))
+
+
+def with_rows(job: DataJob, store: Store, session: Session, fetches: bool = True) -> Inputs:
+    """Open a job whose models have been fetched. Unless it `fetches` the rows, another process has to."""
     files, length = open_for(job, session)
-    if accelerator.is_local_main_process:
+    dataset = session.folder / f"dataset-{job.dataset.id}"
+    tokens = session.folder / f"tokens-{job.dataset.id}"
+    if fetches:
+        store.fetch(store.load(f"datasets/{job.dataset.id}"), dataset)
         store.fetch(stored_tokens(store, job.dataset, files, length, session), tokens)
+    replay = None
+    if job.extras.replay:
+        general = job.model_copy(update={"dataset": job.extras.replay.dataset, "extras": job.extras.for_scoring})
+        with about("replay_data"):
+            replay = with_rows(general, store, session, fetches)
+    return Inputs(job, session, dataset, tokens, files, length, replay)
+
+
+def fetch_inputs(job: DataJob, store: Store, session: Session, accelerator: Accelerator) -> Inputs:
+    if accelerator.is_local_main_process:
+        fetch_models(job, store, session)
     accelerator.wait_for_everyone()
-    return Inputs(job, session, dataset, tokens, files, length)
+    inputs = with_rows(job, store, session, fetches=accelerator.is_local_main_process)
+    accelerator.wait_for_everyone()
+    return inputs
 
 
 def set_up_to_run(job: EvaluateJob | PredictJob, store: Store, session: Session) -> tuple[Inputs, Strategy]:

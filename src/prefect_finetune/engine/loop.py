@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from accelerate import Accelerator
 
 from prefect_finetune.engine.batches import Indices, Schedule
-from prefect_finetune.engine.objective import Objective
+from prefect_finetune.engine.objective import Objective, Term
 from prefect_finetune.engine.saving import Checkpointer
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.state import TrainingState
@@ -70,10 +71,12 @@ class Loop:
         return self.schedule.step_at(self.job.pause_at or 1)
 
     @property
-    def is_out_of_patience(self) -> bool:
+    def reason_to_stop(self) -> str | None:
         position = self.state.position
         patience = self.job.recipe.patience
-        return bool(patience and sum(each.step > (position.best_step or 0) for each in position.epochs) >= patience)
+        if patience and sum(each.step > (position.best_step or 0) for each in position.epochs) >= patience:
+            return "the score had stopped improving"
+        return self.model.reason_to_stop(position.steps, self.schedule.steps)
 
     def run(self) -> None:
         records: list[StepRecord | EpochRecord] = [*self.state.position.steps, *self.state.position.epochs]
@@ -93,18 +96,20 @@ class Loop:
         self._mark = time.monotonic()
         unread: deque[Readout] = deque()
         for step in range(self.state.done + 1, self.last_step + 1):
-            if self.is_out_of_patience:
+            if self.reason_to_stop:
                 return
             numbered = bool(every.checkpoint_steps) and step % (every.checkpoint_steps or 1) == 0
             timed = not every.checkpoint_steps and self.checkpointer.is_due(every.checkpoint_seconds)
-            unread.append(self._step(step - 1, save=numbered or timed))
+            terms, figures = self.model.step(self.strategy, self.train, self.schedule, step - 1)
+            unread.append(self._step(step - 1, terms, save=numbered or timed))
             save = stop = False
-            pausing = numbered or self.schedule.evaluates_after(step) or step == self.last_step
+            # A step that has figures has waited for the device already, so nothing is gained by reading it later.
+            pausing = numbered or figures or self.schedule.evaluates_after(step) or step == self.last_step
             while len(unread) > (0 if pausing or save or stop else STEPS_AHEAD[self.strategy.device.type]):
                 loss, wants_save, wants_stop, grad_norm = unread.popleft().wait()
                 save = save or wants_save > 0
                 stop = stop or wants_stop > 0
-                self._record(loss, grad_norm)
+                self._record(loss, grad_norm, figures)
             if unread:
                 continue
             if stop or (save and step < total):
@@ -117,26 +122,29 @@ class Loop:
             self._evaluate_if_due()
             self._mark = time.monotonic()
 
-    def _step(self, step: int, save: bool) -> Readout:
+    def _step(self, step: int, terms: list[Term], save: bool) -> Readout:
         """The loss, the ranks that want to save, those that want to stop, and the gradient's norm."""
-        local_loss = self._accumulate_within_memory(step)
+        local_loss = self._accumulate_within_memory(step, terms)
         # Clocks and signals differ between ranks, so their votes are summed with the loss.
         votes = send(np.array([save, self.session.stop_requested], dtype=np.float32), self.strategy.device)
         sums = self.accelerator.reduce(torch.cat([local_loss, votes]), "sum")
         return Readout(torch.cat([sums, self.strategy.update(self.schedule.lr(step), sums[0])[None]]))
 
-    def _record(self, loss: float, grad_norm: float) -> None:
+    def _record(self, loss: float, grad_norm: float, figures: Figures) -> None:
         state = self.state
         total = self.schedule.steps
         now = time.monotonic()
         lr = self.schedule.lr(state.done)
-        record = StepRecord(step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm))
+        record = StepRecord(
+            step=state.done + 1, lr=lr, loss=_finite(loss), grad_norm=_finite(grad_norm), figures=figures
+        )
         state.position.steps.append(record)
         self._durations.append(now - self._mark)
         state.position.seconds = state.position.seconds + self._durations[-1]
         self._mark = now
         speed = len(self._durations) / sum(self._durations)
-        self.session.report(Progress(unit="step", done=state.done, total=total, per_second=speed, loss=record.loss))
+        shown = ({"loss": record.loss} if self.model.loss_shows_progress else {}) | figures
+        self.session.report(Progress(unit="step", done=state.done, total=total, per_second=speed, figures=shown))
         self.trackers.log(record)
         self.checkpointer.finish(wait=False)
 
@@ -154,7 +162,8 @@ class Loop:
     def require_trained(self, steps: int) -> int:
         """Return how many of the first steps were skipped. Refuse a model that missed most of them, or diverged."""
         taken = self.state.position.steps[:steps]
-        if rise := divergence(taken, self.model.squares_errors):
+        rise = divergence(taken, self.model.squares_errors) if self.model.loss_shows_progress else None
+        if rise:
             raise Diverged(
                 f"Training diverged: {rise}, so no model was stored. Lower lr (it is {self.job.recipe.lr:g})."
             )
@@ -169,10 +178,10 @@ class Loop:
             "Set precision=fp32, or bf16 on a GPU that has it."
         )
 
-    def _accumulate_within_memory(self, step: int) -> torch.Tensor:
+    def _accumulate_within_memory(self, step: int, terms: list[Term]) -> torch.Tensor:
         while True:
             try:
-                return self._accumulate(step)
+                return self._accumulate(step, terms)
             except (MemoryError, RuntimeError) as error:
                 others_wait = self.model.couples_rows and self.accelerator.num_processes > 1
                 if others_wait or not (is_out_of_memory(error) and self.strategy.fall_back()):
@@ -183,22 +192,26 @@ class Loop:
             self.session.send(Note(message=message, level="warning"))
             self.session.send(Fallbacks(layouts=self.strategy.fallbacks))
 
-    def _accumulate(self, step: int) -> torch.Tensor:
+    def _accumulate(self, step: int, terms: list[Term]) -> torch.Tensor:
         """Leave the global batch's mean gradient on every rank. Returns this rank's part of the mean loss: [1]."""
         strategy = self.strategy
         model = self.model
-        batch = self.train.sequences(self.schedule.batch(step))
-        global_targets = model.targets(self.train, batch)
-        own = strategy.share_of(batch, self.train.lengths, model.padded, training=True)
+        weights: list[float] = []
+        passes = []
+        for rows, sequences, weight in terms:
+            groups = None if model.padded else rows.groups
+            own = strategy.share_of(sequences, rows.lengths, model.padded, training=True, groups=groups)
+            weights += (weight * counts for _, counts in own)
+            passes.append(model.step_losses(strategy, rows, sequences, own))
 
         if not strategy.network.training or not strategy.module.training:  # setting it visits every module
             strategy.module.train()
         torch.manual_seed(self.schedule.dropout_seed(step, self.accelerator.process_index))
         total = torch.zeros(1, device=strategy.device)
-        losses = model.step_losses(strategy, self.train, batch, own)
-        for call, (_, counts) in enumerate(own, start=1):
-            with strategy.accumulating(last=call == len(own)):
-                loss = next(losses) * (counts / global_targets)
+        losses = chain.from_iterable(passes)
+        for call, weight in enumerate(weights, start=1):
+            with strategy.accumulating(last=call == len(weights)):
+                loss = next(losses) * weight
                 strategy.backward(loss / model.scale**2)
             total += loss.detach()
         return total

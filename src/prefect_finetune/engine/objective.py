@@ -4,16 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
 from prefect_finetune.engine import lora
-from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.batches import Indices, Schedule
 from prefect_finetune.engine.fast.states import start_packing
 from prefect_finetune.engine.session import Advance, Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
+from prefect_finetune.spec.records import StepRecord
 from prefect_finetune.spec.references import Figures, ModelSource
 
 if TYPE_CHECKING:
@@ -23,11 +24,26 @@ R = TypeVar("R", bound=Tokens)
 Share = list[tuple[Indices, bool]]
 
 
+class Term(NamedTuple):
+    """Of a step's loss: the summed loss of some sequences, times a weight."""
+
+    rows: Tokens
+    sequences: Indices
+    weight: float
+
+
+class Step(NamedTuple):
+    terms: list[Term]
+    figures: Figures
+    """Of the samples that the model has written for it, if any."""
+
+
 @dataclass(kw_only=True)
 class Objective(ABC, Generic[R]):
     needs_reference: ClassVar[bool] = False
     couples_rows: ClassVar[bool] = False
     """Whether a row's loss depends on the others of its step, so that ranks wait for each other within one."""
+    loss_shows_progress: ClassVar[bool] = True
 
     network: Any
     tokenizer: Any
@@ -63,6 +79,15 @@ class Objective(ABC, Generic[R]):
     def row_outputs(self, strategy: Strategy, rows: R, advance: Advance) -> torch.Tensor:
         """Return a line for each row. With `needs_reference`, the untrained network's become `rows.reference`."""
         raise NotImplementedError
+
+    def step(self, strategy: Strategy, rows: R, schedule: Schedule, number: int) -> Step:
+        """Return what a step learns from, which is the same on every rank. Every rank must call this."""
+        batch = rows.sequences(schedule.batch(number))
+        return Step([Term(rows, batch, 1 / self.targets(rows, batch))], {})
+
+    def reason_to_stop(self, steps: list[StepRecord], planned: int) -> str | None:
+        """Say why further steps would teach nothing. If none has taught anything, raise that instead."""
+        return None
 
     def targets(self, rows: R, batch: Indices) -> int:
         """How many terms the loss of these rows has."""

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -39,13 +39,27 @@ def append_arrays(folder: Path, split: str, arrays: dict[str, Iterable[Iterable[
 class Tokens:
     reference: NDArray[Any] | None = None
     """For each row, what the objective has asked of the untrained network."""
+    groups: Indices | None = None
+    """For each sequence, a number that it shares with those that start as it does, and are best computed with it."""
 
     def __init__(self, folder: Path, split: str) -> None:
-        self._arrays: dict[str, NDArray[Any]] = {}
+        arrays: dict[str, NDArray[Any]] = {}
         for file in folder.glob(f"{split}-*"):
             name = file.name.removeprefix(f"{split}-")
             dtype = _type_of(name)
-            self._arrays[name] = np.memmap(file, dtype, "r") if file.stat().st_size else np.zeros(0, dtype)
+            arrays[name] = np.memmap(file, dtype, "r") if file.stat().st_size else np.zeros(0, dtype)
+        self._take(arrays)
+
+    @classmethod
+    def in_memory(cls, **sequences: Sequence[Sequence[int]]) -> Self:
+        """From `input_ids`, and any marks for the same tokens."""
+        tokens = cls.__new__(cls)
+        arrays = {name: np.fromiter(chain.from_iterable(each), _type_of(name)) for name, each in sequences.items()}
+        tokens._take(arrays | {"lengths": np.array(list(map(len, sequences["input_ids"])))})
+        return tokens
+
+    def _take(self, arrays: dict[str, NDArray[Any]]) -> None:
+        self._arrays = arrays
         # Row i is tokens[starts[i] : starts[i] + lengths[i]].
         self.lengths: Indices = np.array(self._arrays.pop("lengths"), dtype=np.int64)
         self._starts = np.cumsum(self.lengths) - self.lengths

@@ -74,7 +74,8 @@ class Trackers:
 
     def log(self, record: StepRecord | EpochRecord) -> None:
         if isinstance(record, StepRecord):
-            values = {f"train/{name}": value for name, value in record if name != "step"}
+            figures = record.model_dump(exclude={"step", "figures"}) | record.figures
+            values = {f"train/{name}": value for name, value in figures.items()}
         else:
             values = {f"{split}/{name}": value for split, each in record.scores.items() for name, value in each.items()}
         defined = {name: value for name, value in values.items() if value is not None}

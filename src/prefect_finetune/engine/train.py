@@ -230,8 +230,9 @@ def _pause(loop: Loop, share: float, store: Store) -> dict[str, Any]:
 def _take_best_step(loop: Loop) -> int | None:
     best = loop.state.position.best_step
     done = loop.state.done
+    reason = loop.reason_to_stop
     if done < loop.schedule.steps:
-        loop.session.note(f"Stopped early after step {done}, since the score had stopped improving.")
+        loop.session.note(f"Stopped early after step {done}, since {reason}.")
     if best and best != done and not loop.checkpointer.go_back_to(best):
         loop.session.caveat("keep", f"The checkpoint of the best step, {best}, is lost, so the last step is stored.")
         return done
@@ -251,7 +252,9 @@ def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Art
     made_by = training.model_dump(exclude=varying, exclude_none=True)
     history = loop.state.position.model_dump(include={"steps", "epochs"})
     (folder / TRAINING_FILE).write_text(
-        json.dumps(origin | {"recipe": job.recipe.recorded(), "training": made_by, "history": history})
+        json.dumps(
+            origin | job.extras.identity | {"recipe": job.recipe.recorded(), "training": made_by, "history": history}
+        )
     )
     packages = {name: version(name) for name in ("torch", "transformers", "accelerate", "peft") if find_spec(name)}
     base = None
@@ -268,5 +271,7 @@ def _publish(job: TrainJob, loop: Loop, training: Training, store: Store) -> Art
         texts=len(job.dataset.info.text_columns),
         base=base,
         min_confidence=loop.model.min_confidence,
+        replay=job.extras.replay.dataset.id if job.extras.replay else None,
+        extras=job.extras.artifacts,
     )
     return store.publish("model", files_in(folder), details)

@@ -72,16 +72,19 @@ def measure(
         files.require_embeddings(rows)
     if recipe:
         files.require_trainable(recipe)
+    windows = {split: count["windows"] for split, count in counts.items() if count.get("windows")}
+    rows_of = {split: size.rows - left_out.get(split, 0) + windows.get(split, 0) for split, size in info.splits.items()}
     lengths = np.concatenate([rows.lengths for rows in splits])
     return Workload(
         parameters=files.skeleton.num_parameters(),
         active_parameters=files.skeleton.num_parameters(exclude_embeddings=True),
-        tokens_per_row=round(int(lengths.sum()) / max(1, info.rows - sum(left_out.values())), 1),
+        tokens_per_row=round(int(lengths.sum()) / max(1, sum(rows_of.values())), 1),
         max_length=max_length,
         cut={split: count["cut"] for split, count in counts.items()},
         left_out=left_out,
+        windows=windows,
         longest_row=max(1, int(lengths.max())),
-        held_out_tokens=sum(info.splits[split].rows for split in info.held_out) * int(lengths.max()) if recipe else 0,
+        held_out_tokens=sum(rows_of[split] for split in info.held_out) * int(lengths.max()) if recipe else 0,
         row_deviation=round(float(lengths.std()), 1),
         answer_share=round(sum(c.get("answer_tokens", 0) for c in counts.values()) / max(1, int(lengths.sum())), 3),
         quantized=files.is_quantized,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from pydantic import create_model
 
 from prefect_finetune.errors import InputError
-from prefect_finetune.kinds import chat, classify, embeddings, preference, seq2seq, tokens
+from prefect_finetune.kinds import chat, classify, distill, embeddings, grpo, preference, seq2seq, tokens
 from prefect_finetune.kinds.parts import Parts
 from prefect_finetune.spec.fields import Group, GroupT
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from prefect_finetune.spec.forms import FinetuneParameters
 
 REGISTRY = (
+    distill.PARTS,
+    grpo.PARTS,
     preference.PARTS,
     tokens.PARTS,
     embeddings.PARTS,

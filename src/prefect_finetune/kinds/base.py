@@ -83,6 +83,10 @@ class Kind(ABC):
     full_lr: ClassVar[float] = 5e-5
     """The highest usual rate for training all weights. LoRA needs more."""
     shows_loss: ClassVar[bool] = True
+    curve_metric: ClassVar[str | None] = "loss"
+    """What the loss of a step is called among the scores. None if it says nothing of how training goes."""
+    judged_by: ClassVar[str | None] = None
+    """The parameter of `Judging` without which its rows can be neither learned nor scored."""
     baseline_title: ClassVar[str] = "base model"
     baseline_description: ClassVar[str] = "the base model"
     tfidf_title: ClassVar[str] = "TF-IDF"
@@ -175,6 +179,9 @@ class Kind(ABC):
     def fewest_steps(self, recipe: Recipe, info: DatasetInfo) -> int:
         """Return the steps below which a pretrained model is unlikely to learn the task."""
         return 20
+
+    def remedy_for_few_steps(self, recipe: Recipe) -> str:
+        return "Raise epochs or lr."
 
     def generated_tokens(self, options: Scoring | Predicting, info: DatasetInfo) -> int:
         """Return the most tokens that one model writes, for the estimate of time."""

@@ -15,6 +15,7 @@ from prefect_finetune.spec.parameters import ModelChoice, Outcome, Preset, Promo
 from prefect_finetune.spec.reading import DataSource, GlueTask
 
 _IN_A_KEY = [name for group in (Recipe, ModelChoice, Sampling, DataSource) for name in group.model_fields]
+_IN_A_KEY += ["teacher", "replay_fraction"]
 _MOST_TRIALS = 1000
 _FORMS = training_forms()
 

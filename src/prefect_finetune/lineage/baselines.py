@@ -6,7 +6,7 @@ from prefect_finetune.data.tables import dataset_of, scored_families
 from prefect_finetune.keys import digest
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, Rival, on_shared_rows
-from prefect_finetune.scores.own import Metric
+from prefect_finetune.scores.own import NO_OUTCOMES, Metric
 from prefect_finetune.scores.resampling import Families, difference, interval
 from prefect_finetune.spec.references import Lead, OwnScore, Rivals
 from prefect_finetune.store import Artifact, Store
@@ -108,30 +108,35 @@ def known_rivals(store: Store, evaluation: Artifact) -> dict[str, Rivals]:
     return cached_note(store, evaluation.path, "leads", dict, dict[str, Rivals], write=False)
 
 
-def _own_baseline(split: ScoredSplit, metric: Metric, own: Outcomes) -> Lead | None:
+def _own_baselines(split: ScoredSplit, metric: Metric, own: dict[str, Outcomes]) -> dict[str, Lead]:
     if not split.kind.scored_beside_base:
         tfidf = split.tfidf("")
-        return split.lead(metric.name, own, metric.outcomes(tfidf)) if tfidf else None
+        if not tfidf:
+            return {}
+        rivals = metric.named_outcomes(tfidf)
+        return {name: split.lead(name, outcomes, rivals.get(name, NO_OUTCOMES)) for name, outcomes in own.items()}
     if split.name not in split.evaluation.as_evaluation.baseline:
-        return None
-    base = metric.outcomes(split.outputs(of_baseline=True))
-    return Lead(score=base.score(metric.name))
+        return {}
+    base = metric.named_outcomes(split.outputs(of_baseline=True))
+    return {name: Lead(score=base.get(name, NO_OUTCOMES).score(name)) for name in own}
 
 
-def own_scores(store: Store, evaluation: Artifact, metric: Metric, refresh: bool) -> dict[str, OwnScore]:
-    """Return a user's own metric by split. It is kept under the metric's source."""
+def own_scores(store: Store, evaluation: Artifact, metric: Metric, refresh: bool) -> dict[str, dict[str, OwnScore]]:
+    """Return each number of a user's own metric, by name and split. It is kept under the metric's source."""
 
-    def make() -> dict[str, OwnScore]:
-        scores = {}
+    def make() -> dict[str, dict[str, OwnScore]]:
+        scores: dict[str, dict[str, OwnScore]] = {}
         for split in scored_splits(store, evaluation):
-            own = metric.outcomes(split.outputs())
-            scores[split.name] = OwnScore(
-                rows=len(own.rows),
-                score=own.score(metric.name),
-                baseline=_own_baseline(split, metric, own),
-                interval=split.interval(metric.name, own),
-            )
+            own = metric.named_outcomes(split.outputs())
+            baselines = _own_baselines(split, metric, own)
+            for name, outcomes in own.items():
+                scores.setdefault(name, {})[split.name] = OwnScore(
+                    rows=len(outcomes.rows),
+                    score=outcomes.score(name),
+                    baseline=baselines.get(name),
+                    interval=split.interval(name, outcomes),
+                )
         return scores
 
     name = f"metric-{digest([metric.name, metric.source])[:32]}"
-    return cached_note(store, evaluation.path, name, make, dict[str, OwnScore], refresh=refresh)
+    return cached_note(store, evaluation.path, name, make, dict[str, dict[str, OwnScore]], refresh=refresh)

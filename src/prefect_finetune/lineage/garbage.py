@@ -50,7 +50,7 @@ def _needs(store: Store, path: str) -> list[str]:
     needs = [f"datasets/{artifact.dataset_id}"]
     if artifact.type == "model":
         model = artifact.as_model
-        needs.append(f"models/{model.base_model}")
+        needs += [f"models/{model.base_model}", f"datasets/{model.replay}", *model.extras]
         if model.base and model.base.artifact:
             needs.append(model.base.artifact)
         needs += [each.path for each in evaluations_of(store, artifact, read_notes(store, path))]

@@ -9,6 +9,7 @@ from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.abstention import abstention_of, decisions_of, measure_abstention
 from prefect_finetune.lineage.baselines import ScoredSplit
+from prefect_finetune.lineage.guard import Guard
 from prefect_finetune.lineage.labels import LabelChanges, label_changes
 from prefect_finetune.lineage.notes import add_notes
 from prefect_finetune.lineage.rows import rows_trained_on
@@ -109,6 +110,7 @@ class Gate:
         rules: Promotion,
         score: Callable[[Artifact], Artifact],
         own_metrics: Mapping[str, Metric] = MappingProxyType({}),
+        guard: Guard | None = None,
     ) -> None:
         """`score` gives a holder's evaluation on the same dataset."""
         self.store = store
@@ -118,6 +120,7 @@ class Gate:
         self.split = ScoredSplit(store, evaluation)
         info = self.split.info
         self._score = score
+        self._guard = guard
         self._target = model.as_model.target_accuracy
         further = [*own_metrics, *([COVERAGE] if self._target else [])]
         self.metric = choose_metric("promote_metric", rules.promote_metric, info, further)
@@ -288,6 +291,9 @@ class Gate:
             ruling = contest.without(learned).ruling()
             if ruling.outcome == "rejected":
                 return ruling
+        harm = self._guard.harm(self.store, self.rules.promote_confidence) if self._guard else None
+        if harm:
+            return Ruling(outcome="rejected", metric=self.metric, reason=harm)
         abstention = abstention_of(self.model, self.split)
         if abstention and abstention.fault:
             return Ruling(outcome="rejected", metric=self.metric, reason=abstention.fault)

@@ -36,7 +36,7 @@ def _ancestors(store: Store, model_id: str) -> Iterator[ModelDetails]:
 def training_sets(store: Store, models: Iterable[ModelSource]) -> list[str]:
     """Return the ids of the datasets that these models and their ancestors were trained on."""
     stored = (model.version for model in models if model.origin == "stored")
-    return sorted({ancestor.dataset for each in stored for ancestor in _ancestors(store, each)})
+    return sorted({dataset for each in stored for ancestor in _ancestors(store, each) for dataset in ancestor.datasets})
 
 
 def _split_rows(store: Store, dataset: Artifact, split: str) -> Iterator[Content]:
@@ -54,7 +54,7 @@ def rows_trained_on(store: Store, model: Artifact, dataset: Artifact, split: str
 
     None means that its training data is gone.
     """
-    learned = {ancestor.dataset for ancestor in _ancestors(store, model.id)}
+    learned = {each for ancestor in _ancestors(store, model.id) for each in ancestor.datasets}
     info = dataset.as_dataset.info
     if dataset.as_dataset.scores_no_trained_rows or kind_of(info.task).is_benchmark(info):
         learned.discard(dataset.id)

@@ -54,7 +54,7 @@ class Contest:
             outcome="promoted" if promoted else "rejected",
             promoted=promoted,
             metric=metric,
-            reason=f"{self._conclusion(margin)}: {self._evidence()}{self._what_would_decide(margin)}",
+            reason=f"{self._conclusion(margin)}: {self.evidence()}{self._what_would_decide(margin)}",
             rows=len(self.own.rows),
             candidate_score=paired.candidate,
             rival_score=paired.rival,
@@ -88,7 +88,7 @@ class Contest:
         rows = float(f"{growth * len(self.own.rows):.2g}")
         return f". If that lead is real, about {rows:,.0f} rows would probably show it"
 
-    def _evidence(self) -> str:
+    def evidence(self) -> str:
         paired = self.difference
         measure = f"{self.metric} per byte" if self.per_byte else self.metric
         ends = describe_interval(paired.interval, signed=True)

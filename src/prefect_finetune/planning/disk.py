@@ -18,7 +18,10 @@ def _checkpoint_mib(demand: Demand) -> float:
 
 
 def _model_mib(demand: Demand) -> float:
-    return demand.workload.parameters * (0.5 if demand.workload.quantized else demand.file_width) / 2**20
+    """With its teacher, if it has one."""
+    workload = demand.workload
+    width = 0.5 if workload.quantized else demand.file_width
+    return (workload.parameters * width + 2 * workload.teacher_parameters) / 2**20
 
 
 def transfer_mib(demand: Demand, dataset_bytes: int, nodes: int, resumes: bool) -> int:

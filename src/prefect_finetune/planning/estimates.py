@@ -27,14 +27,16 @@ _WRITING_COST = 10
 """Of a token that is written, to one that is read: writing waits on memory."""
 
 
-def _flops_per_row(workload: Workload) -> float:
-    return 2 * workload.active_parameters * workload.tokens_per_row
+def _flops_per_row(workload: Workload, passes: int = 1) -> float:
+    """A way back counts as two passes."""
+    reading = (passes * workload.active_parameters + workload.teacher_parameters) * workload.tokens_per_row
+    return 2 * (reading + workload.active_parameters * workload.written_per_row * _WRITING_COST)
 
 
 def _training_flops(job: DataJob, workload: Workload, steps: int) -> float:
     if not isinstance(job, TrainJob):
         return 0
-    return 3 * _flops_per_row(workload) * steps * min(job.recipe.batch_size, job.dataset.info.splits["train"].rows)
+    return _flops_per_row(workload, 3) * steps * min(job.recipe.batch_size, workload.rows(job.dataset.info, "train"))
 
 
 def _inference_flops(run: ModelRun, workload: Workload, steps: int) -> float:
@@ -42,12 +44,13 @@ def _inference_flops(run: ModelRun, workload: Workload, steps: int) -> float:
     job = run.job
     info = job.dataset.info
     kind = kind_of(info.task)
-    rows = float(sum(info.splits[name].rows for name in info.held_out))
+    rows = float(sum(workload.rows(info, name) for name in info.held_out))
+    rows += run.guard.info.rows if run.guard else 0
     if isinstance(job, PredictJob):
         rows *= job.predicting.samples
     if isinstance(job, TrainJob):
-        epochs = steps / job.recipe.steps_per_epoch(info.splits["train"].rows)
-        rows += epochs * sum(info.splits[name].rows for name in info.validation)
+        epochs = steps / job.recipe.steps_per_epoch(workload.rows(info, "train"))
+        rows += epochs * sum(workload.rows(info, name) for name in info.validation)
     models = 2 if kind.scored_beside_base and not isinstance(job, PredictJob) else 1
     writing = kind.generated_tokens(run.inference, info) * 2 * workload.active_parameters * _WRITING_COST
     return models * (rows * _flops_per_row(workload) + writing)

@@ -32,7 +32,8 @@ def choose_precision(asked: str, device: str, bf16: bool, takes_fp16: bool = Tru
 def _precision(demand: Demand, machine: Machine) -> str:
     asked = demand.recipe.precision if demand.recipe else demand.precision
     # A score should not depend on the machine, so only a model that is dear to run in fp32 is not.
-    if asked == "auto" and not demand.recipe and demand.workload.parameters <= _LARGEST_IN_FP32:
+    largest = max(demand.workload.parameters, demand.workload.teacher_parameters)
+    if asked == "auto" and not demand.recipe and largest <= _LARGEST_IN_FP32:
         return "fp32"
     return choose_precision(asked, "cuda" if machine.on_gpus else "cpu", machine.bf16, demand.workload.takes_fp16)
 

@@ -176,12 +176,22 @@ def _activations(demand: Demand, layout: Layout, machine: Machine, width: int) -
     return {"activations": max(kept, 0), "logits": max(logits + min(kept, 0), 0)}
 
 
+def _teacher(demand: Demand, layout: Layout, machine: Machine, width: int) -> float:
+    """Every rank holds all of it. Its logits and the student's are kept whole, and so is their gradient."""
+    workload = demand.workload
+    if not workload.teacher_parameters:
+        return 0
+    answers = demand.tokens(layout.micro_batch_tokens, machine.ranks) * min(1, 1.25 * workload.answer_share)
+    return width * (workload.teacher_parameters + (2 + bool(demand.recipe)) * answers * demand.shape.vocabulary)
+
+
 def estimate(demand: Demand, layout: Layout, machine: Machine) -> Memory:
     width = 4 if layout.precision == "fp32" else 2
     parts, offloaded = _states(demand, layout, machine.ranks, width)
     # Training also scores the held-out rows, whose micro-batches no batch size bounds.
     phases = [_activations(each, layout, machine, width) for each in (demand, replace(demand, recipe=None))]
     parts |= max(phases, key=lambda phase: sum(phase.values()))
+    parts["teacher"] = _teacher(demand, layout, machine, width)
     # The first rank reads the whole model before it is split, and gathers it for the export.
     whole = 0 if layout.strategy in ("single", "ddp") else _weights(demand, width) + 4 * demand.trained
     here = machine.ranks / machine.nodes

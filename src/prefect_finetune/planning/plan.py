@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from prefect_finetune.data.audit import concern, trained_rows_finding
-from prefect_finetune.errors import InputError, TargetError
+from prefect_finetune.errors import InputError, TargetError, about
 from prefect_finetune.formatting import counted
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.rows import training_sets
@@ -77,6 +77,9 @@ def make_plan(run: ModelRun, measure: Callable[[ModelRun], Workload]) -> Plan:
     workload = measure(run)
     if run.holder and not plan.cached["holder"]:
         _check_holder(run.scoring_of_holder(run.holder), measure)
+    if run.guard and not plan.cached["guard"]:
+        with about("guard_data"):
+            measure(run.scoring_of_guard(job.model))
     checks = [*plan.checks, *_model_findings(job, workload, is_trained=bool(recipe))]
 
     done = Checkpoints(store, run.own_key).newest_step()
@@ -136,7 +139,7 @@ def _recipe_findings(job: TrainJob) -> Iterator[Finding]:
         problem = (
             f"{counted(steps, 'step')} at lr={recipe.lr:g} may be too few to learn; this data needs about {fewest:,}."
         )
-        yield concern("too few steps", problem, remedy="Raise epochs or lr.")
+        yield concern("too few steps", problem, remedy=kind.remedy_for_few_steps(recipe))
     if recipe.lora_rank and recipe.lr <= kind.full_lr:
         problem = f"lr={recipe.lr:g} is a rate for training all weights, and LoRA usually needs ten times that."
         yield concern("rate for LoRA", problem, remedy="Raise lr.")

@@ -39,7 +39,7 @@ def describe(progress: Progress) -> str:
     speed = progress.per_second
     parts = [
         f"{progress.unit} {progress.done:,} of {progress.total:,}",
-        *([] if progress.loss is None else [f"loss {progress.loss:.3f}"]),
+        *(f"{name} {value:.3f}" for name, value in progress.figures.items() if value is not None),
         f"{speed:,.1f} {progress.unit}s/s" if speed >= 1 else f"{1 / speed:.1f} s/{progress.unit}",
         *([f"{left} left"] if progress.done < progress.total else []),
     ]

@@ -24,7 +24,7 @@ from prefect_finetune.report.sections import describe_verdict
 from prefect_finetune.spec.folds import CROSS_VALIDATED, CROSS_VALIDATION
 from prefect_finetune.spec.labelling import Labelling
 from prefect_finetune.spec.plans import Attempt, Spend, describe_spend
-from prefect_finetune.spec.records import Abstention, Choice, Review, SuspectRow, Verdict
+from prefect_finetune.spec.records import Abstention, Choice, Forgetting, Review, SuspectRow, Verdict
 from prefect_finetune.spec.references import (
     PROBE,
     TEACHER,
@@ -173,6 +173,7 @@ class RunResult(Result):
     labelling: Labelling | None = None
     """How the dataset came by its labels, if a teacher gave them."""
     abstention: Abstention | None = None
+    forgetting: Forgetting | None = None
     own_metrics: dict[str, OwnMetricResult] = {}
     suspect_rows: list[SuspectRow] = []
     warnings: dict[str, str] = {}
@@ -237,6 +238,7 @@ class RunResult(Result):
             "Tag": self.tag,
             "Changed": "; ".join(self.changes.values()),
             "Abstains": _describe_abstention(self.abstention) if self.abstention else None,
+            "Moved": str(self.forgetting) if self.forgetting else None,
             "Folds": CROSS_VALIDATED if CROSS_VALIDATION in self.metrics else None,
             **(self.labelling.facts() if self.labelling else {}),
             "Drift": describe_drift(self.drift) if self.drift else None,

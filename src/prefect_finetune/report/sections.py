@@ -1,14 +1,14 @@
-"""The parts of a report that every kind has: the gate's decision, and the loss curve."""
+"""The parts of a report that are no one kind's: the gate's decision, suspect labels, and the fields of JSON answers."""
 
 from pathlib import PurePath
 
-import numpy as np
-
-from prefect_finetune.formatting import bullets, filled, png_url, table
+from prefect_finetune.formatting import bullets, counted, filled, shorten, table
+from prefect_finetune.lineage.baselines import ScoredSplit
 from prefect_finetune.lineage.labels import LabelChanges
-from prefect_finetune.spec.records import History, Section, SuspectRow, Verdict
-from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.artifacts import read_history
+from prefect_finetune.scores.json_fields import by_field
+from prefect_finetune.spec.records import Section, SuspectRow, Verdict
+
+_FIELDS_SHOWN = 30
 
 
 def describe_verdict(verdict: Verdict) -> str:
@@ -64,32 +64,18 @@ def suspects_section(suspects: list[SuspectRow]) -> Section:
     return Section(key="suspect-labels", description=description, format="markdown", data=table(rows), holds_rows=True)
 
 
-def loss_curve(history: History) -> str:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
-
-    finite = [record for record in history.steps if record.loss is not None]
-    steps = np.array([record.step for record in finite])
-    losses = np.array([record.loss for record in finite], dtype=float)
-    figure = Figure(figsize=(7, 3.5), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    window = len(losses) // 25
-    if window > 1:
-        axes.plot(steps, losses, color="C0", alpha=0.25, linewidth=0.8, label="train")
-        means = np.convolve(losses, np.ones(window) / window, mode="valid")
-        axes.plot(steps[window - 1 :], means, color="C0", label=f"train, mean of {window} steps")
-    else:
-        axes.plot(steps, losses, ".-", color="C0", label="train")
-    for number, split in enumerate(history.epochs[0].scores if history.epochs else (), start=1):
-        values = np.array([epoch.scores[split]["loss"] for epoch in history.epochs], dtype=float)
-        axes.plot([epoch.step for epoch in history.epochs], values, "o-", color=f"C{number}", label=split)
-    axes.set(xlabel="step", ylabel="loss", ylim=(0, 1.05 * axes.get_ylim()[1]))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    return png_url(figure)
-
-
-def loss_section(store: Store, model: Artifact) -> Section:
-    curve = loss_curve(read_history(store, model))
-    return Section(key="loss-curve", description=f"Loss of model {model.id}", format="image", data=curve)
+def fields_sections(split: ScoredSplit) -> list[Section]:
+    """Return the table of the JSON fields that went wrong, if any did."""
+    outputs = split.outputs()
+    scores = by_field(zip((each or "" for each in outputs.truth), outputs.guess, strict=True))
+    worst = sorted(scores.items(), key=lambda field: -field[1].mistakes)[:_FIELDS_SHOWN]
+    rows = [
+        {"field": shorten(path, 60)}
+        | {name: f"{getattr(score, name):,}" for name in ("right", "wrong", "missing", "extra")}
+        | {"wanted, for example": shorten(score.example[0], 60), "given": shorten(score.example[1], 60)}
+        for path, score in worst
+        if score.example
+    ]
+    description = f"The fields that went wrong in {counted(len(outputs.rows), 'answer')}, on {split.name}"
+    section = Section(key="json-fields", description=description, format="markdown", data=table(rows), holds_rows=True)
+    return [section] if rows else []

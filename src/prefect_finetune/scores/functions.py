@@ -1,20 +1,21 @@
 """Loading a user's code: a function in a file or a module, or a metric of the `evaluate` library."""
 
+import ast
 import inspect
 import runpy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from prefect_finetune.errors import FinetuneError, InputError, suggest
 from prefect_finetune.formatting import listed
-from prefect_finetune.keys import file_digest
+from prefect_finetune.keys import digest, file_digest
 
 Function = Callable[[list[str], list[Any], list[Any]], Any]
-"""From inputs, references and outputs to a number for each row, or to one for all."""
+"""From inputs, references and outputs to a number for each row or one for all, or to several by their names."""
 
 
 @contextmanager
@@ -29,19 +30,59 @@ def explaining(spec: str, parameter: str = "metrics") -> Iterator[None]:
         ) from None
 
 
+def _imported_by(file: Path, place: PurePath) -> Iterator[PurePath]:
+    """Yield every path at which a module that the file imports could be. `place` is the file's own."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package = []
+        if isinstance(node, ast.ImportFrom):
+            package = [*place.parts[: -node.level], *(node.module.split(".") if node.module else [])]
+        for alias in node.names:
+            module = PurePath(*package, *alias.name.split("."))
+            for each in (module, *module.parents[:-1]):
+                yield from (each.with_suffix(".py"), each / "__init__.py")
+
+
+def _file_of(spec: str, folder: Path) -> Path:
+    module = spec.rpartition(":")[0]
+    return folder / (Path(module).expanduser() if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+
+
+def code_files(spec: str, folder: Path) -> dict[str, Path]:
+    """Return a function's file and then the user's modules that it imports, by the paths that an import looks for.
+
+    A function of an installed package has none.
+    """
+    file = _file_of(spec, folder)
+    found = {PurePath(file.name): file} if file.is_file() else {}
+    waiting = list(found)
+    while waiting:
+        place = waiting.pop()
+        for path in _imported_by(found[place], place):
+            root = next((root for root in (folder, file.parent) if (root / path).is_file()), None)
+            if root and path not in found:
+                found[path] = root / path
+                waiting.append(path)
+    return {path.as_posix(): each for path, each in found.items()}
+
+
 def load_function(spec: str, folder: Path, parameter: str = "metrics") -> tuple[Callable[..., Any], str]:
-    """Return the function and a digest of its file. A file is read afresh, so a worker sees every edit."""
+    """Return the function and a digest of its code. A file is read afresh, so a worker sees every edit."""
     module, _, name = spec.rpartition(":")
-    file = folder / (Path(module).expanduser() if module.endswith(".py") else f"{module.replace('.', '/')}.py")
+    file = _file_of(spec, folder)
     if module.endswith(".py") and not file.is_file():
         raise InputError(f"{parameter}: there is no file at {file}. Check the path.")
-    sys.path.insert(0, str(folder))
+    roots = [str(folder), str(file.parent)]
+    sys.path[:0] = roots
     try:
         with explaining(spec, parameter):
             names = runpy.run_path(str(file)) if file.is_file() else vars(import_module(module))
-            source = file_digest(Path(names["__file__"]))
+            files = code_files(spec, folder).values() or [Path(names["__file__"])]
+            source = digest(list(map(file_digest, files)))
     finally:
-        sys.path.remove(str(folder))
+        for root in roots:
+            sys.path.remove(root)
     if not callable(names.get(name)):
         functions = (each for each, value in names.items() if callable(value))
         raise InputError(f'{parameter}: {module} has no function "{name}". {suggest(name, functions)}')

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 from pydantic import Field, model_validator
 
 from prefect_finetune.spec.exports import Exporting
+from prefect_finetune.spec.extras import Guarding, Judging
 from prefect_finetune.spec.fields import Group, GroupT, Names, Tag, Text
 from prefect_finetune.spec.parameters import (
     MOST_EPOCHS,
@@ -101,7 +102,18 @@ class DownloadParameters(Preset, Outcome, Sampling, DataSource):
 
 
 class EvaluateParameters(
-    Preset, OwnMetrics, Promotion, Outcome, Budget, Sampling, Scoring, Compute, DataSource, ModelChoice
+    Preset,
+    Guarding,
+    Judging,
+    OwnMetrics,
+    Promotion,
+    Outcome,
+    Budget,
+    Sampling,
+    Scoring,
+    Compute,
+    DataSource,
+    ModelChoice,
 ):
     """Score a stored, local or Hub model on a dataset."""
 

@@ -6,10 +6,11 @@ from pydantic import Field, JsonValue, TypeAdapter
 
 from prefect_finetune.errors import FinetuneError, from_name
 from prefect_finetune.spec.exports import Exporting
+from prefect_finetune.spec.extras import NO_EXTRAS, Extras
 from prefect_finetune.spec.fields import Spec
 from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding, Tracking
 from prefect_finetune.spec.plans import Layout
-from prefect_finetune.spec.references import DatasetRef, ModelSource
+from prefect_finetune.spec.references import DatasetRef, Figures, ModelSource
 
 LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
 CORES_VARIABLE = "FINETUNE_RANK_CORES"
@@ -67,6 +68,7 @@ class _Job(Spec):
 class DataJob(_Job):
     model: ModelSource
     dataset: DatasetRef
+    extras: Extras = NO_EXTRAS
 
     @property
     def options(self) -> Recipe | Scoring | Predicting:
@@ -200,7 +202,8 @@ class Progress(Spec):
     done: int
     total: int
     per_second: float
-    loss: float | None = None
+    figures: Figures = Field(default_factory=dict)
+    """Of the latest step, such as its loss."""
 
 
 class Fallbacks(Spec):

@@ -46,6 +46,15 @@ class ModelDetails(Record):
     """What an adapter needs beside it, or what a model is scored beside."""
     min_confidence: float | None = None
     """Below it, the model gives no answer."""
+    replay: str | None = None
+    """The dataset whose rows it learned beside those of `dataset`."""
+    extras: list[str] = Field(default_factory=list)
+    """Where the store has its teacher and the code of its rewards."""
+
+    @property
+    def datasets(self) -> list[str]:
+        """All that it was trained on."""
+        return [self.dataset, self.replay] if self.replay else [self.dataset]
 
     @property
     def target_accuracy(self) -> float | None:

@@ -211,6 +211,11 @@ class Recipe(Certainty, Calibrating, _KindsRecipes, Prompting, Tuning, SharedRec
         values = {name: value for name, value in self if value is not None or name in SharedRecipe.model_fields}
         return {name: value for name, value in values.items() if name not in self.idle}
 
+    def with_only(self, own: type[Group] | None) -> Self:
+        """Return it without other kinds' parameters, whose names may mean something else in this kind's form."""
+        foreign = _KindsRecipes.model_fields.keys() - (own or Group).model_fields.keys()
+        return self.model_copy(update=dict.fromkeys(foreign))
+
     @property
     def idle(self) -> set[str]:
         """The parameters that do not change this model. Cross-validation only does if it gives the threshold."""

@@ -187,3 +187,8 @@ class DataSource(Reading, Splitting, Location):
     task: GlueTask | None = Field(
         None, description="Apply the labels and metrics of this GLUE task. The default is mrpc for GLUE's own data."
     )
+
+    @property
+    def wants_texts(self) -> bool:
+        """Whether a language model is to learn from it."""
+        return self.kind == "instruct"

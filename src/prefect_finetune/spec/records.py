@@ -31,6 +31,8 @@ class StepRecord(Record):
     loss: float | None
     grad_norm: float | None
     """Before clipping. None, like the loss, where it was not finite."""
+    figures: Figures = Field(default_factory=dict, exclude_if=lambda figures: not figures)
+    """Of the samples that the model wrote for this step, if it wrote any."""
 
 
 def skipped_steps(steps: list[StepRecord]) -> int:
@@ -73,7 +75,7 @@ def merit(figures: Figures, metric: str) -> tuple[float, float]:
     """Return a key by which better figures sort later. An undefined score is the worst."""
     score = figures[metric]
     signed_score = -math.inf if score is None else direction(metric) * score
-    return signed_score, -(figures["loss"] or 0)
+    return signed_score, -(figures.get("loss") or 0)
 
 
 class PauseRecord(Record):
@@ -136,6 +138,23 @@ class Abstention(Record):
         if self.misses_target:
             return f"its answers have an accuracy of {self.accuracy:.3f}, clearly below {self.target_accuracy:g}"
         return None
+
+
+class Forgetting(Record):
+    """How far a language model has moved from its base, on the bundled general prompts."""
+
+    prompts: int
+    kl: float
+    """Of the model's distribution from the base's, in nats for each token of the answers."""
+    right: int | None = None
+    """The prompts that it answers rightly. None if it was not asked to write."""
+    base_right: int | None = None
+
+    def __str__(self) -> str:
+        moved = f"KL {self.kl:.3f} a token from its base, on {self.prompts} general prompts"
+        if self.right is None:
+            return moved
+        return f"{moved}; it answers {self.right} rightly, and its base {self.base_right}"
 
 
 class Review(Record):

@@ -19,7 +19,7 @@ Scores = dict[str, Figures]
 Intervals = dict[str, dict[str, list[float] | None]]
 """Split name -> metric -> the ends of its 95% confidence interval."""
 
-_ERRORS = {"loss", "perplexity", "rmse", "mae", "mse", "mape", "smape", "mase", "brier_score"}
+_ERRORS = {"loss", "perplexity", "rmse", "mae", "mse", "mape", "smape", "mase", "brier_score", "kl"}
 _TEXT_ERRORS = {"wer", "cer", "ter", "cer_score", "charcut_mt"}
 
 

@@ -1,6 +1,7 @@
 """The size of a job, as the engine measures it and as plans need it."""
 
 from collections.abc import Sequence
+from typing import Self
 
 from pydantic import Field
 
@@ -66,6 +67,11 @@ class Workload(Record):
     """Rows per split that are longer than that."""
     left_out: dict[str, int] = Field(default_factory=dict)
     """Rows per split with no room for any answer."""
+    windows: dict[str, int] = Field(default_factory=dict)
+    """Per split, those that follow a document's first."""
+    written_per_row: int = 0
+    """The most tokens that the model samples for a row of a step."""
+    teacher_parameters: int = 0
     longest_row: int = 0
     row_deviation: float = 0
     held_out_tokens: int = 0
@@ -84,4 +90,27 @@ class Workload(Record):
     untraced_because: str | None = None
 
     def rows(self, info: DatasetInfo, split: str) -> int:
-        return info.splits[split].rows - self.left_out.get(split, 0)
+        return info.splits[split].rows - self.left_out.get(split, 0) + self.windows.get(split, 0)
+
+    def with_samples(self, samples: int, new_tokens: int) -> Self:
+        """Return the sizes once each row is a prompt with so many answers."""
+        length = self.tokens_per_row + new_tokens
+        sizes = {
+            "tokens_per_row": samples * length,
+            "row_deviation": samples * self.row_deviation,
+            "longest_row": self.longest_row + new_tokens,
+            "answer_share": round(new_tokens / length, 3),
+            "written_per_row": samples * new_tokens,
+            "held_out_tokens": 0,
+        }
+        return self.model_copy(update=sizes)
+
+    def with_replay(self, replayed: Self, ratio: float) -> Self:
+        """Return the sizes once each row brings `ratio` rows of another dataset into its step."""
+        sizes = {
+            "tokens_per_row": round(self.tokens_per_row + ratio * replayed.tokens_per_row, 1),
+            "row_deviation": max(self.row_deviation, replayed.row_deviation),
+            "longest_row": max(self.longest_row, replayed.longest_row),
+            "answer_share": max(self.answer_share, replayed.answer_share),
+        }
+        return self.model_copy(update=sizes)

@@ -35,7 +35,9 @@ _FORMAT_RECORD = "finetune-store.json"
 GC = "gc"
 """The name of gc's lock, and of its notice of what it is removing."""
 
-ArtifactType = Literal["dataset", "model", "base", "encoding", "evaluation", "prediction", "export", "checkpoint"]
+ArtifactType = Literal[
+    "dataset", "model", "base", "script", "encoding", "evaluation", "prediction", "export", "checkpoint"
+]
 ARTIFACT_FOLDERS = [f"{name}s" for name in get_args(ArtifactType) if name != "checkpoint"]
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)

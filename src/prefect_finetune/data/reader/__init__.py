@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from prefect_finetune.data.reader import beir, conll
+from prefect_finetune.data.reader import beir, conll, documents
 from prefect_finetune.data.reader.columnar import read_columnar
 from prefect_finetune.data.reader.delimited import read_delimited
 from prefect_finetune.data.reader.files import File, suffix_of
@@ -24,6 +24,8 @@ _NO_TABLES = {
 
 def open_table(file: File, options: Reading, scratch: Path) -> Table:
     """The content decides the format, since names often lie."""
+    if file.documents or suffix_of(file.name) in documents.MARKDOWN:
+        return documents.read_documents(file, options, scratch)
     if file.lookups:
         judgements = open_table(replace(file, lookups=()), options, scratch)
         queries, corpus = (open_table(each, Reading(encoding=options.encoding), scratch) for each in file.lookups)

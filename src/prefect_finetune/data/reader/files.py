@@ -30,6 +30,8 @@ class File:
     """What a dataset card calls the numbers in its columns."""
     lookups: tuple["File", ...] = ()
     """The queries and the corpus, if it is BEIR's file of judgements, which holds only their ids."""
+    documents: tuple["File", ...] = ()
+    """If it stands for several files, each of which is one text."""
 
     def require_expansion(self, unpacked: int) -> None:
         if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * self.path.stat().st_size):

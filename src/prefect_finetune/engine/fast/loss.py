@@ -1,4 +1,4 @@
-"""Cross-entropy over a large vocabulary, a few rows at a time. torch's own keeps two more copies in fp32."""
+"""Losses over a large vocabulary, a few rows at a time. torch's own keep two more copies in fp32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +41,38 @@ def token_losses(logits: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """logits: [tokens, vocabulary] in any precision. truth: [tokens]. Returns [tokens] in fp32."""
     losses: torch.Tensor = _CrossEntropy.apply(logits, truth[:, None])  # type: ignore[no-untyped-call]
     return losses
+
+
+def _log_ratios(logits: torch.Tensor, others: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the first distribution, and the logarithm of its ratio to the second."""
+    logs = logits.log_softmax(1, dtype=torch.float32)
+    ratios = logs - others.log_softmax(1, dtype=torch.float32)
+    return logs.exp_(), ratios
+
+
+class _Divergence(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, logits: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        divergences = torch.cat([torch.mul(*_log_ratios(*part)).sum(1) for part in _parts(logits, others)])
+        context.save_for_backward(logits, others, divergences)
+        return divergences
+
+    @staticmethod
+    def backward(context: Any, weights: torch.Tensor) -> tuple[torch.Tensor, None]:
+        logits, others, divergences = context.saved_tensors
+        gradient = torch.empty_like(logits)
+        for part, other, own, weight, result in _parts(
+            logits, others, divergences[:, None], weights[:, None], gradient
+        ):
+            chances, ratios = _log_ratios(part, other)
+            result.copy_(ratios.sub_(own).mul_(chances).mul_(weight))
+        return gradient, None
+
+
+def token_divergences(logits: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """KL(logits || others) of each token, in fp32. Both are [tokens, vocabulary], and the second gets no gradient."""
+    divergences: torch.Tensor = _Divergence.apply(logits, others)  # type: ignore[no-untyped-call]
+    return divergences
 
 
 class _HeadAndCrossEntropy(torch.autograd.Function):

@@ -15,8 +15,9 @@ _LEAST_SHARED = 0.05
 """Below this share of the tokens, gathering them for the attention costs more than sharing saves."""
 
 
-class _Gathered(Pack):
+class Gathered(Pack):
     def __init__(self, lengths: Sequence[int], device: torch.device, sources: Indices) -> None:
+        """`sources` is from `numbered`."""
         super().__init__(lengths, device)
         self.computed = np.unique(sources, return_index=True)[1]
         self._computed, self._sources = send(self.computed, device), send(sources, device)
@@ -29,7 +30,7 @@ class _Gathered(Pack):
         return super().attend(rule, *whole).index_select(0, self._computed)
 
 
-def _numbered(rows: Sequence[NDArray[Any]]) -> Indices:
+def numbered(rows: Sequence[NDArray[Any]]) -> Indices:
     """Number the tokens in order, giving one number to those that a causal model cannot tell apart."""
     numbers: dict[tuple[int, int], int] = {}
     found = []
@@ -43,7 +44,7 @@ def _numbered(rows: Sequence[NDArray[Any]]) -> Indices:
 
 def pack_sharing_prefixes(rows: Sequence[NDArray[Any]], device: torch.device) -> Pack:
     lengths = list(map(len, rows))
-    sources = _numbered(rows)
+    sources = numbered(rows)
     if sources.max() >= (1 - _LEAST_SHARED) * len(sources):
         return Pack(lengths, device)
-    return _Gathered(lengths, device, sources)
+    return Gathered(lengths, device, sources)

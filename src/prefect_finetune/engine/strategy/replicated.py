@@ -172,15 +172,20 @@ class Strategy:
         return torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
 
     def share_of(
-        self, rows: Indices, lengths: Indices, padded: bool, training: bool = False, budget: int | None = None
+        self,
+        rows: Indices,
+        lengths: Indices,
+        padded: bool,
+        training: bool = False,
+        budget: int | None = None,
+        groups: Indices | None = None,
     ) -> list[tuple[Indices, bool]]:
         """This rank's micro-batches, and whether each counts.
 
         Where ranks exchange gradients or weights, they must make the same number of calls, so fillers are added.
         """
-        shares = split_batch(
-            rows, lengths, self.accelerator.num_processes, budget or self.layout.micro_batch_tokens, padded
-        )
+        budget = budget or self.layout.micro_batch_tokens
+        shares = split_batch(rows, lengths, self.accelerator.num_processes, budget, padded, groups)
         own = [(micro_batch, True) for micro_batch in shares[self.accelerator.process_index]]
         missing = max(map(len, shares)) - len(own) if training or self.layout.splits_weights else 0
         return own + [(rows[[lengths[rows].argmin()]], False) for _ in range(missing)]

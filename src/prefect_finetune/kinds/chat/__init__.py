@@ -14,6 +14,14 @@ class Thinking(Group):
     )
 
 
+class OnPolicy(Group):
+    """How a model writes the samples that it learns from."""
+
+    samples: int | None = Field(None, ge=1, description="The model writes this many answers to each prompt of a step.")
+    temperature: float | None = Field(None, gt=0, description="It samples them at this temperature.")
+    max_new_tokens: int | None = Field(None, ge=1, description="An answer ends after this many tokens.")
+
+
 def _kind() -> KindClass:
     from prefect_finetune.kinds.chat.kind import ChatKind
 

@@ -18,6 +18,8 @@ Tool = dict[str, Any]
 ANSWERS_FILE = "answers.json"
 CALLS_FILE = "calls.json"
 METRICS = ("right_tool", "valid_arguments", "exact_arguments")
+ACCURACY = "accuracy"
+"""On multiple-choice questions. Their first message has the key `choices`, and their label is the right one."""
 _PATTERN_SECONDS = 1
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import pyarrow.parquet as pq
 from pydantic import Field, model_validator
 
-from prefect_finetune.data.audit import cut_finding, duplicates_finding, left_out_finding
+from prefect_finetune.data.audit import concern, cut_finding, duplicates_finding, left_out_finding
 from prefect_finetune.data.families import Content
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.errors import InputError
@@ -16,12 +16,14 @@ from prefect_finetune.kinds.base import Kind, Reader, has_architecture, read_sco
 from prefect_finetune.kinds.chat import Thinking, calls, reading
 from prefect_finetune.kinds.chat.advice import chat_rules
 from prefect_finetune.kinds.chat.calls import ANSWERS_FILE, CALLS_FILE, CallComparison, Comparison
+from prefect_finetune.kinds.chat.general import GENERAL_FILE, Moved
 from prefect_finetune.kinds.serving import MlflowModel, export_command
 from prefect_finetune.scores.outcomes import Outcomes, Outputs, WeightedMean
 from prefect_finetune.scores.overlap import rouge_l
 from prefect_finetune.spec.exports import GGUF_FILE, MODELFILE
+from prefect_finetune.spec.extras import Guarding, Replaying
 from prefect_finetune.spec.forms import FinetuneParameters
-from prefect_finetune.spec.parameters import Answering, Epochs, LoraRank, MaxLength, Model, Scoring
+from prefect_finetune.spec.parameters import Answering, Epochs, LoraRank, MaxLength, Model, Recipe, Scoring
 from prefect_finetune.spec.plans import Finding
 from prefect_finetune.spec.reading import ExamplesSource
 from prefect_finetune.spec.records import Audit, Section
@@ -31,6 +33,7 @@ from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import fetched, read_json
 
 _ANSWERS_SHOWN = 32
+_GENERAL_SHOWN = 8
 _TEMPLATE = " " * 160
 """It stands for the 40 or so tokens that a chat template adds."""
 
@@ -51,18 +54,23 @@ def _calls(store: Store, evaluation: Artifact, split: str) -> list[CallCompariso
     return list(map(CallComparison.model_validate, read_json(store, evaluation, CALLS_FILE)[split]))
 
 
+def _moved(store: Store, evaluation: Artifact) -> Moved | None:
+    if GENERAL_FILE not in evaluation.manifest.files:
+        return None
+    return Moved.model_validate(read_json(store, evaluation, GENERAL_FILE))
+
+
 def _answers_section(key: str, description: str, answers: Sequence[Comparison]) -> Section:
     rows = {}
     for each in answers[:_ANSWERS_SHOWN]:
         texts = {"prompt": each.prompt, "before": each.base_answer, "after": each.answer, "reference": each.reference}
         rows[each.idx] = {title: text for title, text in texts.items() if text is not None}
+        if not each.reference:
+            del rows[each.idx]["reference"]
     return texts_section(key, description, rows)
 
 
-class InstructParameters(Answering, Thinking, FinetuneParameters, ExamplesSource):
-    """Teach a causal language model to answer instructions or conversations, and compare it with its base."""
-
-    reads = "instruct"
+class LanguageParameters(Replaying, Guarding, Thinking, FinetuneParameters, ExamplesSource):
     lora_lr: ClassVar[float] = 2e-4
     full_lr: ClassVar[float] = 2e-5
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,6 +89,12 @@ class InstructParameters(Answering, Thinking, FinetuneParameters, ExamplesSource
         if isinstance(values, dict) and values.get("lr") is None:
             return values | {"lr": cls.full_lr if values.get("lora_rank") in (0, "0") else cls.lora_lr}
         return values
+
+
+class InstructParameters(Answering, LanguageParameters):
+    """Teach a causal language model to answer instructions or conversations, and compare it with its base."""
+
+    reads = "instruct"
 
 
 class ChatKind(Kind):
@@ -119,10 +133,25 @@ class ChatKind(Kind):
         return [duplicates_finding(audit, info)]
 
     def length_findings(self, workload: Workload, info: DatasetInfo) -> Iterable[Finding]:
-        if any(split.labelled for split in info.splits.values()):  # a prompt is never cut
+        if workload.windows:
+            count = info.rows + sum(workload.windows.values())
+            message = (
+                f"{info.rows:,} documents are read whole, in {count:,} windows of up to {workload.max_length:,} tokens."
+            )
+            yield concern("length", message, warn=False)
+        if any(split.labelled for split in info.splits.values()) and not reading.is_plain(
+            info
+        ):  # a prompt is never cut
             yield cut_finding(workload, info)
         if workload.left_out:
             yield left_out_finding("no room for an answer", "rows leave no room for an answer", workload, info)
+
+    def fewest_steps(self, recipe: Recipe, info: DatasetInfo) -> int:
+        """Documents give as many steps as they have windows, which are not counted yet."""
+        return 0 if reading.is_plain(info) else super().fewest_steps(recipe, info)
+
+    def remedy_for_few_steps(self, recipe: Recipe) -> str:
+        return "Raise epochs, or lower batch_size. A higher lr would make it forget more."
 
     def _scored_answers(self, scoring: Scoring, info: DatasetInfo) -> int:
         answers = sum(min(info.splits[split].rows, scoring.answers) for split in info.held_out)
@@ -139,11 +168,12 @@ class ChatKind(Kind):
         return {"messages": [*before, {"role": "user", "content": texts[0]}]}
 
     def require_metric(self, metric: str, scoring: Scoring, info: DatasetInfo) -> None:
-        if not (scoring.answers or metric in self.training_metrics(info)):
+        if not (scoring.answers or metric in (*self.training_metrics(info), calls.ACCURACY)):
             raise InputError(f"answer_rows: {metric} needs answers, and answer_rows is 0. Raise it.")
 
     def training_metrics(self, info: DatasetInfo) -> list[str]:
-        return [name for name in super().training_metrics(info) if name not in ("rouge_l", *calls.METRICS)]
+        afterwards = ("rouge_l", calls.ACCURACY, *calls.METRICS)
+        return [name for name in super().training_metrics(info) if name not in afterwards]
 
     def depends_on_tokenizer(self, metric: str) -> bool:
         return metric in ("loss", "perplexity")
@@ -157,6 +187,9 @@ class ChatKind(Kind):
             rows = [each for each in _calls(store, evaluation, split) if each.scores_of(of_base)]
             right = [int(row.scores_of(of_base)[metric]) for row in rows]
             return WeightedMean([row.idx for row in rows], [row.prompt for row in rows], [1] * len(rows), right)
+        if metric == calls.ACCURACY:
+            places, right = read_scored(store, evaluation, split, ["row", metric], of_base)
+            return WeightedMean(*last_messages(store, evaluation, split, places), [1] * len(right), right)
         places, tokens, losses = read_scored(store, evaluation, split, ["row", "tokens", "loss"], of_base)
         return WeightedMean(*last_messages(store, evaluation, split, places), tokens, losses)
 
@@ -191,6 +224,18 @@ class ChatKind(Kind):
             yield _answers_section("answers", f"Answers before and after training, on {split}", answers)
         if wrong := [each for each in _calls(store, evaluation, split) if not all(each.scores.values())]:
             yield _answers_section("mistakes", f"Calls that went wrong, on {split}", wrong)
+
+    def sections(self, store: Store, evaluation: Artifact) -> Iterable[Section]:
+        yield from super().sections(store, evaluation)
+        moved = _moved(store, evaluation)
+        if moved and moved.answers:
+            worst_first = sorted(moved.answers, key=lambda each: each.is_right - each.base_is_right)
+            description = f"General prompts before and after training: {moved.summary}"
+            yield _answers_section("forgetting", description, worst_first[:_GENERAL_SHOWN])
+
+    def result_fields(self, store: Store, evaluation: Artifact) -> dict[str, Any]:
+        moved = _moved(store, evaluation)
+        return {"forgetting": moved.summary} if moved else {}
 
     def adapter_usage(self, labels: list[str] | None) -> str:
         # peft would take the base's settings, whose end token may not be the template's.

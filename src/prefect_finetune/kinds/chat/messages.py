@@ -8,6 +8,7 @@ from typing import Any
 from prefect_finetune.data.columns import named_columns
 from prefect_finetune.data.examples import as_list
 from prefect_finetune.data.names import SURE_LABEL, plain
+from prefect_finetune.data.reader.documents import DOCUMENTS
 from prefect_finetune.data.reader.records import with_records
 from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, as_cell, file_error
 from prefect_finetune.data.summary import Tally, data_rows
@@ -227,7 +228,8 @@ def find_layout(table: Table, options: Reading, needs_answer: bool = True) -> La
     answers = answers or first(_ANSWERS)
     if prompt and answers:
         return Layout(prompt, answers[0], False, system, history, tools)
-    is_text = text and prompt in ([], text) and names[text[0]] not in _QUESTIONS and options.kind == "instruct"
+    is_meant = options.kind == "instruct" or table.facts["format"] == DOCUMENTS
+    is_text = text and prompt in ([], text) and names[text[0]] not in _QUESTIONS and is_meant
     return Layout(text, None) if is_text and not (answers or first(tuple(SURE_LABEL))) else None
 
 

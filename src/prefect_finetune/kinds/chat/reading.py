@@ -18,13 +18,16 @@ from prefect_finetune.data.examples import (
     require_no_judgement,
     sample_of,
 )
+from prefect_finetune.data.reader.documents import DOCUMENTS
 from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
 from prefect_finetune.data.tables import read_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import quoted
+from prefect_finetune.kinds.chat import choices
 from prefect_finetune.kinds.chat.calls import (
+    ACCURACY,
     METRICS,
     Message,
     calls_in,
@@ -50,11 +53,19 @@ CHAT = DatasetSchema(task="instruct", text_columns=["prompt"], labels=None, metr
 
 Plain text, which is learned whole, is one message and an empty label.
 """
+_PLAIN = CHAT.model_copy(update={"metrics": ["loss", "perplexity"]})
+_QUESTIONS = CHAT.model_copy(update={"metrics": [ACCURACY, *CHAT.metrics]})
 _MOST_NOTES = 100
+
+
+def is_plain(schema: DatasetSchema) -> bool:
+    return schema.metrics == _PLAIN.metrics
 
 
 def holds_conversations(table: Table, options: Reading) -> bool:
     """Only if the columns say so and the answers do not look like labels."""
+    if table.facts["format"] == DOCUMENTS:
+        return True
     if not options.label_column and {names.plain(name) for name in table.columns} & set(names.SURE_LABEL):
         return False
     table = with_whole_objects(table, options)
@@ -158,7 +169,12 @@ def _columns(table: Table, options: Reading) -> tuple[list[int], list[int]]:
 
 def read_conversations(splits: dict[str, list[Table]], options: Reading, scratch: Path) -> ParsedDataset:
     splits = {split: [with_whole_objects(table, options) for table in tables] for split, tables in splits.items()}
+    first = next(iter(splits.values()))[0]
+    if choices.find_layout(first, options):
+        return read_examples(splits, options, scratch, _QUESTIONS, pa.large_string(), choices.columns, choices.rows)
     parsed = read_examples(splits, options, scratch, CHAT, pa.large_string(), _columns, _conversations)
+    if not any(label for file in parsed.files.values() for (label,) in read_rows(file, ["label"])):
+        parsed.schema = _PLAIN
     rows = (
         row for file in parsed.files.values() for row in read_rows(file, ["prompt", "label"]) if '"tools"' in row[0]
     )

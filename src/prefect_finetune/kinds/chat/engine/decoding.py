@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices, split_batch
 from prefect_finetune.engine.fast.attention import Pack, Rule
+from prefect_finetune.engine.fast.prefixes import Gathered, numbered
 from prefect_finetune.engine.strategy.ranks import send
 from prefect_finetune.kinds.chat.engine.packing import logits_of
 
@@ -37,17 +38,17 @@ class _Cache:
             layer[:] = (each[rows] for each in layer)
 
 
-class _Prompts(Pack):
-    def __init__(self, cache: _Cache, rows: Indices, lengths: Indices, device: torch.device) -> None:
-        super().__init__(lengths.tolist(), device)
+class _Prompts(Gathered):
+    def __init__(self, cache: _Cache, rows: Indices, prompts: list[Indices], device: torch.device) -> None:
+        super().__init__(list(map(len, prompts)), device, numbered(prompts))
         self._cache = cache
         self._calls = count()
-        places = cache.filled - lengths[self.owners] + self.positions
+        places = cache.filled - self.lengths[self.owners] + self.positions
         self._rows, self._places = send(np.stack([rows[self.owners], places]), device)
 
     def attend(self, rule: Rule, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         for kept, new in zip(self._cache.layer(next(self._calls), key, value), (key, value), strict=True):
-            kept[self._rows, :, self._places] = new
+            kept[self._rows, :, self._places] = new[self._sources]
         return super().attend(rule, query, key, value)
 
 
@@ -70,6 +71,27 @@ class _NextTokens(Pack):
         )
 
 
+def _read(
+    network: Any, prompts: list[list[int]], new_tokens: int, budget: int, device: torch.device
+) -> tuple[_Cache, torch.Tensor]:
+    """Return the prompts' keys and values, and the logits of their next tokens. One that repeats is read once."""
+    places: dict[tuple[int, ...], int] = {}
+    sources = np.array([places.setdefault(tuple(prompt), len(places)) for prompt in prompts])
+    distinct = list(map(np.array, places))
+    lengths = np.array(list(map(len, distinct)))
+    cache = _Cache(lengths, new_tokens, device)
+    parts = []
+    (batches,) = split_batch(np.arange(len(distinct)), lengths, 1, budget, padded=False)
+    for batch in batches:
+        rows = [distinct[row] for row in batch]
+        pack = _Prompts(cache, batch, rows, device)
+        last = pack.locate(send(pack.starts + pack.lengths - 1, device))
+        parts.append(logits_of(network, np.concatenate(rows), pack, last))
+    if len(distinct) < len(prompts):
+        cache.keep(send(sources, device))
+    return cache, torch.cat(parts)[send(np.argsort(np.concatenate(batches))[sources], device)]
+
+
 def write(
     network: Any,
     prompts: list[list[int]],
@@ -82,15 +104,7 @@ def write(
     """What follows each prompt, up to and with its end token. `budget` is the most tokens to read in one pass."""
     lengths = np.array(list(map(len, prompts)))
     rows = np.arange(len(prompts))
-    cache = _Cache(lengths, new_tokens, device)
-    parts = []
-    (batches,) = split_batch(rows, lengths, 1, budget, padded=False)
-    for batch in batches:
-        pack = _Prompts(cache, batch, lengths[batch], device)
-        ids = np.concatenate([prompts[row] for row in batch])
-        parts.append(logits_of(network, ids, pack, send(pack.starts + pack.lengths - 1, device)))
-    logits = torch.cat(parts)[send(np.argsort(np.concatenate(batches)), device)]
-
+    cache, logits = _read(network, prompts, new_tokens, budget, device)
     written: list[list[int]] = [[] for _ in prompts]
     going = np.ones(len(rows), dtype=bool)
     for step in range(new_tokens):

@@ -1,19 +1,20 @@
 """Loading a causal language model, with a chat template and an end to its answers."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
 from prefect_finetune.engine.files import WholeFiles
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.session import Session
+from prefect_finetune.errors import InputError
 from prefect_finetune.keys import digest
 from prefect_finetune.kinds.chat import Thinking
 from prefect_finetune.kinds.chat.calls import Message, conversation
 from prefect_finetune.kinds.chat.engine.chat import Chat
 from prefect_finetune.kinds.chat.engine.objective import ChatObjective
-from prefect_finetune.kinds.chat.engine.rows import Conversations, tokenise_answers, tokenise_prompts
+from prefect_finetune.kinds.chat.engine.rows import Conversations, TrainingRows, tokenise_answers, tokenise_prompts
 from prefect_finetune.kinds.chat.engine.template import plain_template, set_thinking
 from prefect_finetune.spec.parameters import Prompting, Recipe
 from prefect_finetune.spec.references import DatasetInfo, ModelSource
@@ -28,6 +29,7 @@ class ChatFiles(WholeFiles[Conversations, ChatObjective]):
     peft_task = "CAUSAL_LM"
     purpose = "a causal language model"
     has_language_head = True
+    teacher: "ChatFiles | None" = None
 
     def __init__(self, source: ModelSource, folder: Path, base: Path | None = None) -> None:
         super().__init__(source, folder, base)
@@ -45,6 +47,19 @@ class ChatFiles(WholeFiles[Conversations, ChatObjective]):
         tokenizer.chat_template = tokenizer.chat_template or plain_template(tokenizer)
         tokenizer.split_special_tokens = False  # the template's own are meant, and `Chat` sees to the messages'
         self.chat = Chat(tokenizer, source.name)
+
+    def take_teacher(self, teacher: Self) -> None:
+        """A model without a chat template takes its teacher's, so that the teacher is asked as it was taught."""
+        if self.tokenizer.get_vocab() != teacher.tokenizer.get_vocab():
+            raise InputError(
+                f'"{teacher.source.name}" and "{self.source.name}" have different tokenizers, so their distributions '
+                "cannot be compared. Choose two models of one family."
+            )
+        self.teacher = teacher
+        if teacher.has_own_template and not self.has_own_template:
+            self.tokenizer.chat_template = teacher.tokenizer.chat_template
+            self.chat = Chat(self.tokenizer, teacher.source.name)
+            self.has_own_template = True
 
     def configure(self, options: Prompting) -> None:
         enabled = options.part(Thinking).enable_thinking
@@ -65,7 +80,7 @@ class ChatFiles(WholeFiles[Conversations, ChatObjective]):
         return write(file, self.chat, max_length, folder)
 
     def rows(self, dataset: Path, tokens: Path, split: str, info: DatasetInfo) -> Conversations:
-        return Conversations(tokens, split)
+        return (TrainingRows if split == "train" else Conversations)(tokens, split)
 
     def conversation(self, prompt: str, label: Any) -> list[Message]:
         """Return a stored row's messages, with the answer that is wanted."""

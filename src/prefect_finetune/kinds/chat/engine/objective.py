@@ -1,6 +1,8 @@
 """A language model's objective: the cross-entropy of answer tokens, each with the same weight."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,16 +11,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.batches import Indices, Schedule
 from prefect_finetune.engine.fast.attention import PACKED, STOCK
 from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
-from prefect_finetune.engine.objective import Objective
+from prefect_finetune.engine.inputs import Inputs
+from prefect_finetune.engine.objective import Objective, Step, Term
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
-from prefect_finetune.engine.strategy.ranks import send, sum_over_ranks
+from prefect_finetune.engine.strategy.ranks import sum_over_ranks
 from prefect_finetune.kinds.chat.engine import packing
 from prefect_finetune.kinds.chat.engine.chat import Chat
 from prefect_finetune.kinds.chat.engine.rows import Conversations
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.references import Figures, ModelSource
 
 _WINDOW_ROWS = 1024
@@ -38,6 +42,14 @@ class RowLosses(NamedTuple):
         return {"rows": len(self.tokens), "tokens": tokens, "loss": loss, "perplexity": perplexity}
 
 
+class Replayed(NamedTuple):
+    """General rows, some of which every step learns beside its own."""
+
+    rows: Conversations
+    schedule: Schedule
+    fraction: float
+
+
 @dataclass(kw_only=True)
 class ChatObjective(Objective[Conversations]):
     generation_config: Any
@@ -46,34 +58,66 @@ class ChatObjective(Objective[Conversations]):
     chat: Chat
     fuses_head: bool = False
     """Whether the head can give losses in place of logits, as long as it needs no gradient itself."""
+    is_trained: bool = False
+    """Whether this job trains it."""
+    replayed: Replayed | None = None
+
+    def before_training(self, inputs: Inputs, strategy: Strategy, train: Conversations, learned: Indices) -> None:
+        self.is_trained = True
+        replay = inputs.job.extras.replay
+        if replay and inputs.replay:
+            recipe = inputs.job.options.part(Recipe)
+            count = max(1, round(replay.ratio * min(recipe.batch_size, len(learned))))
+            rows = inputs.replay.rows("train")
+            schedule = Schedule.of(recipe.model_copy(update={"batch_size": count}), len(rows))
+            self.replayed = Replayed(rows, schedule, replay.fraction)
+
+    def step(self, strategy: Strategy, rows: Conversations, schedule: Schedule, number: int) -> Step:
+        own = self._task_step(strategy, rows, schedule, number)
+        if not self.replayed:
+            return own
+        # Each is a mean over its own tokens, or long general answers would drown a task's short ones.
+        general, order, fraction = self.replayed
+        batch = general.sequences(order.batch(number))
+        terms = [term._replace(weight=(1 - fraction) * term.weight) for term in own.terms]
+        return Step([*terms, Term(general, batch, fraction / general.answer_tokens(batch))], own.figures)
+
+    def _task_step(self, strategy: Strategy, rows: Conversations, schedule: Schedule, number: int) -> Step:
+        return super().step(strategy, rows, schedule, number)
 
     def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
+        if self.replayed:
+            longest = max(longest, int(self.replayed.rows.lengths.max()))
         is_packed = self.network.config._attn_implementation == PACKED  # a base is scored in its adapter's network
         obstacle = None if is_packed else packing.start_packing(self.network, strategy, longest)
         self.fuses_head = obstacle is None and packing.head_gives_logits(self.network, strategy)
         return obstacle
 
-    def unpack(self) -> None:
-        if not self.padded:
-            self.network.set_attn_implementation(STOCK)
-            self.padded = True
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        if self.padded:
+            yield
+            return
+        self.network.set_attn_implementation(STOCK)
+        self.padded = True
+        try:
+            yield
+        finally:
+            self.network.set_attn_implementation(PACKED)
+            self.padded = False
 
     def targets(self, rows: Conversations, batch: Indices) -> int:
-        return sum(int(rows.row(index, "answers").sum()) for index in batch)
+        return rows.answer_tokens(batch)
 
     def _token_losses(
         self, module: Any, rows: Conversations, batch: Indices, device: torch.device, marks: str = "answers"
     ) -> torch.Tensor:
-        ids = [rows.row(index) for index in batch]
-        answers = np.flatnonzero(np.concatenate([rows.row(index, marks) for index in batch]))
-        truth, wanted = send(np.stack([np.concatenate(ids)[answers], answers - 1]), device)
-        if self.padded:
-            return token_losses(packing.padded_logits(module, ids, wanted), truth)
+        ids, truth, wanted = rows.marked(batch, device, marks)
         head = self.network.get_output_embeddings()
-        if self.fuses_head and not (head.weight.requires_grad and torch.is_grad_enabled()):
+        if self.fuses_head and not (self.padded or (head.weight.requires_grad and torch.is_grad_enabled())):
             with losses_for_logits(head, truth):
                 return packing.packed_logits(module, ids, wanted).squeeze(1)
-        return token_losses(packing.packed_logits(module, ids, wanted), truth)
+        return token_losses(packing.logits_for(module, ids, wanted, self.padded), truth)
 
     def loss(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
         return self._token_losses(module, rows, batch, device).sum()

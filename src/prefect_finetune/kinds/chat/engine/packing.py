@@ -46,6 +46,10 @@ def padded_logits(module: Any, rows: Sequence[NDArray[Any]], wanted: torch.Tenso
     return logits_at(module, cells[wanted], input_ids=inputs, attention_mask=mask)
 
 
+def logits_for(module: Any, rows: Sequence[NDArray[Any]], wanted: torch.Tensor, is_padded: bool) -> torch.Tensor:
+    return (padded_logits if is_padded else packed_logits)(module, rows, wanted)
+
+
 @torch.no_grad()
 def head_gives_logits(network: Any, strategy: Strategy) -> bool:
     """Whether the logits are a plain product, which the model neither scales nor caps. Every rank must call this."""

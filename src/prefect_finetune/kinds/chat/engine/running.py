@@ -16,11 +16,12 @@ import pyarrow as pa
 from prefect_finetune.engine.inputs import Inputs
 from prefect_finetune.engine.running import EngineParts, Scored, Scorer, Writer
 from prefect_finetune.engine.sampling import Prompt
-from prefect_finetune.engine.session import Advance
+from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import chunks_of
 from prefect_finetune.errors import NonFiniteLoss
 from prefect_finetune.kinds.chat.calls import (
+    ACCURACY,
     ANSWERS_FILE,
     CALLS_FILE,
     METRICS,
@@ -31,11 +32,14 @@ from prefect_finetune.kinds.chat.calls import (
     calls_in,
     text_of,
 )
+from prefect_finetune.kinds.chat.engine.choosing import choose
 from prefect_finetune.kinds.chat.engine.files import ChatFiles
+from prefect_finetune.kinds.chat.engine.general import GeneralPrompts
 from prefect_finetune.kinds.chat.engine.generation import Answer, answer
 from prefect_finetune.kinds.chat.engine.objective import ChatObjective, RowLosses
 from prefect_finetune.kinds.chat.engine.rows import Conversations
 from prefect_finetune.kinds.chat.engine.template import split_reasoning
+from prefect_finetune.kinds.chat.general import GENERAL_FILE
 from prefect_finetune.scores.overlap import rouge_l
 from prefect_finetune.spec.parameters import Generation
 
@@ -61,6 +65,7 @@ class Responses(Generic[Numbers]):
     """For every row."""
     answers: list[Answer] = field(default_factory=list)
     calls: list[Answer] = field(default_factory=list)
+    chose_rightly: list[bool] = field(default_factory=list)
 
 
 def _write_json(comparisons: Mapping[str, Sequence[Comparison]], file: Path) -> None:
@@ -78,6 +83,7 @@ class AnsweringScorer(Scorer[Responses[Numbers]]):
         super().__init__(inputs, strategy)
         self.generation = Generation(max_new_tokens=self.scoring.answer_tokens)
         self.questions = {split: self._asked(self._sample(split)) for split in self.splits}
+        self._general = GeneralPrompts(self.files, writes=bool(self.scoring.answers)) if inputs.job.model.base else None
 
     def _conversations(self, split: str) -> Iterator[tuple[int, list[Message]]]:
         for chunk in chunks_of(self.inputs.dataset / f"{split}.parquet", ["idx", "prompt", "label"]):
@@ -95,8 +101,8 @@ class AnsweringScorer(Scorer[Responses[Numbers]]):
         questions = (Question(idx, messages, Prompt(self.files.chat.prompt(messages[:-1]))) for idx, messages in rows)
         return [each for each in questions if len(each.prompt.tokens) < self.files.limit]
 
-    def _answers(self, questions: list[Question]) -> list[Answer]:
-        return answer(self.model, self.strategy, [each.prompt for each in questions], self.generation)
+    def _answers(self, questions: list[Question], advance: Advance = uncounted) -> list[Answer]:
+        return answer(self.model, self.strategy, [each.prompt for each in questions], self.generation, advance)
 
     @property
     def amount(self) -> int:
@@ -104,9 +110,10 @@ class AnsweringScorer(Scorer[Responses[Numbers]]):
 
     def run(self, whose: str, advance: Advance) -> dict[str, Responses[Numbers]]:
         found = super().run(whose, advance)
-        for split, questions in self.questions.items():  # only now, since writing may turn packing off
-            found[split].answers = self._answers(questions)
-            advance(len(questions))
+        for split, questions in self.questions.items():
+            found[split].answers = self._answers(questions, advance)
+        if self._general:
+            self._general.run(self.model, self.strategy)
         return found
 
     @abstractmethod
@@ -133,6 +140,11 @@ class AnsweringScorer(Scorer[Responses[Numbers]]):
             for split, questions in self.questions.items()
         }
         _write_json(comparisons, output / ANSWERS_FILE)
+        if self._general and self._general.prompts:
+            moved = self._general.compare()
+            (output / GENERAL_FILE).write_text(moved.model_dump_json(indent=1))
+            if moved.concern:
+                self.session.caveat("forgetting", moved.concern)
 
 
 class ChatScorer(AnsweringScorer[RowLosses]):
@@ -162,7 +174,11 @@ class ChatScorer(AnsweringScorer[RowLosses]):
         losses = self.model.row_losses(self.strategy, rows, np.arange(len(rows)), advance)
         if not math.isfinite(losses.total):
             raise NonFiniteLoss.in_outputs(whose)
-        return Responses(losses)
+        if ACCURACY not in self.info.metrics:
+            return Responses(losses)
+        kept = set(rows.sources(np.arange(len(rows))).tolist())
+        questions = [messages for place, (_, messages) in enumerate(self._conversations(split)) if place in kept]
+        return Responses(losses, chose_rightly=choose(self.model, self.strategy, questions))
 
     def run(self, whose: str, advance: Advance) -> dict[str, Responses[RowLosses]]:
         found = super().run(whose, advance)
@@ -200,7 +216,11 @@ class ChatScorer(AnsweringScorer[RowLosses]):
         rows = self.splits[split]
         every = np.arange(len(rows))
         columns = [rows.sources(every), losses.tokens, losses.sums / losses.tokens, rows.answer_bytes(every)]
-        return Scored(figures, pa.table(columns, schema=_LOSSES))
+        table = pa.table(columns, schema=_LOSSES)
+        if given.chose_rightly:
+            figures = {ACCURACY: fmean(given.chose_rightly)} | figures
+            table = table.append_column(ACCURACY, pa.array(given.chose_rightly).cast(pa.int64()))
+        return Scored(figures, table)
 
     def write_extras(
         self, own: dict[str, Responses[RowLosses]], base: dict[str, Responses[RowLosses]], output: Path

@@ -38,6 +38,8 @@ class PreferenceObjective(ChatObjective):
         return len(batch)
 
     def loss(self, module: Any, rows: Conversations, batch: Indices, device: torch.device) -> torch.Tensor:
+        if not isinstance(rows, Pairs):  # but rows to replay
+            return super().loss(module, rows, batch, device)
         log_probs = self._log_probs(module, rows, batch, device)
         if rows.reference is None:  # a trace of memory or a check of rounding, both of which come before it
             return -log_probs.sum()

@@ -1,0 +1,1 @@
+"""Group relative policy optimisation (GRPO) of a causal language model."""
