@@ -169,7 +169,7 @@ def test_a_prediction_reads_the_column_that_was_trained_on_and_replaces_only_its
 
     for content in (output.read_text() + "a row that a person has added\n", "text,label\nmy own,work\n"):
         output.write_text(content)
-        with pytest.raises(InputError, match="is not as an earlier prediction left it"):
+        with pytest.raises(InputError, match="is not as an earlier run left it"):
             predict.batch(**values)
         assert output.read_text() == content
     predict.batch(**values, overwrite=True)

@@ -77,7 +77,7 @@ def test_folds_keep_copies_together_and_deal_each_class_out(bench):
 def test_cross_validation_gives_random_labels_no_credit(here, tiny_model, tmp_path):
     chance = random.Random(0)
     rows = [row | {"label": chance.choice("ab")} for row in intents(60)]
-    values = RECIPE | {"max_steps": 120, "head": "probe", "cross_validate": True}
+    values = RECIPE | {"max_steps": 120, "batch_size": 32, "dropout": 0, "head": "probe", "cross_validate": True}
     result = finetune.text(data=sheet(tmp_path / "rows.csv", rows * 2), model=str(tiny_model), **values)
 
     trained = [row["text"] for row in rows_of(result["dataset"]["uri"], "train")]
