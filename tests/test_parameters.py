@@ -89,7 +89,9 @@ def test_every_part_of_a_recipe_is_in_the_key():
     changed |= {"beta": 0.2, "scheduler": "cosine", "optimizer": "adafactor", "keep": None, "keep_metric": "f1"}
     changed |= {"patience": 1, "eval_steps": 1, "label_smoothing": 0.1, "class_weights": "sqrt", "calibrate": False}
     changed |= dict.fromkeys(["prefix", "source_lang", "target_lang", "query_prompt", "document_prompt"], "a")
-    first = Recipe(lora_rank=4, keep="best")
+    changed |= {"head": "probe", "samples": 4, "temperature": 0.5, "max_new_tokens": 9}
+    changed |= {"target_accuracy": 0.8, "cross_validate": True}
+    first = Recipe(lora_rank=4, keep="best", target_accuracy=0.9)
     others = [Recipe(**dict(first) | {name: changed[name] if name in changed else value * 2}) for name, value in first]
     recipes = [Recipe(), first, *others]
     assert len({keys.finetune_key("d", MODEL, recipe).digest for recipe in recipes}) == len(recipes)
@@ -141,5 +143,10 @@ def test_a_list_box_that_was_emptied_is_unset(emptied):
         given = {name: value for name, value in required.items() if name in fields}
         lists = [name for name, field in fields.items() if field.get("type") == "array"]
         validate = deployment.flow.validate_parameters
-        assert validate(given | dict.fromkeys(lists, emptied)) == validate(given)
+        needed = {}
+        if "rewards" in deployment.flow.parameters.required:
+            with pytest.raises(InputError, match="rewards: a value is required"):
+                validate(given | {"rewards": emptied})
+            needed = {"rewards": ["exact_match"]}
+        assert validate(given | dict.fromkeys(lists, emptied) | needed) == validate(given | needed)
         assert not any("minItems" in fields[name] for name in lists)

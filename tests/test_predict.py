@@ -197,7 +197,7 @@ def test_output_goes_to_s3(predict, tmp_path, s3_store):
 @pytest.mark.parametrize(
     ("output", "values", "message"),
     [
-        ("out.xlsx", {}, "does not end in .jsonl, .parquet, .csv"),
+        ("out.xls", {}, "does not end in .jsonl, .parquet, .csv, .xlsx"),
         ("in.jsonl", {}, "is the input, which would be lost"),
         ("in.jsonl/out.csv", {}, "cannot be written"),
         ("out.csv", {"temperature": 0.5}, "temperature: it does not apply to .* which is a classifier"),

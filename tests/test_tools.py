@@ -178,5 +178,6 @@ def test_a_model_learns_to_call_and_is_scored_beside_its_base(bench, tiny_lm):
     assert intervals_of(bench.store, scored)["validation"]["exact_arguments"] == pytest.approx(
         [0.0945, 0.9055], abs=1e-3
     )
-    assert "Calls that went wrong" in list(kind_of("instruct").sections(bench.store, scored))[-1].description
+    sections = {each.key: each for each in kind_of("instruct").sections(bench.store, scored)}
+    assert "Calls that went wrong" in sections["mistakes"].description
     assert json.loads(predicted["tool_calls"]) == calls_in(rows[0]["messages"][1])

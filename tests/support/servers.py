@@ -122,4 +122,9 @@ def events(api, prefix, name=None):
     """Those whose name starts so, oldest first. `name` is that of their resource."""
     wanted = {"event": {"prefix": [prefix]}, "order": "ASC"}
     wanted |= {"resource": {"labels": {"prefect.resource.name": name}}} if name else {}
-    return api._client.post("/events/filter", json={"filter": wanted}).json()["events"]
+    page = api._client.post("/events/filter", json={"filter": wanted}).json()
+    found = page["events"]
+    while page["next_page"]:
+        page = api._client.get(page["next_page"]).json()
+        found += page["events"]
+    return found

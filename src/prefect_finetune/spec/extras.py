@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from prefect_finetune.spec.fields import Group, Names, Text
 from prefect_finetune.spec.references import DatasetRef, ModelSource, Record
@@ -15,7 +15,15 @@ REWARDS = (
     "as FILE.py:FUNCTION."
 )
 TEACHER = "The teacher is a Hub id, a folder or a stored model (@TAG), and has the same tokenizer as the model."
-RewardNames = Annotated[Names, Field(min_length=1)]
+
+
+def _some(names: list[str]) -> list[str]:
+    if not names:
+        raise ValueError("it names no reward")
+    return names
+
+
+RewardNames = Annotated[Names, AfterValidator(_some)]
 
 
 class Guarding(Group):

@@ -98,7 +98,10 @@ class Group(Spec):
         if not isinstance(values, Mapping):
             return values
         optional = {name for name, field in cls.model_fields.items() if field.default is None}
-        return {name: None if name in optional and _is_emptied(value) else value for name, value in values.items()}
+        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        emptied = {name for name, value in values.items() if _is_emptied(value)}
+        given = {name: value for name, value in values.items() if name not in emptied & required}
+        return given | dict.fromkeys(emptied & optional)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
