@@ -55,7 +55,7 @@ def test_the_probe_is_scikit_learns_and_an_untrained_model_starts_as_good(here, 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_probes_start_and_a_threshold_are_the_same_on_two_ranks(bench, tiny_model, strategy):
     dataset = bench.of_rows(intents(300), intents(20, 1))
-    recipe = {"head": "probe", "max_steps": 4, "dropout": 0, "target_accuracy": 0.6}
+    recipe = {"head": "probe", "lr": 3e-5, "max_steps": 4, "dropout": 0, "target_accuracy": 0.6}
     alone = bench.train(dataset, tiny_model, **recipe)
     shared = bench.train(dataset, tiny_model, ranks=2, strategy=strategy, **recipe)
     assert_same_steps(shared, history(alone)["steps"], tolerance=2e-3)
