@@ -139,8 +139,10 @@ def test_a_made_up_name_tells_what_the_run_is_about(deployment, values, name):
 def test_a_list_box_that_was_emptied_is_unset(emptied):
     for deployment in deployments():
         fields = deployment.flow.parameters.properties
-        required = {"data": "rows.csv", "model": "bert", "teacher": "bert", "grid": "lr=1,2", "output": "out.csv"}
+        required = {"data": "rows.csv", "model": "bert", "grid": "lr=1,2"}
         given = {name: value for name, value in required.items() if name in fields}
+        others = {"teacher": "bert", "output": "out.csv"}
+        given |= {name: value for name, value in others.items() if name in deployment.flow.parameters.required}
         lists = [name for name, field in fields.items() if field.get("type") == "array"]
         validate = deployment.flow.validate_parameters
         needed = {}
