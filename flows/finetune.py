@@ -44,7 +44,7 @@ def train_and_score(run: Run[TrainJob]) -> Results:
             model = fine_tune(run, nodes)
             scores = evaluate(run.scoring_of(model.id), nodes, wait_for=[model])
             guard = evaluate(run.scoring_of_guard(run.source_of(model.id)), nodes) if run.guard else None
-            if run.holder:
+            if run.holder and run.holder.version != model.id:
                 evaluate(run.scoring_of_holder(run.holder), nodes)
     return record(run, plan, Results(model=model, evaluation=scores, guard=guard))
 

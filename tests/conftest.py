@@ -31,6 +31,8 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # These take minutes each, and at the end they would leave a worker idle.
+    items.sort(key=lambda item: item.path.stem not in ("test_tutorial", "test_upgrade"))
     for item in items:
         parameters = getattr(item, "callspec", None) and item.callspec.params
         if {"prefect_url", "s3_url", "site", "cloud"} & set(item.fixturenames) or (parameters or {}).get(

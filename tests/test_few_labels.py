@@ -98,6 +98,8 @@ def test_the_gate_decides_on_the_folds_and_a_repeat_trains_nothing(here, tiny_mo
     rows = intents(120)
     run(rows[:40], max_steps=2, tag="router")
     plain = run(rows)
+    plan = steps.plan("text", data=str(tmp_path / "rows.csv"), model=str(tiny_model), cross_validate=True, **RECIPE)
+    assert plan["offers"], "the folds need a machine, though the model and its scores are stored"
     result = run(rows, cross_validate=True, promote="router")
 
     assert result["model"] == plain["model"] | {"cached": True}
@@ -106,7 +108,7 @@ def test_the_gate_decides_on_the_folds_and_a_repeat_trains_nothing(here, tiny_mo
     assert verdict["split"] == "cross_validation"
     assert verdict["rows_left_out"] >= 30, "those that the current model has learned"
     assert verdict["rows"] == 120 - verdict["rows_left_out"]
-    assert run(rows, cross_validate=True)["attempts"] == []
+    assert run(rows, cross_validate=True, promote="router")["attempts"] == []
     assert len(here.store.backend.folders("models", "")) == 2, "no fold's model is kept"
     assert [list(each["metrics"]) for each in steps.show("router")["scores"]] == [["validation"], ["cross_validation"]]
     dated = [row | {"day": day} for day, row in enumerate(rows)]

@@ -111,7 +111,8 @@ class Run(Generic[J]):
         if isinstance(self.job, PredictJob):
             return hits | {"predictions": bool(output)}
         if self.holder:
-            hits["holder"] = bool(self.scoring_of_holder(self.holder).cached())
+            is_own = bool(output and output.id == self.holder.version)
+            hits["holder"] = is_own or bool(self.scoring_of_holder(self.holder).cached())
         if self.guard:
             model = self.job.model if isinstance(self.job, EvaluateJob) else output and self.source_of(output.id)
             hits["guard"] = bool(model and self.scoring_of_guard(model).cached())

@@ -239,7 +239,9 @@ def spend_of(attempts: list[Attempt], compute: Compute) -> Spend:
 
 
 def is_done(cached: dict[str, bool]) -> bool:
-    return (cached.get("evaluation") or cached.get("predictions", False)) and cached.get("holder", True)
+    """Whether the store has all that would take a machine. A self-test has no outputs, and is never done."""
+    outputs = [is_there for name, is_there in cached.items() if name != "dataset"]
+    return bool(outputs) and all(outputs)
 
 
 def is_gpu(wanted: str, name: str) -> bool:
