@@ -73,16 +73,12 @@ def distill(data: Path, folder: Path) -> None:
 
 def forgetting(data: Path, folder: Path) -> None:
     general = dolly(data)
-    questions = pd.read_json(data / "general/piqa_valid_1838.jsonl", lines=True)[:400]
-    guards = saved(general[-100:], folder / "chats.jsonl"), saved(questions, folder / "questions.jsonl")
     task = {"data": saved(intents(data, "snips_train_2100")[:250], folder / "task.jsonl"), "model": INSTRUCT}
     task |= {"lr": 5e-3, "max_steps": 14, "max_new_tokens": 8}
-    for name, replay in {
-        "harsh": {},
-        "replayed": {"replay_data": saved(general[:200], folder / "replay.jsonl")},
-    }.items():
-        for number, guard in enumerate(guards):
-            run("instruct", guard_data=guard, tag=name, promote=f"{name}-{number}", **task, **replay)
+    task["guard_data"] = saved(general[-100:], folder / "chats.jsonl")
+    run("instruct", tag="harsh", promote="without-replay", **task)
+    replay = saved(general[:200], folder / "replay.jsonl")
+    run("instruct", replay_data=replay, tag="replayed", promote="with-replay", **task)
 
 
 if __name__ == "__main__":
