@@ -38,6 +38,7 @@ bench: .venv/.installed-dev .venv/aws/bin/aws
 	$(BIN)/python -m benchmarks.engine $(if $(FINETUNE_TEST_DATA),--data "$(FINETUNE_TEST_DATA)")
 	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.kinds --data "$(FINETUNE_TEST_DATA)")
 	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.serving "$(FINETUNE_TEST_DATA)")
+	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.rewards "$(FINETUNE_TEST_DATA)" intents)
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.overhead
