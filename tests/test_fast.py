@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from prefect_finetune.engine import loop
-from prefect_finetune.engine.fast import attention, products
+from prefect_finetune.engine.fast import attention, products, states
 from prefect_finetune.engine.fast.adapters import fuse_adapters
 from prefect_finetune.engine.fast.dropout import drop
 from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
@@ -35,7 +35,7 @@ SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_atten
 SIZES |= {"intermediate_size": 48, "initializer_range": 0.15, "bos_token_id": 2, "eos_token_id": 3}
 MODERN = {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3}
 FAMILIES = [
-    *((kind, {}) for kind in ("bert", "roberta", "xlm-roberta", "camembert", "electra", "gpt_neox")),
+    *((kind, {}) for kind in ("bert", "roberta", "xlm-roberta", "camembert", "electra", "mpnet", "gpt_neox")),
     ("distilbert", {"hidden_dim": 48}),
     ("modernbert", MODERN | {"classifier_pooling": "cls"}),
     ("modernbert", MODERN | {"classifier_pooling": "mean"}),
@@ -90,6 +90,24 @@ def test_a_classifiers_logits_and_gradients_are_the_stock_models(family, changes
     joined = {name: np.concatenate(each) for name, each in arrays.items()}
     with strategy.autocast():
         found = fast(**packer.inputs(joined, np.array(lengths), strategy.device)).logits
+
+    assert_same(precision, fast, found, stock, expected)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("lengths", [(12, 15, 9), (70, 1, 5, 23)], ids=["even", "uneven"])
+def test_mpnets_states_and_gradients_are_the_stock_models_whatever_its_bias_for_distances(lengths, precision):
+    strategy = strategy_on(precision)
+    rows = rows_of(lengths)
+    stock, fast = build(AutoModel, "mpnet", {})
+    for network in (stock, fast):
+        network.pooler = None
+        network.encoder.relative_attention_bias.weight.data *= 10
+    expected = torch.cat([stock(input_ids=torch.tensor(row[None]))[0][0] for row in rows])
+
+    assert states.start_packing(fast, strategy, max(lengths)) is None
+    with strategy.autocast():
+        found = states.token_states(fast, np.concatenate(rows), np.array(lengths), strategy.device)
 
     assert_same(precision, fast, found, stock, expected)
 
@@ -245,11 +263,12 @@ def test_what_short_rows_would_not_show_keeps_the_stock_path(family, changes, ob
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_model_that_differs_or_is_unknown_keeps_the_stock_path(precision):
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_a_model_that_differs_or_is_unknown_keeps_the_stock_path(family, precision):
     strategy, ids = strategy_on(precision), torch.arange(2, 12)[None]
-    stock, odd = build(AutoModelForSequenceClassification, "bert", {})
+    stock, odd = build(AutoModelForSequenceClassification, family, {})
     for network in (stock, odd):  # a layer that mixes neighbouring tokens outside the attention
-        network.bert.embeddings.register_forward_hook(lambda _, __, states: states + states.roll(1, dims=1))
+        network.base_model.embeddings.register_forward_hook(lambda _, __, states: states + states.roll(1, dims=1))
     assert classifier.start_packing(odd, strategy, 20) == "packed rows changed its outputs in a trial"
     assert torch.equal(odd(ids).logits, stock(ids).logits)
     unknown, _ = build(AutoModelForSequenceClassification, "albert", {})

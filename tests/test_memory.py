@@ -34,6 +34,12 @@ def test_the_check_builds_the_adapter_and_traces_a_step(bench, tmp_path, data, n
     assert 0 < workload.trace.checkpointed_peaks[1] < workload.trace.peaks[1]
 
 
+def test_mpnet_is_traced_on_packed_rows(bench, tmp_path, data):
+    workload = bench.check(bench.dataset(data), FAMILIES["mpnet"].save(tmp_path / "base"))
+    assert workload.untraced_because is None
+    assert not workload.trace.padded
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_peak_with_checkpointing_is_that_of_a_step_that_really_checkpoints(tmp_path, frozen):
     folder = make_language_model(tmp_path, num_hidden_layers=6)

@@ -71,6 +71,8 @@ class Rule:
     """How many places away a token may look."""
     scale: float
     dropout: float
+    bias: torch.Tensor | None = None
+    """[1, heads, longest, longest], which is added to the scores. It is not for a causal rule."""
 
     def attend(self, query: Any, key: Any, value: Any, real: torch.Tensor | None = None) -> torch.Tensor:
         """Each is [rows, heads, places, size], and `real` is [rows, places]."""
@@ -83,24 +85,32 @@ class Rule:
                 (distance >= 0) | (not self.causal)
             )
             allowed = near if allowed is None else (allowed & near) | (distance == 0)  # padding must see something
+        mask = self._with_bias(allowed, query)
         if by_products:
-            return self._by_products(query, key, value, allowed)
+            return self._by_products(query, key, value, mask)
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and query.is_cuda:
             key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
-        causal = self.causal and allowed is None
+        causal = self.causal and mask is None
         shared = query.shape[1] != key.shape[1]
         return functional.scaled_dot_product_attention(
-            query, key, value, allowed, self.dropout, causal, scale=self.scale, enable_gqa=shared
+            query, key, value, mask, self.dropout, causal, scale=self.scale, enable_gqa=shared
         )
 
-    def _by_products(self, query: Any, key: Any, value: Any, allowed: torch.Tensor | None) -> torch.Tensor:
+    def _with_bias(self, allowed: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
+        if self.bias is None:
+            return allowed
+        places = query.shape[2]
+        bias = self.bias[:, :, :places, :places].to(query.dtype)
+        return bias if allowed is None else torch.where(allowed, bias, -torch.inf)
+
+    def _by_products(self, query: Any, key: Any, value: Any, mask: torch.Tensor | None) -> torch.Tensor:
         """The queries of all heads that share a key go through one product. The weights are kept for the way back."""
         rows, heads, places, size = query.shape
         scores = (query.reshape(rows, key.shape[1], -1, size) * self.scale) @ key.mT
-        if allowed is not None:
-            barrier = torch.where(allowed, 0, -torch.inf).to(scores.dtype)
-            scores = scores.view(rows, heads, places, places) + barrier
+        if mask is not None:
+            addend = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf).to(scores.dtype)
+            scores = scores.view(rows, heads, places, places) + addend
         weights = drop(scores.softmax(-1), self.dropout).view(rows, key.shape[1], -1, places)
         result: torch.Tensor = (weights @ value).view(rows, heads, places, -1)
         return result
@@ -146,10 +156,13 @@ def _flash_takes(size: int, dropout: float) -> bool:
 def _choose_kernel(rule: Rule, pack: Pack, query: torch.Tensor, value: torch.Tensor) -> Any:
     size = value.shape[-1]
     fits = value.dtype != torch.float32 and size == query.shape[-1] and _flash_takes(size, rule.dropout)
-    if is_fake(value) or (value.is_cuda and fits and _has_flash(value.device)):  # a trace counts a GPU's memory
+    on_gpu = value.is_cuda or is_fake(value)  # a trace counts a GPU's memory
+    if rule.bias is None and (is_fake(value) or (value.is_cuda and fits and _has_flash(value.device))):
         return with_flash
-    even = len(pack.lengths) * pack.longest <= 2 * pack.tokens
-    return on_a_grid if even and len(pack.lengths) > 1 and (value.is_cuda or pack.longest <= _SHORT_ROW) else row_by_row
+    # A GPU waits between small calls, and the only other way for a bias is to pad the whole network.
+    most_padding = 8 if on_gpu and rule.bias is not None else 2
+    even = len(pack.lengths) * pack.longest <= most_padding * pack.tokens
+    return on_a_grid if even and len(pack.lengths) > 1 and (on_gpu or pack.longest <= _SHORT_ROW) else row_by_row
 
 
 def _attention(
@@ -170,3 +183,7 @@ def _attention(
 def use_packed_attention(network: Any) -> None:
     AttentionInterface.register(PACKED, _attention)
     network.set_attn_implementation(PACKED)
+
+
+def use_stock_attention(network: Any) -> None:
+    network.set_attn_implementation(STOCK)

@@ -11,7 +11,8 @@ from prefect_finetune.engine.fast.attention import PACKED, Pack
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import send
 
-_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert", "modernbert", "llama", "qwen3")
+LIKE_BERT = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "mpnet")
+_FAMILIES = (*LIKE_BERT, "distilbert", "modernbert", "llama", "qwen3")
 _TRIAL_TOKENS = 80
 
 

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.attention import PACKED, STOCK, use_packed_attention
+from prefect_finetune.engine.fast import attention, mpnet
 from prefect_finetune.engine.fast.dropout import use_fast_dropout
 from prefect_finetune.engine.fast.products import use_fast_products
 from prefect_finetune.engine.strategy import Strategy
@@ -20,14 +20,23 @@ Forward = Callable[[list[Indices]], torch.Tensor]
 """From rows of tokens, the outputs for the second."""
 
 
+def _switch(network: Any) -> Any:
+    """Return the module that can replace this network's attention, if either can."""
+    if network.config.model_type == "mpnet":
+        return mpnet
+    is_open = network.config._attn_implementation == attention.STOCK and network._can_set_attn_implementation()
+    return attention if is_open else None
+
+
 def start_packing(network: Any, strategy: Strategy, length: int, stock: Forward, packed: Forward) -> str | None:
     """Switch the network to packed rows, or say why it cannot take them. Every rank must call this."""
-    if network.config._attn_implementation != STOCK or not network._can_set_attn_implementation():
+    switch = _switch(network)
+    if not switch:
         return FIXED_ATTENTION
     if is_fake(next(network.parameters())):  # a trace has no values to compare
-        use_packed_attention(network)
+        switch.use_packed_attention(network)
     elif obstacle := _try_packing(network, strategy, length, stock, packed):
-        network.set_attn_implementation(STOCK)
+        switch.use_stock_attention(network)
         return obstacle
     elif strategy.device.type == "cpu":
         use_fast_dropout(network)
@@ -47,8 +56,8 @@ def _try_packing(network: Any, strategy: Strategy, length: int, stock: Forward, 
     row, neighbours = tokens[0], tokens[1:, : max(1, length * 3 // 4)]
     with strategy.autocast():
         expected = stock([neighbours[0], row]).float()
-        use_packed_attention(network)
-        if network.config._attn_implementation != PACKED:
+        _switch(network).use_packed_attention(network)
+        if network.config._attn_implementation != attention.PACKED:
             return FIXED_ATTENTION
         try:
             one, another = (packed([each, row, each]).float() for each in neighbours)

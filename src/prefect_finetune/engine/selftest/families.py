@@ -84,6 +84,6 @@ FAMILIES = {
         chat=False,
         fast=False,
     ),
-    "mpnet": Family("mpnet", chat=False, fast=False),
+    "mpnet": Family("mpnet", chat=False),
     "modernbert": Family("modernbert", {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}, chat=False),
 }

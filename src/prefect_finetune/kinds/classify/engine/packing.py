@@ -9,15 +9,13 @@ import torch
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import Pack
-from prefect_finetune.engine.fast.states import positions_in
+from prefect_finetune.engine.fast.states import LIKE_BERT, positions_in
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import send
 
 # The module after which only the tokens that the head reads go on. So the last feed-forward sees no others.
 _CUTS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(
-        ("bert", "roberta", "xlm-roberta", "camembert", "electra"), lambda body: body.encoder.layer[-1].attention
-    ),
+    **dict.fromkeys(LIKE_BERT, lambda body: body.encoder.layer[-1].attention),
     "distilbert": lambda body: body.transformer.layer[-1].sa_layer_norm,
     "modernbert": lambda body: body.final_norm,
 }
