@@ -8,8 +8,8 @@ from prefect_finetune.engine.workload import shape_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds.chat.engine.files import ChatFiles
 from prefect_finetune.planning.disk import require_disk, save_seconds
-from prefect_finetune.planning.layout import choose_layout
-from prefect_finetune.planning.memory import Demand
+from prefect_finetune.planning.layout import choose_layout, with_fewer_exchanges
+from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.planning.offers import machine_of
 from prefect_finetune.spec.jobs import Execution
 from prefect_finetune.spec.parameters import Compute, Recipe, Sharding
@@ -154,3 +154,18 @@ def test_the_engine_fits_itself_to_the_memory_that_it_finds(bench, tiny_lm):
     assert on(roomy - 1).details["training"]["estimated_memory_mib"] < roomy - 1
     with pytest.raises(InputError, match="of RAM at best"):
         on(100)
+
+
+@pytest.mark.parametrize(
+    ("lora_rank", "gpu_mib", "replicas", "reduces_once"),
+    [(0, 80_000, 2, True), (0, 40_000, 2, False), (0, 18_000, 1, False), (16, 18_000, 2, True)],
+)
+def test_fsdp_exchanges_less_where_memory_allows(workload, lora_rank, gpu_mib, replicas, reduces_once):
+    demand = Demand(workload("llama-7b"), Recipe(lora_rank=lora_rank))
+    machine = Machine(16, True, True, gpu_mib, nodes=2)
+    lean = choose_layout(demand, machine, Sharding(strategy="fsdp", gradient_checkpointing=True), 1024)
+
+    layout = with_fewer_exchanges(lean, demand, machine)
+
+    assert (layout.replicas, layout.reduces_once) == (replicas, reduces_once)
+    assert lean.memory.total_mib <= layout.memory.total_mib <= 0.9 * gpu_mib

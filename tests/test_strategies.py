@@ -3,17 +3,21 @@
 import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.errors import FinetuneError
 from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.rendezvous import Rendezvous
 from tests.support.bench import Bench, assert_same_steps, history, signal_ranks_at, weights
 from tests.support.language import FACT_ROWS, make_pairs, plain_training
-from tests.support.processes import command
+from tests.support.processes import command, free_ports
 from tests.support.samples import write_rows
 
 pytestmark = pytest.mark.sharded
@@ -72,6 +76,46 @@ def test_it_is_active_survives_a_kill_and_trains_the_same_model(bench, tmp_path,
     assert training["world_size"] == 2
     assert_is_the_textbook_model(model, textbook)
     assert_is_the_textbook_model(elsewhere.train(elsewhere.conversations(ROWS), tiny_lm, **RECIPE), textbook)
+
+
+def on_two_nodes(job, listen):
+    """Each has two ranks. Returns the first node's result."""
+    hardware = job.hardware.model_copy(update={"world_size": 4, "nodes": 2})
+    job = job.model_copy(update={"hardware": hardware})
+    (port,) = free_ports(1)
+    places = [Rendezvous(node, "127.0.0.1", "127.0.0.1", port) for node in range(2)]
+    with ThreadPoolExecutor() as threads:
+        first, _ = threads.map(lambda place: run_engine(job, listen, rendezvous=place), places)
+    return first
+
+
+def test_fsdp_within_nodes_trains_the_same_model_and_writes_each_value_once(bench, tmp_path, tiny_lm, textbook):
+    job = bench.train_job(bench.conversations(ROWS), tiny_lm, strategy="fsdp", **RECIPE)
+    on_two_nodes(job.model_copy(update={"pause_at": 0.2}), bench.events.append)
+    (checkpoint,) = Path(bench.store.uri).glob("checkpoints/*/*/manifest.json")
+    values = sum(each.numel() for file in checkpoint.parent.glob("rank-*") for each in load_file(file).values())
+    elsewhere = Bench(tmp_path / "elsewhere")
+    shutil.copytree(bench.store.uri, elsewhere.store.uri)
+
+    model = bench.store.load(on_two_nodes(job, bench.events.append)["path"])
+
+    assert "sharded within each node, gradients reduced once a step" in bench.notes
+    assert values == pytest.approx(3 * model.details["training"]["trained_parameters"], rel=0.01)
+    assert_is_the_textbook_model(model, textbook)
+    assert_is_the_textbook_model(elsewhere.train(elsewhere.conversations(ROWS), tiny_lm, **RECIPE), textbook)
+
+
+def test_reducing_once_a_step_passes_over_layers_that_text_never_reaches(bench, tmp_path):
+    """In 16 bits, and with several micro-batches for each rank."""
+    base = FAMILIES["gemma-3"].save(tmp_path / "base")
+    dataset = bench.conversations(ROWS)
+    recipe = {"max_steps": 2, "batch_size": 12, "tokens": 50}
+    plain = bench.train(dataset, base, **recipe)
+
+    model = bench.train(dataset, base, ranks=2, strategy="fsdp", precision="bf16", **recipe)
+
+    assert "gradients reduced once a step" in bench.notes
+    assert_same_steps(model, history(plain)["steps"], tolerance=0.02)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the fork servers keep the record")

@@ -16,7 +16,7 @@ from prefect_finetune.engine.workload import COUNTS_FILE, measure
 from prefect_finetune.errors import InputError, about
 from prefect_finetune.keys import check_path, tokens_key
 from prefect_finetune.kinds import parts_of
-from prefect_finetune.planning.layout import choose_layout, leaner_layouts
+from prefect_finetune.planning.layout import choose_layout, leaner_layouts, with_fewer_exchanges
 from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.jobs import DataJob, EvaluateJob, Fallbacks, PredictJob
@@ -29,14 +29,15 @@ from prefect_finetune.store.index import look_up, point
 
 
 def folder_of(model: ModelSource, session: Session) -> Path:
-    return Path(model.folder or session.folder / f"model-{model.version}")
+    return Path(model.folder or session.models / str(model.artifact))
 
 
 def fetch_model(model: ModelSource, store: Store, session: Session, weights: bool = True) -> None:
     if model.artifact and not model.folder:
         artifact = store.load(model.artifact)
         names = [name for name in artifact.manifest.files if weights or not is_weights(name)]
-        store.fetch(artifact, folder_of(model, session), names)
+        folder = folder_of(model, session)
+        store.fetch(artifact, folder, [name for name in names if not (folder / name).exists()])
     if model.adapter and model.base:
         fetch_model(model.base, store, session, weights)
 
@@ -128,9 +129,12 @@ class Inputs:
             checked = Workload.model_validate(open_store(job.store).read_record(path) or workload)
             workload = workload.model_copy(update={"trace": checked.trace})
         demand = Demand(workload, recipe, precision, (recipe or job.model).quantize != "none")
-        layout = choose_layout(demand, least_machine(machine), hardware.sharding, hardware.micro_batch_tokens)
+        least = least_machine(machine)
+        lean = choose_layout(demand, least, hardware.sharding, hardware.micro_batch_tokens)
+        layout = lean if hardware.has_run_out else with_fewer_exchanges(lean, demand, least)
         strategy = strategy_for(accelerator, layout, recipe)
-        strategy.fallbacks = list(leaner_layouts(layout, demand, machine, hardware.sharding))
+        strategy.fallbacks = [lean] if layout != lean else []
+        strategy.fallbacks += leaner_layouts(lean, demand, machine, hardware.sharding)
         self.session.report(Fallbacks(layouts=strategy.fallbacks))
         return strategy
 

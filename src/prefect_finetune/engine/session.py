@@ -14,7 +14,15 @@ from typing import Self
 
 import psutil
 
-from prefect_finetune.spec.jobs import CORES_VARIABLE, LAUNCHER_VARIABLE, STOP_FILE, Event, Note, Progress
+from prefect_finetune.spec.jobs import (
+    CORES_VARIABLE,
+    LAUNCHER_VARIABLE,
+    MODELS_VARIABLE,
+    STOP_FILE,
+    Event,
+    Note,
+    Progress,
+)
 
 Advance = Callable[[int], None]
 """It is told each number of rows that have been done."""
@@ -27,6 +35,7 @@ def uncounted(rows: int) -> None:
 class Session:
     def __init__(self, folder: Path, send: Callable[[Event], object], rank: int = 0, local_rank: int = 0) -> None:
         self.folder = folder
+        self.models = Path(os.environ.get(MODELS_VARIABLE, folder))
         self.send = send
         self.rank = rank
         self._local_rank = local_rank
@@ -99,5 +108,6 @@ def _exit_with(launcher: int, folder: Path) -> None:
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             child.kill()
-    shutil.rmtree(folder, ignore_errors=True)
+    for own in {folder, os.environ.get(MODELS_VARIABLE, folder)}:
+        shutil.rmtree(own, ignore_errors=True)
     os._exit(1)

@@ -53,15 +53,14 @@ class TrainingState:
         return chain(self.strategy.weights(), self._buffers.items())
 
     def _own_part(self) -> Iterator[Shard]:
-        accelerator = self.strategy.accelerator
+        replica, replicas = self.strategy.replica
         for shard in self.strategy.shards():
-            # Where every rank has everything, they divide the writing.
-            size = math.ceil(len(shard.values) / (1 if self.strategy.sharded else accelerator.num_processes))
-            skipped = 0 if self.strategy.sharded else size * accelerator.process_index
+            size = math.ceil(len(shard.values) / replicas)  # ranks that hold the same divide the writing
+            skipped = size * replica
             values = shard.values[skipped:][:size]
             if len(values):
                 yield shard._replace(start=shard.start + skipped, values=values)
-        if accelerator.is_main_process:
+        if self.strategy.accelerator.is_main_process:
             yield from (Shard(name, WEIGHT, 0, buffer.flatten()) for name, buffer in self._buffers.items())
 
     def write(self, folder: Path) -> None:

@@ -27,6 +27,7 @@ from prefect_finetune.spec.jobs import (
     EVENT,
     LAUNCHER_VARIABLE,
     LONGEST_STOP_SECONDS,
+    MODELS_VARIABLE,
     STOP_FILE,
     STOP_SECONDS,
     Done,
@@ -94,6 +95,13 @@ def environment(job: Job, extra: Mapping[str, str], rendezvous: Rendezvous | Non
     variables = defaults | inherited | dict(extra) | fixed
     # Ranks that hold a part of the weights touch a little of much memory, and would pay for whole pages.
     return with_huge_pages(variables) if job.hardware.device == "cpu" and job.hardware.world_size == 1 else variables
+
+
+@contextmanager
+def keeping_models() -> Iterator[dict[str, str]]:
+    """Yield the variables with which jobs that follow each other on this machine share the models that they fetch."""
+    with tempfile.TemporaryDirectory(prefix="prefect-finetune-", ignore_cleanup_errors=True) as folder:
+        yield {MODELS_VARIABLE: folder}
 
 
 @contextmanager

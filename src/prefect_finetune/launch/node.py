@@ -14,7 +14,7 @@ from pathlib import Path
 from prefect_finetune import __version__
 from prefect_finetune.errors import FinetuneError, InputError, Interrupted, MachineLost, StoreError, TargetError
 from prefect_finetune.launch import daemon, rendezvous
-from prefect_finetune.launch.engine import run_engine
+from prefect_finetune.launch.engine import keeping_models, run_engine
 from prefect_finetune.launch.hardware import on_this_node, usable_gpus
 from prefect_finetune.launch.heartbeat import (
     Heartbeat,
@@ -140,7 +140,7 @@ class Node:
             events.pop(self._serial - _EVENTS_KEPT, None)
             self._heartbeat.change(events=events)
 
-    def _do(self, job: Job, number: int, place: rendezvous.Rendezvous | None) -> None:
+    def _do(self, job: Job, number: int, place: rendezvous.Rendezvous | None, variables: dict[str, str]) -> None:
         self._heartbeat.change(number=number, torchrun_port=0, progress=None, result=None, failure=None)
         hardware = job.hardware
         if self._options.any_gpu_type:
@@ -148,7 +148,7 @@ class Node:
         try:
             place = self._with_torchrun_port(place, number) if place else None
             job = job.model_copy(update={"hardware": on_this_node(hardware)})
-            self._heartbeat.announce(result=run_engine(job, self._listen, None, self._reason_to_stop, place))
+            self._heartbeat.announce(result=run_engine(job, self._listen, variables, self._reason_to_stop, place))
         except FinetuneError as error:
             self._heartbeat.announce(failure=Failure.of(self._reason_to_leave() or error))
 
@@ -165,10 +165,11 @@ class Node:
         self._wait(lambda: self._coordinator.latest)
         place = self._meet()
         self._heartbeat.announce(ready=True)
-        while True:
-            orders = self._next_orders()
-            assert orders.job
-            self._do(orders.job, orders.number, place)
+        with keeping_models() as variables:
+            while True:
+                orders = self._next_orders()
+                assert orders.job
+                self._do(orders.job, orders.number, place, variables)
 
     def run(self) -> None:
         with self._heartbeat:

@@ -11,7 +11,7 @@ from prefect.artifacts import create_table_artifact
 from prefect.runtime import flow_run
 
 from prefect_finetune.errors import FinetuneError, Interrupted, StoreError
-from prefect_finetune.launch.engine import Listen, ReasonToStop
+from prefect_finetune.launch.engine import Listen, ReasonToStop, keeping_models
 from prefect_finetune.nodes.local import Nodes, Terms
 from prefect_finetune.nodes.orphans import end_orphan, open_attempts
 from prefect_finetune.nodes.remote import RemoteNodes, require_not_cancelled
@@ -115,7 +115,8 @@ class _Series:
         nodes = self._new_nodes(offer)
         failure = None
         try:
-            yield nodes
+            with keeping_models() as nodes.variables:
+                yield nodes
         except BaseException as error:
             failure = error
             raise

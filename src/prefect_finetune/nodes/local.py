@@ -47,6 +47,8 @@ class Nodes:
         # Wall-clock times, because a laptop's monotonic clock stops while it sleeps and the bill does not.
         self._asked_at: float | None = None
         self._placed_at: float | None = None
+        self.variables: dict[str, str] = {}
+        """For each of its jobs on this machine."""
 
     @property
     def seconds(self) -> float:
@@ -85,7 +87,7 @@ class Nodes:
     def _relay(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> dict[str, Any]:
         self._placed_at = self._asked_at
         job = job.model_copy(update={"hardware": on_this_node(job.hardware)})
-        environment = self.store.access.to_environment() | trial_context.get().environment
+        environment = self.store.access.to_environment() | trial_context.get().environment | self.variables
         has_no_share = job.hardware.device == "cuda" and "CUDA_VISIBLE_DEVICES" not in environment
         with _ALL_GPUS if has_no_share else nullcontext():
             return run_engine(job, listen, environment, reason_to_stop)

@@ -182,6 +182,23 @@ def choose_layout(demand: Demand, machine: Machine, asked: Sharding, tokens: int
     )
 
 
+def with_fewer_exchanges(layout: Layout, demand: Demand, machine: Machine) -> Layout:
+    """Spend the memory that FSDP leaves: first to keep its traffic within nodes, then to reduce once a step."""
+    if layout.strategy != "fsdp":
+        return layout
+    changes: list[dict[str, Any]] = []
+    if machine.ranks > machine.nodes:
+        changes.append({"replicas": machine.nodes})
+    if demand.recipe:
+        changes.append({"reduces_once": True})
+    for change in changes:
+        roomier = layout.model_copy(update=change)
+        memory = estimate(demand, roomier, machine)
+        if _load(memory, machine) <= _HEADROOM:
+            layout = roomier.model_copy(update={"memory": memory})
+    return layout
+
+
 def leaner_layouts(layout: Layout, demand: Demand, machine: Machine, asked: Sharding) -> Iterator[Layout]:
     """What to try, in turn, when memory runs out: smaller micro-batches down to one row, then checkpointing."""
     longest = demand.workload.longest_row

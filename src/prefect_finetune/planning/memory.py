@@ -110,10 +110,11 @@ def _states(demand: Demand, layout: Layout, ranks: int, width: int) -> tuple[dic
         return {"weights": frozen + 4 * trained + copies, "gradients": 4 * trained, "optimizer": _optimizer(demand)}, 0
     if layout.strategy == "fsdp":
         scales = shape.linear_parameters * _NF4_SCALE_BYTES if demand.quantized else 0
+        shards = ranks // layout.replicas
         return {
-            "weights": scales + (frozen - scales + 4 * trained) / ranks,
-            "gradients": 4 * trained / ranks,
-            "optimizer": 8 * trained / ranks,
+            "weights": scales + (frozen - scales + 4 * trained) / shards,
+            "gradients": 4 * trained / shards + (4 * trained if layout.reduces_once else 0),
+            "optimizer": 8 * trained / shards,
             "buffers": gathered * width + min(trained, gathered) * (width + 4),
         }, 0
     # DeepSpeed computes with one copy of the weights, and the optimizer has another in fp32.

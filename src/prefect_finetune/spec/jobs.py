@@ -15,6 +15,8 @@ from prefect_finetune.spec.references import DatasetRef, Figures, ModelSource
 LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
 CORES_VARIABLE = "FINETUNE_RANK_CORES"
 """A JSON list: for each rank of this node, the processors that it is bound to."""
+MODELS_VARIABLE = "FINETUNE_MODELS"
+"""A folder that outlasts one job, so that a machine fetches each stored model once."""
 STOP_FILE = "stop"
 """Creating this file beside the job's asks the engine to checkpoint and stop."""
 STOP_SECONDS = 120
@@ -43,6 +45,8 @@ class Hardware(Spec):
     ram_mib: int | None = None
     save_seconds: float = 0
     """What a checkpoint is expected to take here."""
+    has_run_out: bool = False
+    """Of memory, which an estimate had said was enough."""
 
     @property
     def ranks_per_node(self) -> int:
@@ -56,7 +60,7 @@ class Hardware(Spec):
             "gradient_checkpointing": layout.gradient_checkpointing or self.sharding.gradient_checkpointing,
         }
         changes = {"micro_batch_tokens": layout.micro_batch_tokens, "sharding": Sharding.model_validate(sharding)}
-        return self.model_copy(update=changes)
+        return self.model_copy(update=changes | {"has_run_out": True})
 
 
 class _Job(Spec):

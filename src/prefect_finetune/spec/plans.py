@@ -103,6 +103,10 @@ class Layout(Record):
     micro_batch_tokens: int
     offload: str = "none"
     gradient_checkpointing: bool = False
+    replicas: int = 1
+    """With FSDP, the groups of ranks that each hold the whole model between them: 1, or one for each node."""
+    reduces_once: bool = False
+    """With FSDP, whether ranks keep whole gradients until a step's last micro-batch."""
     memory: Memory | None = None
 
     @property
@@ -111,6 +115,10 @@ class Layout(Record):
 
     def __str__(self) -> str:
         parts = [self.strategy, self.precision]
+        if self.replicas > 1:
+            parts.append("sharded within each node")
+        if self.reduces_once:
+            parts.append("gradients reduced once a step")
         if self.offload != "none":
             parts.append("optimizer offloaded")
         if self.gradient_checkpointing:

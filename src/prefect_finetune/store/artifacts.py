@@ -4,10 +4,11 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
@@ -32,6 +33,8 @@ MANIFEST = "manifest.json"
 ARTIFACT_PATH = re.compile(r"[a-z]+/[0-9a-f]+")
 _DAMAGE_NOTE = ".damaged"
 _FORMAT_RECORD = "finetune-store.json"
+_DOWNLOADS = 4
+"""Files at a time. Each comes in parts too, and is hashed while the others come."""
 GC = "gc"
 """The name of gc's lock, and of its notice of what it is removing."""
 
@@ -296,22 +299,32 @@ class Store:
         return Artifact(path, f"{self.uri}/{path}", manifest)
 
     def fetch(self, artifact: Artifact, folder: Path, names: list[str] | None = None) -> Path:
-        """Copy an artifact's files into `folder` and check their checksums."""
-        for name in artifact.manifest.files if names is None else names:
-            file = folder / name
-            file.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                self.backend.download(f"{artifact.path}/{name}", file)
-            except FileNotFoundError:
-                raise DamagedArtifact(f"{artifact.uri} has lost {name}. Run again to rebuild it.") from None
-            if file_digest(file) != artifact.manifest.files[name].sha256:
-                file.unlink()
-                self._mark_damaged(artifact.path, name)
-                raise DamagedArtifact(
-                    f"{artifact.uri}/{name} does not match its checksum. "
-                    "Repeat the run that made it, and it will be rebuilt."
-                )
+        """Copy an artifact's files into `folder`, several at a time, and check their checksums."""
+        wanted = artifact.manifest.files if names is None else names
+        with ThreadPoolExecutor(_DOWNLOADS) as threads:
+            list(threads.map(partial(self._fetch_file, artifact, folder), wanted))
         return folder
+
+    def _fetch_file(self, artifact: Artifact, folder: Path, name: str) -> None:
+        """A file gets its name only once it has been checked."""
+        file = folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        unchecked = file.with_name(f".{file.name}.unchecked")
+        try:
+            self.backend.download(f"{artifact.path}/{name}", unchecked)
+            is_sound = file_digest(unchecked) == artifact.manifest.files[name].sha256
+            if is_sound:
+                unchecked.replace(file)
+        except FileNotFoundError:
+            raise DamagedArtifact(f"{artifact.uri} has lost {name}. Run again to rebuild it.") from None
+        finally:
+            unchecked.unlink(missing_ok=True)
+        if not is_sound:
+            self._mark_damaged(artifact.path, name)
+            raise DamagedArtifact(
+                f"{artifact.uri}/{name} does not match its checksum. "
+                "Repeat the run that made it, and it will be rebuilt."
+            )
 
 
 def files_in(folder: Path) -> dict[str, Path]:

@@ -3,17 +3,13 @@
 import shutil
 import uuid
 from collections.abc import Callable, Container
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from prefect_finetune.errors import DamagedArtifact
 from prefect_finetune.spec.jobs import Key
 from prefect_finetune.spec.manifests import CheckpointDetails
 from prefect_finetune.store.artifacts import FileEntry, Store, entries_of, files_in
-
-_DOWNLOADS = 4
 
 
 def _step_of(name: str) -> int:
@@ -58,9 +54,7 @@ class Checkpoints:
         for name in reversed(names):
             try:
                 checkpoint = self.store.load(f"{self.root}/{name}")
-                fetch = partial(self.store.fetch, checkpoint, folder)
-                with ThreadPoolExecutor(_DOWNLOADS) as threads:
-                    list(threads.map(fetch, [[file] for file in checkpoint.manifest.files]))
+                self.store.fetch(checkpoint, folder)
             except DamagedArtifact as error:
                 shutil.rmtree(folder, ignore_errors=True)  # an older one may have fewer files
                 cause = str(error).partition(". ")[0]

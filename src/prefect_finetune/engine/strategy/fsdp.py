@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import broadcast_object_list
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -19,10 +19,24 @@ from prefect_finetune.engine.strategy.replicated import Shard, Strategy
 class Fsdp(Strategy):
     sharded = True
 
+    @property
+    def _shards(self) -> int:
+        return int(self.accelerator.num_processes // self.layout.replicas)
+
+    @property
+    def replica(self) -> tuple[int, int]:
+        return self.accelerator.process_index // self._shards, self.layout.replicas
+
+    def _mesh(self) -> DeviceMesh:
+        if self.layout.replicas == 1:
+            return init_device_mesh(self.device.type, (self._shards,))
+        shape = (self.layout.replicas, self._shards)  # torchrun numbers the ranks node by node
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=("replicas", "shards"))
+
     def place(self, network: Any) -> None:
         self._disguise_4bit(network)
         self._align(network)
-        mesh = init_device_mesh(self.device.type, (self.accelerator.num_processes,))
+        mesh = self._mesh()
         policy = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # A layer at a time, so that no device ever holds the whole.
         for module in [*layers_of(network), network]:
@@ -32,6 +46,9 @@ class Fsdp(Strategy):
             fully_shard(module, mesh=mesh, mp_policy=policy)
         self._require_active(all(isinstance(parameter, DTensor) for parameter in network.parameters()))
         self.network = self.module = network
+        # torch cannot put off the exchange of a layer that has never run, as those for images have not.
+        layers = [each for each in layers_of(network) if any(value.requires_grad for value in each.parameters())]
+        self._learning = [*layers, network]
 
     def _disguise_4bit(self, network: Any) -> None:
         """Let each 4-bit weight's bytes pass for a frozen tensor, which FSDP can split. The first rank has them.
@@ -54,7 +71,9 @@ class Fsdp(Strategy):
             layer.forward = partial(frozen_forward, layer)
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        # Putting the exchange off would leave whole gradients on every rank.
+        for module in self._learning:
+            module.set_requires_gradient_sync(last or not self.layout.reduces_once, recurse=False)
+            module.set_requires_all_reduce(last, recurse=False)  # between nodes, which takes no memory to put off
         return nullcontext()
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -63,8 +82,9 @@ class Fsdp(Strategy):
     def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
         if not isinstance(tensor, DTensor):
             return super()._local(tensor)
-        rows = math.ceil(len(tensor) / self.accelerator.num_processes)
-        return self.accelerator.process_index * rows * tensor.shape[1:].numel(), tensor.to_local().view(-1)
+        rows = math.ceil(len(tensor) / self._shards)
+        shard = self.accelerator.process_index % self._shards
+        return shard * rows * tensor.shape[1:].numel(), tensor.to_local().view(-1)
 
     def shards(self) -> Iterator[Shard]:
         self.network.reshard()  # a forward pass leaves whole copies, which writing into a shard would not reach

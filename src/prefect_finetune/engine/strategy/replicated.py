@@ -63,6 +63,11 @@ class Strategy:
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.dtype = DTYPES[layout.precision]
 
+    @property
+    def replica(self) -> tuple[int, int]:
+        """Among the ranks whose `shards` are the same: this one's place, and their number."""
+        return (0, 1) if self.sharded else (self.accelerator.process_index, self.accelerator.num_processes)
+
     def loading(self, frozen: bool, quantized: bool) -> Loading:
         """Weights that are trained stay in fp32. In a sharded run the first rank alone reads them."""
         return Loading(
