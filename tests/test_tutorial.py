@@ -34,6 +34,7 @@ def succeeding(*words, **options):
     return done.out + done.err
 
 
+@pytest.mark.slow
 def test_the_tutorial(folder, tmp_path):
     (port,), said, log = free_ports(1), [], tmp_path / "up.log"
     settings = {"PREFECT_HOME": prepare_home(tmp_path / "home"), "PREFECT_API_URL": None, STORE: None}
