@@ -116,6 +116,26 @@ def test_a_listener_that_keeps_failing_does_not_cost_the_checkpoint(bench, rows,
     assert [step_of(checkpoint) for checkpoint in checkpoints(bench)] == steps[-1:]
 
 
+def test_a_ctrl_c_that_finds_the_launcher_in_a_finaliser_is_not_lost(bench, rows, tiny_model, request):
+    job = bench.train_job(bench.dataset(rows), tiny_model, max_steps=2000)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background process ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+
+    class Pressing:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def listen(event):
+        if isinstance(event, Progress) and event.done == 2:
+            Pressing()
+
+    with pytest.raises(KeyboardInterrupt):
+        run_engine(job, listen)
+
+    assert Checkpoints(bench.store, job.key).newest_step() >= 2
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
 def test_checkpoints_come_on_a_timer_by_default(bench, data, tiny_model):
     job = bench.train_job(bench.dataset(data), tiny_model, max_steps=4)
     bench.run(job)

@@ -84,11 +84,13 @@ def test_ctrl_c_saves_and_ends_all_and_a_pipe_then_gets_plain_text(api, store, d
         wait_for(lambda: "of 1,000,000" in terminal.screen or terminal.process.poll() is not None, "a step")
         started = psutil.Process(terminal.process.pid).children(recursive=True)
         os.write(terminal.keyboard, b"\x03")
-        assert terminal.process.wait(120) == 1
+        status = terminal.process.wait(120)
     finally:
         terminal.process.kill()
+        print(terminal.screen[-4000:])
     terminal.reader.join()
 
+    assert status == 1
     assert started
     assert psutil.wait_procs(started, timeout=5)[1] == []
     assert "━" in terminal.screen, "a terminal gets a bar"

@@ -116,6 +116,35 @@ def ignoring_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
+@contextmanager
+def deferring_ctrl_c() -> Iterator[Callable[[], None]]:
+    """Yield a function that raises a Ctrl-C which has come. A second one is raised at once.
+
+    Python would raise it wherever this thread is: in a finaliser, which drops it, or with a lock just taken.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield lambda: None
+        return
+    has_come = False
+
+    def remember(*_: object) -> None:
+        nonlocal has_come
+        has_come = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def raise_ctrl_c() -> None:
+        if has_come:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, remember)
+    try:
+        yield raise_ctrl_c
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        raise_ctrl_c()
+
+
 class Engine:
     def __init__(self, process: "subprocess.Popen[str]", folder: Path, listen: Listen, save_seconds: float) -> None:
         self.process = process
@@ -238,13 +267,15 @@ def run_engine(
     """
 
     def keep_going() -> bool:
+        raise_ctrl_c()
         if reason := reason_to_stop():
             raise reason
         return True
 
     with started_engine(job, listen, extra_environment or {}, rendezvous) as engine:
         try:
-            engine.relay(keep_going)
+            with deferring_ctrl_c() as raise_ctrl_c:
+                engine.relay(keep_going)
             with suppress(subprocess.TimeoutExpired):
                 engine.process.wait(timeout=1)
         except MachineLost:  # with a node missing, no checkpoint can be made

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, MachineLost
-from prefect_finetune.launch.engine import Listen, ReasonToStop, ignoring_sigterm
+from prefect_finetune.launch.engine import Listen, ReasonToStop, deferring_ctrl_c, ignoring_sigterm
 from prefect_finetune.launch.heartbeat import Heartbeat, Orders, Peer, Report, orders_path, report_path
 from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS, Job, Progress
 from prefect_finetune.store import Store
@@ -104,7 +104,8 @@ class NodeGroup:
         number = self._heartbeat.record.number + 1
         try:
             while True:
-                outcomes = self._relay(number, listen)
+                with deferring_ctrl_c():
+                    outcomes = self._relay(number, listen)
                 results = [outcome for outcome in outcomes if isinstance(outcome, dict)]
                 if len(results) == len(outcomes):
                     return results[0]
