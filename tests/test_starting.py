@@ -1,10 +1,56 @@
-"""What a run's jobs share: the models that they fetch."""
+"""What a run's jobs share: their imports, and the models that they fetch."""
 
 from pathlib import Path
 
+import psutil
+import pytest
+
+from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.launch import run_engine
 from prefect_finetune.launch.engine import keeping_models
+from prefect_finetune.launch.forks import fork_server, forking_engines
+from prefect_finetune.spec.jobs import Progress
+from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.folder import FolderBackend
+from tests.support.bench import history
 from tests.support.language import FACT_ROWS
+
+
+def at_step(number, act):
+    return lambda event: act() if isinstance(event, Progress) and event.done == number else None
+
+
+def test_forked_jobs_give_what_fresh_ones_do_and_a_failure_costs_the_next_nothing(bench, tiny_lm, monkeypatch):
+    monkeypatch.delenv("FINETUNE_TEST_FORK_SERVERS")  # so that the tests' own stands in for nothing
+    dataset = bench.conversations(FACT_ROWS)
+    job = bench.train_job(dataset, tiny_lm, max_steps=3)
+    endless = bench.train_job(dataset, tiny_lm, max_steps=10**6, eval_steps=10**6)
+
+    with forking_engines():
+        forked = run_engine(job, bench.events.append)
+        server = psutil.Process(fork_server.get()._running[0].pid)
+        with pytest.raises(InputError, match="max_length"):
+            run_engine(bench.train_job(dataset, tiny_lm, max_length=10**6), bench.events.append)
+        with pytest.raises(Interrupted, match="Stopped after step"):
+            run_engine(endless, at_step(2, server.terminate))
+        assert Checkpoints(bench.store, endless.key).newest_step() >= 2
+        with pytest.raises(Interrupted, match="SIGKILL"):
+            run_engine(endless, lambda event: [each.kill() for each in server.children()])
+        assert run_engine(job, bench.events.append)["id"] == forked["id"]
+        assert server.is_running()
+
+    assert not server.is_running()
+    steps = [history(model)["steps"] for model in (bench.store.load(forked["path"]), bench.run(job))]
+    assert [each["loss"] for each in steps[0]] == pytest.approx([each["loss"] for each in steps[1]], abs=1e-5)
+
+
+def test_a_fork_ends_with_its_parent_and_the_next_job_gets_another(bench, tiny_lm):
+    dataset = bench.conversations(FACT_ROWS)
+    with forking_engines():
+        endless = bench.train_job(dataset, tiny_lm, max_steps=10**6, eval_steps=10**6)
+        with pytest.raises(Interrupted, match="SIGKILL"):
+            run_engine(endless, at_step(2, lambda: fork_server.get()._running[0].kill()))
+        assert run_engine(bench.train_job(dataset, tiny_lm, max_steps=1), bench.events.append)["id"]
 
 
 def test_a_machine_fetches_a_stored_model_once(bench, tiny_lm, monkeypatch):

@@ -36,6 +36,7 @@ VERSIONS = {
 # The same for what is worked out from an artifact and kept beside it, by the first word of its name.
 NOTE_VERSIONS = {
     "drift": 1,
+    "english": 1,
     "exhibits": 3,
     "intervals": 2,
     "leads": 1,

@@ -14,6 +14,8 @@ from prefect_finetune.coordinator.form_flow import plan as plan_flow
 from prefect_finetune.deployments.catalog import with_parameters
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.selftest import run_on_target
+from prefect_finetune.launch.engine import import_ahead
+from prefect_finetune.launch.forks import forking_engines
 from prefect_finetune.planning.plan import require_feasible
 from prefect_finetune.report.plan import offer_rows, plan_facts, plan_notes
 from prefect_finetune.report.progress import console
@@ -87,7 +89,7 @@ def run_flow(name: str, values: dict[str, Any], output: Output) -> None:
     flow, parameters = with_parameters(name, values)
     _set_up_logging(output.verbose)
     _choose_where_to_ask(parameters)
-    with prefect_api():
+    with forking_engines(), prefect_api(meanwhile=import_ahead):
         returned = flow(**parameters)
     result = flow.result_type.model_validate(returned)
     output.line()

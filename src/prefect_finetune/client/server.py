@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -29,6 +29,12 @@ from prefect_finetune.settings import prefect_environment
 from prefect_finetune.targets.container import is_loopback
 
 _START_SECONDS = 180
+# Saving a block registers its type, so a temporary server need not import every plugin to find them.
+_TEMPORARY = {
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+}
 
 
 def loopback_api(port: int) -> str:
@@ -101,7 +107,7 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
             if temporary:
                 # As Prefect's own temporary server: no UI, no scheduler, no analytics.
                 arguments += ["--no-ui", "--analytics-off"]
-                environment["PREFECT__SERVER_EPHEMERAL"] = "1"
+                environment |= _TEMPORARY
             module = "prefect" if temporary else "prefect_finetune.client.retrying_server"
             server = start_child(module, arguments, environment, log)
             stack.callback(stop_trees, [server], 10)
@@ -110,7 +116,7 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
                 if server.poll() is not None or time.monotonic() > deadline:
                     cause = "".join(log_file.read_text(errors="replace").strip().splitlines()[-1:])
                     raise TargetError(f"The Prefect server did not start: {cause} Its log is {log_file}.")
-                time.sleep(0.2)
+                time.sleep(0.05)
         if not (temporary or chosen_password()):
             stack.enter_context(in_profile(password))
         # Logs and task states are sent in the background, and need the server until they are through.
@@ -120,12 +126,16 @@ def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"
 
 
 @contextmanager
-def prefect_api() -> Iterator[None]:
-    """The configured API or, without one, a temporary server whose runs the UI of `up` shows too."""
+def prefect_api(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """The configured API or, without one, a temporary server whose runs the UI of `up` shows too.
+
+    `meanwhile` starts work that can go on while that server starts.
+    """
     with ExitStack() as stack:
         if get_current_settings().api.url:
             require_configured_api()
         else:
+            meanwhile()
             stack.enter_context(own_server(0, temporary=True))
         stack.enter_context(SyncClientContext.get_or_create())  # one client, since making each takes a while
         yield

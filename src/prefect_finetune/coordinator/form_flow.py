@@ -16,6 +16,7 @@ from prefect_finetune.coordinator.presets import with_preset
 from prefect_finetune.coordinator.signature import signature_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import redacted_json
+from prefect_finetune.launch.forks import forking_engines
 from prefect_finetune.report.plan import publish_plan
 from prefect_finetune.report.result import Result, RunResult
 from prefect_finetune.run import ModelRun
@@ -68,7 +69,7 @@ def final_state(body: Callable[[FinetuneStore], dict[str, Any]], store: Finetune
     hide_tracebacks()
     try:
         store = store or FinetuneStore.current()
-        with sending_heartbeats(), naming_full_tmpdir(), mark_live(store.opened):
+        with sending_heartbeats(), naming_full_tmpdir(), mark_live(store.opened), forking_engines():
             result = redacted_json(body(store))
             name = "Completed" if result.get("complete", True) else "Incomplete"
             return completed(result, store, name, result.get("headline"))

@@ -14,7 +14,7 @@ from prefect_finetune.data.tables import read_rows
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.store import Artifact, Store
-from prefect_finetune.store.artifacts import fetched
+from prefect_finetune.store.artifacts import cached_note, fetched
 
 _SAMPLE_ROWS = 2000
 _BYTES_PER_TOKEN = 4
@@ -54,4 +54,6 @@ def profile(store: Store, dataset: Artifact, texts_of: Callable[[list[str], Any]
         sample = islice(read_rows(file), 0, None, math.ceil(info.splits["train"].rows / _SAMPLE_ROWS))
         texts = [" ".join(texts_of(texts, label)) for *texts, label, _ in sample]
     tokens = np.array([len(text.encode()) / _BYTES_PER_TOKEN + _SPECIAL_TOKENS for text in texts])
-    return Profile(info, audit, tokens, is_english(texts))
+    # It needs scikit-learn, which is slow to load, and a cached run needs that for nothing else.
+    in_english = cached_note(store, dataset.path, "english", lambda: is_english(texts), bool)
+    return Profile(info, audit, tokens, in_english)

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from prefect_finetune.engine.forking import next_job
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import EngineCrash, FinetuneError, OutOfMemory, is_out_of_memory, naming_full_disks
 from prefect_finetune.spec.jobs import JOB, Done, Failure, Job
@@ -36,7 +37,7 @@ def describe(error: Exception) -> Failure:
 
 
 def main() -> None:
-    job_file = Path(sys.argv[1])
+    job_file = Path(sys.argv[1]) if sys.argv[1:] else next_job()
     job = JOB.validate_json(job_file.read_bytes())
     session = Session.attach(job_file.parent)
     try:

@@ -12,13 +12,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from pydantic import ValidationError
 
 from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, MachineLost, OutOfMemory
+from prefect_finetune.launch.forks import Fork, fork_server
 from prefect_finetune.launch.hardware import memory_kills, share_cores, topology
 from prefect_finetune.launch.processes import stop_trees
 from prefect_finetune.launch.rendezvous import Rendezvous
@@ -37,6 +38,7 @@ from prefect_finetune.spec.jobs import (
     Note,
     Progress,
     SaveTime,
+    SelfTestJob,
 )
 
 Listen = Callable[[Event], None]
@@ -146,7 +148,9 @@ def deferring_ctrl_c() -> Iterator[Callable[[], None]]:
 
 
 class Engine:
-    def __init__(self, process: "subprocess.Popen[str]", folder: Path, listen: Listen, save_seconds: float) -> None:
+    def __init__(
+        self, process: "subprocess.Popen[str] | Fork", folder: Path, listen: Listen, save_seconds: float
+    ) -> None:
         self.process = process
         self.folder = folder
         self.save_seconds = save_seconds
@@ -231,6 +235,41 @@ class Engine:
         return EngineCrash(f"The engine ended with status {self.process.returncode}; its output is in the log.")
 
 
+def import_ahead() -> None:
+    """Have the fork server do its imports now, while this process waits for something else."""
+    if server := fork_server.get():
+        server.start(environment(SelfTestJob(store=""), {}))
+
+
+@contextmanager
+def _started(
+    job: Job, file: Path, variables: dict[str, str], rendezvous: Rendezvous | None
+) -> Iterator["subprocess.Popen[str] | Fork"]:
+    # A fork could not use CUDA if an import had touched it.
+    can_fork = (job.hardware.device, job.hardware.world_size) == ("cpu", 1) and job.action != "ask"
+    server = fork_server.get()
+    if server and not can_fork:  # the job may need its memory
+        server.close()
+    with server.fork(file, variables) if server and can_fork else nullcontext() as fork:
+        if fork:
+            yield fork
+            return
+    process = subprocess.Popen(
+        command(job, file, rendezvous),
+        env=variables,
+        stdin=subprocess.PIPE if job.action == "ask" else subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # Ctrl-C comes here alone, and is passed on as a request
+    )
+    try:
+        yield process
+    finally:
+        stop_trees([process], grace=0)
+
+
 @contextmanager
 def started_engine(
     job: Job, listen: Listen, extra_environment: Mapping[str, str], rendezvous: Rendezvous | None = None
@@ -238,20 +277,8 @@ def started_engine(
     with tempfile.TemporaryDirectory(prefix="prefect-finetune-", ignore_cleanup_errors=True) as name:
         file = Path(name, "job.json")
         file.write_text(job.model_dump_json())
-        process = subprocess.Popen(
-            command(job, file, rendezvous),
-            env=environment(job, extra_environment, rendezvous),
-            stdin=subprocess.PIPE if job.action == "ask" else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # Ctrl-C comes here alone, and is passed on as a request
-        )
-        try:
+        with _started(job, file, environment(job, extra_environment, rendezvous), rendezvous) as process:
             yield Engine(process, file.parent, listen, job.hardware.save_seconds)
-        finally:
-            stop_trees([process], grace=0)
 
 
 def run_engine(

@@ -12,6 +12,7 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.errors import FinetuneError, Interrupted, StoreError
 from prefect_finetune.launch.engine import Listen, ReasonToStop, keeping_models
+from prefect_finetune.launch.forks import fork_server
 from prefect_finetune.nodes.local import Nodes, Terms
 from prefect_finetune.nodes.orphans import end_orphan, open_attempts
 from prefect_finetune.nodes.remote import RemoteNodes, require_not_cancelled
@@ -100,6 +101,8 @@ class _Series:
         target = run.target.owner(offer)
         if not isinstance(target, RemoteTarget):
             return Nodes(run.store, terms)
+        if server := fork_server.get():  # it would idle for as long as the job runs
+            server.close()
         request = target.request(
             uuid.uuid4().hex,
             run.store,

@@ -23,7 +23,16 @@ import psutil
 
 LIBRARIES = {
     "engine": [
-        *("accelerate", "boto3", "deepspeed", "peft", "pyarrow.parquet", "scipy.sparse", "torch._dynamo"),
+        *(
+            "accelerate",
+            "bitsandbytes",
+            "boto3",
+            "deepspeed",
+            "peft",
+            "pyarrow.parquet",
+            "scipy.sparse",
+            "torch._dynamo",
+        ),
         *(
             "torch.distributed.run",
             "torch.distributed.fsdp",
@@ -50,18 +59,21 @@ LIBRARIES = {
 }
 
 
-def _watch(connection, forked, with_children):
+def _watch(connection, forked, words):
     """Report how the forked process ends, or kill it if its proxy goes first."""
+
+    # A launcher kills torchrun together with its ranks, which it cannot find behind the proxy.
+    has_ranks = "torch.distributed.run" in words
 
     def kill_with_proxy():
         with suppress(OSError):
             connection.recv(1)
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(forked)
-            for each in [*(process.children() if with_children else ()), process]:
+            for each in [*(process.children() if has_ranks else ()), process]:
                 each.kill()
 
-    if "torch" in sys.modules:  # one that trains without end, until a test has seen something, should not delay that
+    if words[-1].endswith("job.json"):  # one that trains until a test has seen something should not delay that
         threading.Timer(15, os.setpriority, (os.PRIO_PROCESS, forked, 10)).start()
     threading.Thread(target=kill_with_proxy, daemon=True).start()
     with suppress(OSError):
@@ -144,8 +156,7 @@ def serve(address):
                 for stream in streams:
                     os.close(stream)
                 address.with_name(str(request["pid"])).write_text(str(forked))
-                # A launcher kills torchrun together with its ranks, which it cannot find behind the proxy.
-                _watch(connection, forked, with_children="torch.distributed.run" in request["words"])
+                _watch(connection, forked, request["words"])
         _take_over(request, streams)
         return request
 
