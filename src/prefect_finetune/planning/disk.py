@@ -1,4 +1,4 @@
-"""The disk that a job needs on each machine, what it reads from the store, and the time that a checkpoint takes."""
+"""The disk that a job needs on each machine, what it reads from the store, and how long that and a checkpoint take."""
 
 import math
 
@@ -9,8 +9,8 @@ from prefect_finetune.spec.plans import Offer
 
 _CHECKPOINT_BYTES = 12
 """For each trained weight: itself and AdamW's two moments, in fp32."""
-_UPLOAD_MIB_PER_SECOND = 500
-"""Of one machine. Assumed, not measured."""
+_NETWORK_MIB_PER_SECOND = 500
+"""Between one machine and the store. Assumed, not measured."""
 
 
 def _checkpoint_mib(demand: Demand) -> float:
@@ -30,9 +30,15 @@ def transfer_mib(demand: Demand, dataset_bytes: int, nodes: int, resumes: bool) 
     return math.ceil(nodes * (dataset_bytes / 2**20 + _model_mib(demand) + trained))
 
 
+def fetch_seconds(transfer_mib: int, offer: Offer) -> float:
+    """The nodes fetch at the same time, and each writes to its disk meanwhile."""
+    return transfer_mib / offer.nodes / min(offer.disk_mib_per_second, _NETWORK_MIB_PER_SECOND)
+
+
 def save_seconds(demand: Demand, offer: Offer) -> float:
     """Each node writes and then uploads its own part."""
-    return round(_checkpoint_mib(demand) / offer.nodes * (1 / offer.disk_mib_per_second + 1 / _UPLOAD_MIB_PER_SECOND))
+    mib = _checkpoint_mib(demand) / offer.nodes
+    return round(mib / offer.disk_mib_per_second + mib / _NETWORK_MIB_PER_SECOND)
 
 
 def require_disk(demand: Demand, offer: Offer) -> int:

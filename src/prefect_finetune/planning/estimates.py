@@ -22,7 +22,8 @@ _PEAKS |= {"A10": 125, "A40": 150, "L40": 181, "A6000": 155, "RTX 3090": 71, "RT
 _SHARE_OF_PEAK = 0.15
 _FLOPS_PER_VCPU = 5e10
 _SHORTEST_STEP_SECONDS = 0.03
-_LOADING_SECONDS = 20
+_STARTING_SECONDS = 20
+"""Of one job: its imports, and building its network."""
 _WRITING_COST = 10
 """Of a token that is written, to one that is read: writing waits on memory."""
 
@@ -116,7 +117,7 @@ def estimate(
         return None, "no earlier run"
     training = _training_flops(run.job, workload, steps)
     computing = max(training / speed, floor) + _inference_flops(run, workload, steps) / speed
-    return offer.start_seconds + _LOADING_SECONDS * (2 if steps else 1) + computing, basis
+    return offer.start_seconds + _STARTING_SECONDS * (2 if steps else 1) + computing, basis
 
 
 def assumed_speed(offer: Offer, gpus: int) -> float:

@@ -7,7 +7,7 @@ from prefect_finetune.errors import InputError, TargetError, about
 from prefect_finetune.formatting import counted
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.rows import training_sets
-from prefect_finetune.planning.disk import require_disk, save_seconds, transfer_mib
+from prefect_finetune.planning.disk import fetch_seconds, require_disk, save_seconds, transfer_mib
 from prefect_finetune.planning.estimates import estimate, read_timings
 from prefect_finetune.planning.layout import choose_layout, require_possible
 from prefect_finetune.planning.memory import Demand, Machine
@@ -96,6 +96,8 @@ def make_plan(run: ModelRun, measure: Callable[[ModelRun], Workload]) -> Plan:
         owner = run.target.owner(offer)
         layout = _layout(run, workload, recipe, machine_of(offer, execution, owner.has_deepspeed))
         seconds, basis = estimate(run, workload, steps, owner.name, offer, timings)
+        if seconds is not None:
+            seconds += fetch_seconds(transfer, offer)
         disk = {"disk_needed_mib": require_disk(demand, offer), "save_seconds": save_seconds(demand, offer)}
         return quote(offer, seconds, basis, layout=layout, transfer_mib=transfer, **disk)
 

@@ -311,8 +311,8 @@ class Store:
         file.parent.mkdir(parents=True, exist_ok=True)
         unchecked = file.with_name(f".{file.name}.unchecked")
         try:
-            self.backend.download(f"{artifact.path}/{name}", unchecked)
-            is_sound = file_digest(unchecked) == artifact.manifest.files[name].sha256
+            checksum = self.backend.download(f"{artifact.path}/{name}", unchecked)
+            is_sound = checksum == artifact.manifest.files[name].sha256
             if is_sound:
                 unchecked.replace(file)
         except FileNotFoundError:

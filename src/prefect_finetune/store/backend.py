@@ -1,10 +1,11 @@
 """What the store needs from the place that holds its bytes. Paths are relative and use `/`."""
 
+import hashlib
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from prefect_finetune.errors import StoreError
 
@@ -24,6 +25,18 @@ def inside(path: str) -> str:
     if not stays_inside(path):
         raise StoreError(f'"{path}" leads outside the store, so it was not used. Remove the record that names it.')
     return path
+
+
+class HashingWriter:
+    """It cannot seek, so parts that are downloaded side by side are given to it in their order."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.sha256 = hashlib.sha256()
+
+    def write(self, part: bytes) -> int:
+        self.sha256.update(part)
+        return self._file.write(part)
 
 
 class Backend(Protocol):
@@ -48,8 +61,8 @@ class Backend(Protocol):
         """Upload a file that its owner has no more use for. It may be gone afterwards."""
         self.upload(source, path)
 
-    def download(self, path: str, destination: Path) -> None:
-        """Raises `FileNotFoundError` if there is no such file."""
+    def download(self, path: str, destination: Path) -> str:
+        """Return its SHA-256, worked out on the way. Raises `FileNotFoundError` if there is no such file."""
 
     def checksum(self, path: str) -> str:
         """A file's SHA-256, worked out without making a copy."""

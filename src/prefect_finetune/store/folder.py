@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from prefect_finetune.errors import StoreError, naming_full_disks
 from prefect_finetune.keys import digest, file_digest
-from prefect_finetune.store.backend import Backend, Entry, inside
+from prefect_finetune.store.backend import Backend, Entry, HashingWriter, inside
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial$")
 
@@ -112,11 +112,17 @@ class FolderBackend(Backend):
             else:
                 shutil.copyfile(source, partial)
 
-    def download(self, path: str, destination: Path) -> None:
+    def download(self, path: str, destination: Path) -> str:
         if not (self.root / inside(path)).is_file():
             raise FileNotFoundError(path)
-        with self._explained(destination.parent):
-            shutil.copyfile(self.root / path, destination)
+        with (
+            self._explained(destination.parent),
+            (self.root / path).open("rb") as source,
+            destination.open("wb") as file,
+        ):
+            writer = HashingWriter(file)
+            shutil.copyfileobj(source, writer, 2**20)
+        return writer.sha256.hexdigest()
 
     def checksum(self, path: str) -> str:
         with self._explained():

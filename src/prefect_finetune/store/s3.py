@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 
 from prefect_finetune.errors import StoreError, naming_full_disks
 from prefect_finetune.store.access import AWS_ERRORS, AwsAccess, error_code
-from prefect_finetune.store.backend import Backend, Entry, inside
+from prefect_finetune.store.backend import Backend, Entry, HashingWriter, inside
 from prefect_finetune.store.lease import Lease
 
 # About five minutes: waiting costs less than losing the work since the last checkpoint.
@@ -99,14 +99,16 @@ class S3Backend(Backend):
         with self._explained():
             self._client.upload_file(Filename=str(source), Config=_TRANSFER, **self._object(path))
 
-    def download(self, path: str, destination: Path) -> None:
-        with self._explained(), naming_full_disks(destination.parent):
+    def download(self, path: str, destination: Path) -> str:
+        with self._explained(), naming_full_disks(destination.parent), destination.open("wb") as file:
+            writer = HashingWriter(file)
             try:
-                self._client.download_file(Filename=str(destination), Config=_TRANSFER, **self._object(path))
+                self._client.download_fileobj(Fileobj=writer, Config=_TRANSFER, **self._object(path))
             except ClientError as error:
                 if error_code(error) in ("404", "NoSuchKey"):
                     raise FileNotFoundError(path) from error
                 raise
+        return writer.sha256.hexdigest()
 
     def checksum(self, path: str) -> str:
         with self._explained():
