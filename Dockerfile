@@ -8,6 +8,12 @@ ENV PATH=/opt/venv/bin:$PATH:/usr/local/nvidia/bin \
     PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
+# Triton compiles a small launcher for each of Liger's kernels.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists/*
+
 # torch first: its layer is most of the image, and changes least.
 # For a V100 or a driver before 580, name the package index that has torch's build for CUDA 12.6.
 ARG TORCH_INDEX_URL=
@@ -18,7 +24,7 @@ RUN python3 -m venv /opt/venv \
 
 COPY pyproject.toml /opt/source/
 RUN python -c "import tomllib; project = tomllib.load(open('/opt/source/pyproject.toml', 'rb'))['project']; \
-        extras = map(project['optional-dependencies'].get, ['deepspeed', 'mlflow', 'tensorboard', 'wandb']); \
+        extras = map(project['optional-dependencies'].get, ['deepspeed', 'liger', 'mlflow', 'tensorboard', 'wandb']); \
         print(*sum(extras, project['dependencies']), sep='\n')" \
         > /opt/source/requirements.txt \
     && pip install --no-cache-dir --constraint /opt/source/constraints.txt --requirement /opt/source/requirements.txt

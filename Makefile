@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 SKYPILOT := 0.14.1
+LIGER := liger-kernel==0.8.7 triton==3.7.1
 IAM_SIMULATE := 0.1.173
-MARKED := sharded or ecs or boot or docker or slurm or ssh or sky or kubernetes or llama or browser or install
+MARKED := sharded or ecs or boot or docker or slurm or ssh or sky or kubernetes or liger or llama or browser or install
 MARKS ?= $(MARKED)
 
 .PHONY: demo quick test test-marked test-slow reference bench lint docs constraints
@@ -22,11 +23,11 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not ($(MARKED))"
 
 # The suites that need servers or minutes. For some only: make test-marked MARKS="slurm or ssh"
-test-marked: .venv/.installed-dev
+test-marked: .venv/.installed-dev .venv/liger
 	$(BIN)/pytest -n 2 --dist loadgroup -m "($(MARKS)) and not slow"
 
 # Their long fault drills and whole journeys, for which CI has no time. Run them before a release.
-test-slow: .venv/.installed-dev .venv/sky/bin/sky .venv/sky-node/wheels
+test-slow: .venv/.installed-dev .tools/machine .venv/sky/bin/sky .venv/sky-node/wheels
 	$(BIN)/pytest -n 2 --dist loadgroup -m "($(MARKS)) and slow"
 
 reference: .venv/.installed-dev
@@ -49,6 +50,10 @@ bench: .venv/.installed-dev .venv/aws/bin/aws
 .venv/aws/bin/aws: | $(BIN)/python
 	$(PYTHON) -m venv .venv/aws
 	.venv/aws/bin/python -m pip install --quiet awscli
+
+# Apart, since torch and DeepSpeed would look for a GPU if they found Triton.
+.venv/liger: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ $(LIGER)
 
 # SkyPilot, which pins click, and what it installs on a node that has no network.
 .venv/sky/bin/sky: | $(BIN)/python

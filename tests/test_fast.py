@@ -17,6 +17,7 @@ from prefect_finetune.engine.fast import attention, products, states
 from prefect_finetune.engine.fast.adapters import fuse_adapters
 from prefect_finetune.engine.fast.dropout import drop
 from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
+from prefect_finetune.engine.lifetimes import Lifetimes
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import Interrupted
 from prefect_finetune.kinds.chat.engine import decoding
@@ -182,6 +183,27 @@ def test_a_head_fused_with_the_loss_is_torchs_and_keeps_no_logits(dtype, toleran
     gradients = [torch.autograd.grad(losses, states, pulls)[0] for losses in (found, expected)]
     assert all((one - other).norm() / other.norm() < tolerance for one, other in ((found, expected), gradients))
     assert sum(kept) == states.numel()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
+)
+def test_a_trained_head_fused_with_the_loss_is_torchs_and_needs_its_logits_once(dtype, tolerance):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(8, 20_000, bias=False)
+    states = (3 * torch.randn(1, 600, 8)).requires_grad_()
+    truth = torch.arange(600) * 9
+    pulls = torch.randn(600)
+    with Lifetimes([head.weight]) as lives:
+        with losses_for_logits(head, truth), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            losses = head(states).flatten()
+        found = [losses, *torch.autograd.grad(losses, [states, head.weight], pulls)]
+    plain = functional.cross_entropy(head(states)[0], truth, reduction="none")
+    expected = [plain, *torch.autograd.grad(plain, [states, head.weight], pulls)]
+
+    for one, other in zip(found, expected, strict=True):
+        assert (one - other).norm() / other.norm() < tolerance
+    assert lives.peak < 1.5 * 600 * 20_000 * dtype.itemsize
 
 
 @pytest.mark.parametrize(("family", "changes"), [("gpt_neox", {}), ("llama", {"num_key_value_heads": 2}), ("gpt2", {})])

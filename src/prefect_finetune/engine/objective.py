@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from prefect_finetune.engine import lora
 from prefect_finetune.engine.batches import Indices, Schedule
+from prefect_finetune.engine.fast.kernels import runs_triton, use_fused_kernels
 from prefect_finetune.engine.fast.states import start_packing
 from prefect_finetune.engine.session import Advance, Session
 from prefect_finetune.engine.strategy import Strategy
@@ -71,6 +73,14 @@ class Objective(ABC, Generic[R]):
         self.padded = obstacle is not None
         if obstacle:
             session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
+        if runs_triton(strategy.device) and not is_fake(next(self.network.parameters())):
+            self._fuse_kernels(strategy, session)
+
+    def _fuse_kernels(self, strategy: Strategy, session: Session) -> None:
+        for name, obstacle in use_fused_kernels(self.network, strategy.device, strategy.dtype).items():
+            session.note(
+                f"{name} runs without Liger's kernel, because {obstacle}." if obstacle else f"{name} is fused."
+            )
 
     def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
         """Returns what stands in the way, if anything does. This one is for a network that runs by `token_states`."""

@@ -75,7 +75,18 @@ def token_divergences(logits: torch.Tensor, others: torch.Tensor) -> torch.Tenso
     return divergences
 
 
-class _HeadAndCrossEntropy(torch.autograd.Function):
+def _losses_leaving_slopes(logits: torch.Tensor, truth: torch.Tensor, needs_slopes: bool = True) -> torch.Tensor:
+    """Return each token's loss, and overwrite its logits with `_GAIN` times their gradient."""
+    losses = []
+    for part, own in _parts(logits, truth):
+        logs = part.log_softmax(1, dtype=torch.float32)
+        losses.append(-logs.gather(1, own))
+        if needs_slopes:
+            part.copy_(logs.exp_().scatter_(1, own, logs.gather(1, own) - 1).mul_(_GAIN))
+    return torch.cat(losses)
+
+
+class _FrozenHeadLoss(torch.autograd.Function):
     """With a frozen head, a token's gradient is known up to a factor as soon as its logits are."""
 
     @staticmethod
@@ -85,11 +96,7 @@ class _HeadAndCrossEntropy(torch.autograd.Function):
         slopes = []
         for some, truths in zip(states.split(rows), truth.split(rows), strict=True):
             logits = linear(some, weight)
-            for part, own in _parts(logits, truths):
-                logs = part.log_softmax(1, dtype=torch.float32)
-                losses.append(-logs.gather(1, own))
-                if context.needs_input_grad[0]:
-                    part.copy_(logs.exp_().scatter_(1, own, logs.gather(1, own) - 1).mul_(_GAIN))
+            losses.append(_losses_leaving_slopes(logits, truths, context.needs_input_grad[0]))
             if context.needs_input_grad[0]:
                 slopes.append(linear(logits, weight.T))
         context.save_for_backward(*slopes)
@@ -100,15 +107,34 @@ class _HeadAndCrossEntropy(torch.autograd.Function):
         return torch.cat(context.saved_tensors) * (factors / _GAIN), None, None
 
 
+class _TrainedHeadLoss(torch.autograd.Function):
+    """The weight's gradient has to wait for each token's factor, so the logits are kept, as their own gradient."""
+
+    @staticmethod
+    def forward(context: Any, states: torch.Tensor, weight: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+        logits = linear(states, weight)
+        losses = _losses_leaving_slopes(logits, truth)
+        context.save_for_backward(states, weight, logits)
+        return losses
+
+    @staticmethod
+    def backward(context: Any, factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        states, weight, slopes = context.saved_tensors
+        for part, own in _parts(slopes, factors / _GAIN):
+            part.mul_(own)
+        return linear(slopes, weight.T), slopes.T @ states, None
+
+
 @contextmanager
 def losses_for_logits(head: Any, truth: torch.Tensor) -> Iterator[None]:
-    """Have a frozen head give [1, tokens, 1] of losses, so that the logits of all tokens never exist at once."""
+    """Have a head give [1, tokens, 1] of losses. Unless it is trained, the logits of all tokens never exist at once."""
 
     def forward(states: torch.Tensor) -> Any:
         device = states.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
         arguments = states.squeeze(0).to(dtype), head.weight.to(dtype), truth[:, None]
-        return _HeadAndCrossEntropy.apply(*arguments)[None]  # type: ignore[no-untyped-call]
+        fused = _TrainedHeadLoss if head.weight.requires_grad and torch.is_grad_enabled() else _FrozenHeadLoss
+        return fused.apply(*arguments)[None]
 
     before = head.forward
     head.forward = forward

@@ -16,7 +16,7 @@ import prefect_finetune
 from prefect_finetune.keys import digest, file_digest
 from prefect_finetune.targets.cluster.shell import path_word
 
-_EXTRAS = re.compile(r'extra == "(deepspeed|mlflow|tensorboard|wandb)"')
+_EXTRAS = re.compile(r'extra == "(deepspeed|liger|mlflow|tensorboard|wandb)"')
 
 
 @cache

@@ -57,7 +57,7 @@ class ChatObjective(Objective[Conversations]):
     limit: int
     chat: Chat
     fuses_head: bool = False
-    """Whether the head can give losses in place of logits, as long as it needs no gradient itself."""
+    """Whether the head can give losses in place of logits."""
     is_trained: bool = False
     """Whether this job trains it."""
     replayed: Replayed | None = None
@@ -113,9 +113,8 @@ class ChatObjective(Objective[Conversations]):
         self, module: Any, rows: Conversations, batch: Indices, device: torch.device, marks: str = "answers"
     ) -> torch.Tensor:
         ids, truth, wanted = rows.marked(batch, device, marks)
-        head = self.network.get_output_embeddings()
-        if self.fuses_head and not (self.padded or (head.weight.requires_grad and torch.is_grad_enabled())):
-            with losses_for_logits(head, truth):
+        if self.fuses_head and not self.padded:
+            with losses_for_logits(self.network.get_output_embeddings(), truth):
                 return packing.packed_logits(module, ids, wanted).squeeze(1)
         return token_losses(packing.logits_for(module, ids, wanted, self.padded), truth)
 
