@@ -70,6 +70,8 @@ def test_a_general_prompt_is_answered_by_its_answer_and_not_by_repeating_it():
         lambda q, c, a: {"question": q, "choices": c, "answer": c[a]},
         lambda q, c, a: {"question": q, "choices": {"text": c, "label": ["A", "B", "C"]}, "answerKey": "ABC"[a]},
         lambda q, c, a: {"question": q, "A": c[0], "B": c[1], "C": c[2], "answer": "ABC"[a]},
+        lambda q, c, a: {"answer": f"({'ABC'[a]})", "C": c[2], "B": c[1], "A": c[0], "question": q},
+        lambda q, c, a: {"question": q, "choices": c, "answer": float(a)},
     ],
 )
 def test_every_layout_gives_the_same_questions(bench, layout):
@@ -82,6 +84,18 @@ def test_every_layout_gives_the_same_questions(bench, layout):
 def test_answers_that_could_count_from_0_or_from_1_are_refused(bench):
     with pytest.raises(InputError, match="its place from 0 or its place from 1"):
         bench.conversations([row | {"answer": 1 + place % 2} for place, row in enumerate(QUESTIONS)])
+
+
+def test_answers_that_name_no_choice_are_refused_and_the_advice_works(bench):
+    rows = [row | {"answer": "the loud one"} for row in QUESTIONS]
+    with pytest.raises(InputError, match=r'does not name a row.* text_columns to "question"'):
+        bench.of_rows(rows, kind="instruct")
+    assert "accuracy" not in bench.of_rows(rows, kind="instruct", text_columns="question").info.metrics
+
+
+def test_choices_that_lack_a_column_are_refused(bench):
+    with pytest.raises(InputError, match='missing among its choices, "A", "C"'):
+        bench.conversations([{"question": name, "A": "x", "C": "y", "answer": "A"} for name in FACTS])
 
 
 def test_a_model_chooses_what_it_knows(bench, knowing):

@@ -100,6 +100,11 @@ def test_offsets_that_a_browser_counted_are_found_by_the_words(reads, start, cou
     assert said in found.remarks
 
 
+def test_offsets_may_be_written_with_a_point(reads):
+    rows = [{"text": f"To {city} today", "label": [[3.0, 3.0 + len(city), "CITY"]]} for city in CITIES]
+    assert marked(reads(jsonl(rows), "a.jsonl")) == [[city] for city in CITIES]
+
+
 def test_spans_that_cut_through_words_are_refused(reads, function):
     rows = [{"text": f"To {city} today", "label": [[3, 2 + len(city), "CITY"]]} for city in CITIES]
     with pytest.raises(InputError, match=r'4 of its 4 spans cut through words, as "Berge" .* transform='):

@@ -1,6 +1,7 @@
 """Rewards and teachers: the losses against TRL's, the samples, and the refusals. test_kinds.py has what kinds share."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -167,6 +168,19 @@ def test_prompts_are_read_with_or_without_references(bench, row, reference):
     (stored,) = rows_of(bench.of_rows([row], kind="grpo").uri, "train")
     assert json.loads(stored["prompt"]) == [{"role": "user", "content": "Why?"}]
     assert stored["label"] == reference
+
+
+def test_answers_alone_are_no_prompts(bench):
+    with pytest.raises(InputError, match="Set text_columns to the prompt's columns"):
+        bench.of_rows([{"answer": "Four."}], kind="grpo")
+
+
+def test_a_prompt_does_not_lose_its_choices_in_silence(bench):
+    rows = [{"question": "Why?", "choices": ["So.", "No."], "answer": "A"}]
+    with pytest.raises(InputError, match=r"would not see a row's choices\. Set text_columns=question,choices"):
+        bench.of_rows(rows, kind="grpo")
+    (stored,) = rows_of(bench.of_rows(rows, kind="grpo", text_columns="question,choices").uri, "train")
+    assert re.fullmatch(r"Why\?\s+.*So\..*No\..*", json.loads(stored["prompt"])[0]["content"])
 
 
 @pytest.fixture

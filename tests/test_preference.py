@@ -1,5 +1,6 @@
 """Preference tuning: its layouts, its loss against TRL's, and its reference. test_kinds.py has all that kinds share."""
 
+import gzip
 import json
 import math
 import signal
@@ -19,6 +20,7 @@ from prefect_finetune.launch import run_engine
 from tests.support.bench import accumulate, assert_same_steps, history, rows_of, run_here, signal_ranks_at
 from tests.support.kinds import preferences
 from tests.support.language import FACT_ROWS, make_language_model
+from tests.support.reading import read
 from tests.support.samples import write_rows
 
 
@@ -208,6 +210,32 @@ def test_pairs_that_truncation_makes_equal_are_counted_in_the_plan(values, tmp_p
     checks = plan(finetune.preference, values | {"max_length": 64})["checks"]
     (found,) = (each["message"] for each in checks if each["check"] == "equal once cut")
     assert found.startswith("1 of 31 (3.2%) pairs do not differ within 64 tokens, and are left out")
+
+
+def test_hh_rlhf_trains_as_it_is_published_and_its_irregular_rows_are_counted(bench, tiny_lm, tmp_path):
+    def pair(asked, chosen, rejected):
+        start = f"\n\nHuman: Hello\n\nAssistant: Hello.\n\nHuman: {asked}\n\nAssistant: "
+        return {"chosen": start + chosen, "rejected": start + rejected}
+
+    irregular = [
+        pair("Is 9 odd?", "Yes.\n\nAssistant: It is.", "No."),
+        pair("Is 8 odd?", "No.\n\nHuman: Sure?\n\nAssistant: Yes.", "It is."),
+        pair("Is 7 odd?", "", "No."),
+        pair("Is 6 odd?", "No.", "No."),
+    ]
+    regular = [pair(f"Spell {number}.", f"Gladly: {number}.", "No.") for number in range(100, 200)]
+    (folder := tmp_path / "helpful-base").mkdir()
+    for name, rows in {"train": regular[:90] + irregular, "test": regular[90:]}.items():
+        lines = "".join(f"{json.dumps(row)}\n" for row in rows)
+        (folder / f"{name}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+
+    dataset = bench.dataset(folder, task=None)
+
+    stored = [row for split in dataset.info.splits for row in rows_of(dataset.uri, split)]
+    assert sorted(row["label"]["chosen"] for row in stored) == [f"Gladly: {number}." for number in range(100, 200)]
+    assert [each["role"] for each in json.loads(stored[0]["prompt"])] == ["user", "assistant", "user"]
+    assert read(folder).summary["skipped"] == len(irregular)
+    assert bench.store.load(f"models/{bench.train(dataset, tiny_lm, max_steps=1).id}").as_model.task == "preference"
 
 
 def test_transcripts_from_a_transform_train_despite_an_irregular_one(bench, tiny_lm, tmp_path):

@@ -18,6 +18,8 @@ _QUESTIONS = ("question", "prompt", "goal", "query", "instruction", "ctx")
 _LISTS = ("choices", "choicestext", "options", "endings")
 _ONE_CHOICE = re.compile(r"[a-h]|(choice|option|sol)[a-h0-9]")
 _ANSWERS = ("answer", "answerkey", "label", "gold", "correct")
+_DRESSED_NAME = re.compile(r"\(?([a-h]|\d)(?:[).]|\.0+)")
+"""Such as (b), b. or 2.0."""
 _SAMPLE_ROWS = 500
 
 Naming = Callable[[list[str]], list[str]]
@@ -50,6 +52,9 @@ class Layout:
         choices = self.choices_in(cells)
         names = [name.casefold() for name in self.naming(choices)]
         answer = cells[self.answer].strip().casefold()
+        dressed = _DRESSED_NAME.fullmatch(answer)
+        if dressed and answer not in names:
+            answer = dressed[1]
         return choices[names.index(answer)] if answer in names else None
 
 
@@ -65,16 +70,37 @@ def _with_naming(table: Table, layout: Layout) -> Layout | None:
     return replace(layout, naming=_NAMINGS[best[0]]) if best else None
 
 
+def choice_columns(table: Table) -> list[int]:
+    """Return one column of lists, or else one for each choice, in the order of their names."""
+    single = {plain(name): index for index, name in enumerate(table.columns) if _ONE_CHOICE.fullmatch(plain(name))}
+    return columns_called(table, _LISTS)[:1] or [single[name] for name in sorted(single) if len(single) > 1]
+
+
+def _require_no_gap(table: Table, choices: list[int]) -> None:
+    marks = "".join(plain(table.columns[index])[-1] for index in choices)
+    if len(choices) > 1 and not any(order.startswith(marks) for order in ("abcdefgh", "0123456789", "123456789")):
+        shown = listed([table.columns[index] for index in choices])
+        raise file_error(table.name, f"a column is missing among its choices, {shown}. Add it, or rename them.")
+
+
 def find_layout(table: Table, options: Reading) -> Layout | None:
     """Choices that the user has made part of the prompt are ordinary text."""
     question, answer = asked_columns(table, options)
     question = question or columns_called(table, _QUESTIONS)[:1]
     answer = answer or columns_called(table, _ANSWERS)[:1]
-    single = [index for index, name in enumerate(table.columns) if _ONE_CHOICE.fullmatch(plain(name))]
-    choices = columns_called(table, _LISTS)[:1] or (single if len(single) > 1 else [])
+    choices = choice_columns(table)
     if not (question and answer and choices) or set(choices) & {*question, *answer}:
         return None
-    return _with_naming(table, Layout(question, choices, answer[0]))
+    layout = _with_naming(table, Layout(question, choices, answer[0]))
+    if layout or not options.text_columns:
+        _require_no_gap(table, choices)
+    if not (layout or options.text_columns):
+        raise file_error(
+            table.name,
+            f"{quoted(table.columns[answer[0]])} does not name a row's choices, by their text, letter or place. "
+            f"Correct it, or set text_columns to {quoted(table.columns[question[0]])} to leave the choices out.",
+        )
+    return layout
 
 
 def _require_layout(table: Table, options: Reading) -> Layout:

@@ -223,7 +223,7 @@ def find_layout(table: Table, options: Reading, needs_answer: bool = True) -> La
         prompt += [index for name in (*_CONTEXTS, *asks) for index in first((name,))]
     text = [0] if len(names) == 1 else [index for index, name in enumerate(names) if name == "text"][:1]
     if not needs_answer:
-        prompt = prompt or text
+        prompt = prompt or [index for index in text if names[index] not in _ANSWERS]
         return Layout(prompt, next(iter(answers), None), False, system, history, tools) if prompt else None
     answers = answers or first(_ANSWERS)
     if prompt and answers:

@@ -10,12 +10,13 @@ from pydantic import Field
 
 from prefect_finetune.data.audit import left_out_finding
 from prefect_finetune.data.examples import columns_called, read_examples
-from prefect_finetune.data.reader.table import Table
+from prefect_finetune.data.reader.table import Table, file_error
 from prefect_finetune.data.summary import ParsedDataset, RowLog
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.kinds.base import Reader, Splits, read_scored
 from prefect_finetune.kinds.chat.calls import stored_row, text_of
+from prefect_finetune.kinds.chat.choices import choice_columns
 from prefect_finetune.kinds.chat.kind import ChatKind, LanguageParameters, last_messages
 from prefect_finetune.kinds.chat.messages import ANSWER, Layout, find_layout, require_layout, with_whole_objects
 from prefect_finetune.kinds.chat.reading import reading_row
@@ -33,6 +34,11 @@ _REFERENCES = ("reference", "solution", "target")
 
 def _layout(table: Table, options: Reading) -> Layout:
     layout = find_layout(table, options) or require_layout(table, options, needs_answer=False)
+    choices = choice_columns(table)
+    if choices and not options.text_columns:
+        names = ",".join(table.columns[index] for index in [*layout.prompt, *choices])
+        problem = f"the model would not see a row's choices. Set text_columns={names}, or name the prompt alone."
+        raise file_error(table.name, problem)
     references = [index for index in columns_called(table, _REFERENCES) if index not in layout.columns]
     return replace(layout, answer=references[0]) if references and layout.answer is None else layout
 

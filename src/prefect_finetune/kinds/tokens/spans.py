@@ -77,7 +77,8 @@ def _letters(text: str) -> str:
 def _parsed(item: Any) -> _Span:
     try:
         span = item if isinstance(item, dict) else dict(zip(("start", "end", "label"), item, strict=False))
-        start, end = (int(span[name if name in span else f"{name}_offset"]) for name in ("start", "end"))
+        offsets = (as_cell(span[name if name in span else f"{name}_offset"]) for name in ("start", "end"))
+        start, end = (int(each.removesuffix(".0")) for each in offsets)  # as pandas writes a column that has gaps
         label = next(span[name] for name in _LABEL_KEYS if span.get(name) is not None)
         (label,) = label if isinstance(label, list) else [label]
     except (KeyError, TypeError, ValueError, OverflowError, StopIteration):
