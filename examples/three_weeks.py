@@ -43,6 +43,8 @@ def three_weeks() -> None:
     first = retrain()
 
     with api.serve(TAG, port=0, log="requests.jsonl") as url:
+        print(f"Week 1: {route(['My card was charged twice'], url)}")
+
         route(list(pd.read_csv("traffic.csv")["text"]), url)
         print(f"Drift: {api.predict(f'@{TAG}', 'requests.jsonl').drift.detected}")
         api.run("review", model=TAG, data="requests.jsonl", rows=60, output="sheets/week2.csv")

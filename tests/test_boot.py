@@ -7,7 +7,7 @@ from prefect_finetune.targets.ecs.stack_template import Choices
 from tests.support.boot import INSTANCE, Boot
 from tests.support.stack import Deployed
 
-pytestmark = pytest.mark.boot
+pytestmark = [pytest.mark.boot, pytest.mark.slow]
 
 USER_DATA = Deployed(Choices(name="aws", idle_minutes=5)).user_data
 LEAVE = (
@@ -31,7 +31,6 @@ def test_a_g5_xlarge_joins_with_docker_on_its_nvme_disk_and_ends_itself_once_idl
     assert 5 <= left - stopped < 6.5
 
 
-@pytest.mark.slow
 def test_a_machine_that_never_joins_shuts_down_only_once_its_group_wants_no_other(tmp_path):
     boot = Boot(tmp_path, USER_DATA, storage_gb=[125, 125], joins=False, aws_refusals=[BUSY, WANTS_NONE])
 
@@ -40,7 +39,6 @@ def test_a_machine_that_never_joins_shuts_down_only_once_its_group_wants_no_othe
     assert JOIN_MINUTES + 2 < boot.minutes("aws")[0] < JOIN_MINUTES + 5
 
 
-@pytest.mark.slow
 def test_storage_that_is_smaller_than_the_disk_is_left_alone_and_a_long_job_keeps_its_machine(tmp_path):
     boot = Boot(tmp_path, USER_DATA, storage_gb=[125], task="PULLED:17 RUNNING:50")
 
@@ -48,7 +46,6 @@ def test_storage_that_is_smaller_than_the_disk_is_left_alone_and_a_long_job_keep
     assert boot.minutes("aws")[0] > boot.minutes("agent: STOPPED")[0]
 
 
-@pytest.mark.slow
 def test_a_task_that_never_starts_keeps_no_machine_even_if_aws_is_out_of_reach(tmp_path):
     boot = Boot(tmp_path, USER_DATA, task="PULLED:600", aws_refusals=["Could not connect."] * 99)
 

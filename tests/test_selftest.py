@@ -64,6 +64,7 @@ def test_each_check_on_cuda(on_the_gpus, name):
 
 
 @pytest.mark.sharded
+@pytest.mark.slow
 def test_it_needs_no_optional_package(tmp_path):
     absent = ["prefect", "boto3", "botocore", "datasets", "evaluate", "sklearn", "peft", "bitsandbytes", "deepspeed"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n")

@@ -96,7 +96,8 @@ def test_three_weeks_by_the_guide_and_by_the_example(api, store, folder, tmp_pat
     ):
         assert re.search(expected, "".join(said)), expected
 
-    printed = succeeding(sys.executable, "three_weeks.py", cwd=folder)
+    printed = succeeding(sys.executable, "three_weeks.py", cwd=folder)  # on the same rows, so its training is cached
+    assert "Week 1: ['billing']" in printed
     assert "Drift: True" in printed
     assert "Week 2: ['bug']" in printed
     assert re.search(r"Week 3: \['(account|billing|delivery)'\]", printed)

@@ -17,6 +17,7 @@ from tests.support.processes import params, wait_for
 from tests.support.samples import write_rows
 
 _seeds = itertools.count(1000)
+SAMPLING = {"max_train_rows": 200, "max_eval_rows": 4}
 RECIPE = {"max_steps": 10, "batch_size": 4, "lora_rank": 4, "lr": 1e-3, "precision": "fp32", "dropout": 0}
 
 
@@ -31,14 +32,12 @@ def flashcards(folder):
 
 def own_work(data, model, **changes):
     """Parameters of `finetune/instruct` that no other test has used."""
-    return (
-        {"data": data, "model": model, "seed": next(_seeds), "max_eval_rows": 4, "max_new_tokens": 4} | RECIPE | changes
-    )
+    return {"data": data, "model": model, "seed": next(_seeds), "max_new_tokens": 4} | SAMPLING | RECIPE | changes
 
 
 def assert_trained_as_one_process(site, result, work, folder):
     bench = Bench(folder)
-    dataset = bench.dataset(work["data"], task=None, max_eval_rows=work["max_eval_rows"])
+    dataset = bench.dataset(work["data"], task=None, **SAMPLING)
     recipe = {name: work[name] for name in (*RECIPE, "seed")}
     alone = bench.train(dataset, work["model"], max_length=None, **recipe)
     stored = site.store.load(f"models/{result['model']['id']}")
