@@ -17,7 +17,7 @@ from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.store.tags import require_tag_for
 from prefect_finetune.tasks import check, cross_validate, download, evaluate, fine_tune, report
-from prefect_finetune.tasks.lineage import record
+from prefect_finetune.tasks.lineage import early_baselines, record
 
 
 def prepare(p: FinetuneParameters, store: FinetuneStore) -> Run[TrainJob]:
@@ -37,16 +37,17 @@ def finetune(run: Run[TrainJob]) -> RunResult:
 
 def train_and_score(run: Run[TrainJob]) -> Results:
     plan = approved(run, check(run))  # on a CPU; rents nothing
-    for attempt in attempts(run, plan):  # the retry policy
-        with attempt as nodes:  # rents on the first cache miss
-            if run.job.recipe.cross_validate:
-                cross_validate(run, nodes)
-            model = fine_tune(run, nodes)
-            scores = evaluate(run.scoring_of(model.id), nodes, wait_for=[model])
-            guard = evaluate(run.scoring_of_guard(run.source_of(model.id)), nodes) if run.guard else None
-            if run.holder and run.holder.version != model.id:
-                evaluate(run.scoring_of_holder(run.holder), nodes)
-    return record(run, plan, Results(model=model, evaluation=scores, guard=guard))
+    with early_baselines(run, plan) as baselines:
+        for attempt in attempts(run, plan):  # the retry policy
+            with attempt as nodes:  # rents on the first cache miss
+                if run.job.recipe.cross_validate:
+                    cross_validate(run, nodes)
+                model = fine_tune(run, nodes)
+                scores = evaluate(run.scoring_of(model.id), nodes, wait_for=[model])
+                guard = evaluate(run.scoring_of_guard(run.source_of(model.id)), nodes) if run.guard else None
+                if run.holder and run.holder.version != model.id:
+                    evaluate(run.scoring_of_holder(run.holder), nodes)
+        return record(run, plan, Results(model=model, evaluation=scores, guard=guard), baselines)
 
 
 @cache

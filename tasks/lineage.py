@@ -3,6 +3,7 @@
 from prefect.runtime import flow_run
 
 from prefect_finetune.data.audit import LEFT_OUT
+from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.baselines import rival_scores, tfidf_scores
 from prefect_finetune.lineage.details import intervals_of
 from prefect_finetune.lineage.folds import publish_cross_validation
@@ -11,8 +12,10 @@ from prefect_finetune.planning.estimates import record_timing
 from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.report.progress import showing_progress
 from prefect_finetune.report.warnings import warnings_of
-from prefect_finetune.run import Results, ScoredRun
+from prefect_finetune.run import Results, Run, ScoredRun
+from prefect_finetune.scores.progress import HeadStart
 from prefect_finetune.spec.folds import CROSS_VALIDATED
+from prefect_finetune.spec.jobs import TrainJob
 from prefect_finetune.spec.labelling import Labelling, labelling_path
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.spec.references import EvaluationRef
@@ -39,10 +42,24 @@ def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: S
     return found | {check: " ".join(messages) for check, messages in own.items()}
 
 
+def early_baselines(run: Run[TrainJob], plan: Plan) -> HeadStart:
+    """They are fitted while the model trains, unless training needs this machine's cores."""
+    store = run.store.opened
+    dataset = run.job.dataset
+
+    def fit() -> None:
+        if plan.has_work and (run.target.is_remote or run.execution.compute.gpus):
+            kind_of(dataset.info.task).fit_baselines(store, store.load(f"datasets/{dataset.id}"), run.job.recipe)
+
+    return HeadStart(fit)
+
+
 @step("baselines")
-def record(run: ScoredRun, plan: Plan, results: Results) -> Results:
+def record(run: ScoredRun, plan: Plan, results: Results, begun: HeadStart | None = None) -> Results:
     """Fit the cheap baselines, and return the results with what stands beside their scores."""
     with showing_progress("baselines"):
+        if begun:
+            begun.wait()
         return _record(run, plan, results)
 
 

@@ -1,18 +1,23 @@
-"""What a run's jobs share: their imports, and the models that they fetch."""
+"""What a run's jobs share: their imports and the models that they fetch, and what goes on beside them."""
 
+import threading
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.kinds.classify import baseline
 from prefect_finetune.launch import run_engine
 from prefect_finetune.launch.engine import keeping_models
 from prefect_finetune.launch.forks import fork_server, forking_engines
+from prefect_finetune.scores.progress import HeadStart, progress_listener, tell_progress
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.folder import FolderBackend
-from tests.support.bench import history
+from tests.support.bench import history, run_here
+from tests.support.environment import EMULATE_GPUS
 from tests.support.language import FACT_ROWS
 
 
@@ -67,3 +72,45 @@ def test_a_machine_fetches_a_stored_model_once(bench, tiny_lm, monkeypatch):
 
     assert fetched.count(f"{first.path}/model.safetensors") == 1
     assert not Path(folder).exists()
+
+
+def test_the_baseline_is_fitted_once_and_while_a_gpu_trains(glue, monkeypatch):
+    monkeypatch.setenv(EMULATE_GPUS, "true")
+    fitted = threading.Event()
+    fits = []
+    fit = baseline._fit
+
+    def counted(*given):
+        fits.append(fit(*given))
+        fitted.set()
+        return fits[-1]
+
+    def once_fitted(job, *rest):
+        assert job.action != "train" or fitted.wait(120)
+        return run_here(job, *rest)
+
+    monkeypatch.setattr(baseline, "_fit", counted)
+    monkeypatch.setattr("prefect_finetune.nodes.local.run_engine", once_fitted)
+
+    assert glue(gpus=1)["baseline"]["validation"]["accuracy"] > 0
+    assert len(fits) == 1
+
+
+def test_a_head_start_shows_its_progress_and_ends_once_it_is_not_wanted():
+    heard = []
+
+    def endless():
+        while True:
+            tell_progress(0.5, "fitting")
+            time.sleep(0.01)
+
+    def hear(*progress):
+        heard.append(progress)
+        begun.__exit__()
+
+    token = progress_listener.set(hear)
+    with HeadStart(endless) as begun:
+        begun.wait()
+    progress_listener.reset(token)
+
+    assert heard[0] == (0.5, "fitting")

@@ -281,6 +281,9 @@ class Kind(ABC):
     ) -> Outputs:
         return Outputs(rows, [each[-1] for each in texts], labels, labels)
 
+    def fit_baselines(self, store: Store, dataset: Artifact, recipe: Recipe) -> None:
+        """Cache whatever its baselines can work out before there is a model."""
+
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         """Return the outcomes of a baseline that only counts words, where that is an alternative to fine-tuning."""
         return None

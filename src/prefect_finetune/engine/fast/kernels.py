@@ -140,7 +140,7 @@ _KERNELS = (
 )
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _results(operation: Callable[..., Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return its outputs, and the gradient of each input."""
     inputs = [each.detach().requires_grad_() for each in inputs]

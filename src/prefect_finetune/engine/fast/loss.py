@@ -134,7 +134,7 @@ def losses_for_logits(head: Any, truth: torch.Tensor) -> Iterator[None]:
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
         arguments = states.squeeze(0).to(dtype), head.weight.to(dtype), truth[:, None]
         fused = _TrainedHeadLoss if head.weight.requires_grad and torch.is_grad_enabled() else _FrozenHeadLoss
-        return fused.apply(*arguments)[None]
+        return fused.apply(*arguments)[None]  # type: ignore[no-untyped-call]
 
     before = head.forward
     head.forward = forward

@@ -97,6 +97,13 @@ def _form(info: DatasetInfo) -> tuple[int, bool, bool]:
     return len(info.text_columns), bool(info.labels), info.multi_label
 
 
+def fitted_tfidf(store: Store, trained_on: Artifact, scored: Artifact, recipe: dict[str, Any]) -> Tfidf:
+    """It weighs the classes if the model's recipe does."""
+    balanced = bool(recipe.get("class_weights"))
+    name = f"tfidf-{trained_on.id}{'-balanced' if balanced else ''}"
+    return cached_note(store, scored.path, name, lambda: _fit(store, trained_on, scored, balanced), Tfidf)
+
+
 def tfidf_of(store: Store, evaluation: Artifact) -> Tfidf | None:
     """It learns from the scored dataset's train split, or else from the one that the model was trained on."""
     scored, info = dataset_of(store, evaluation)
@@ -104,9 +111,7 @@ def tfidf_of(store: Store, evaluation: Artifact) -> Tfidf | None:
     trained_on = scored if "train" in info.splits else model and store.peek(f"datasets/{model.as_model.dataset}")
     if not trained_on or _form(trained_on.as_dataset.info) != _form(info):
         return None
-    balanced = bool(model and model.as_model.recipe.get("class_weights"))
-    name = f"tfidf-{trained_on.id}{'-balanced' if balanced else ''}"
-    return cached_note(store, scored.path, name, lambda: _fit(store, trained_on, scored, balanced), Tfidf)
+    return fitted_tfidf(store, trained_on, scored, model.as_model.recipe if model else {})
 
 
 def _probe_of(store: Store, evaluation: Artifact, split: str | None = None) -> tuple[Artifact, Probe] | None:

@@ -20,7 +20,13 @@ from prefect_finetune.formatting import listed, quoted, shorten
 from prefect_finetune.kinds.base import Guesses, Kind, Reader, Splits, read_scored
 from prefect_finetune.kinds.classify import Classifying, checks, reading
 from prefect_finetune.kinds.classify.advice import RULES
-from prefect_finetune.kinds.classify.baseline import probe_guesses, probe_suspects, teacher_guesses, tfidf_of
+from prefect_finetune.kinds.classify.baseline import (
+    fitted_tfidf,
+    probe_guesses,
+    probe_suspects,
+    teacher_guesses,
+    tfidf_of,
+)
 from prefect_finetune.kinds.classify.glue import FIXED_TASKS
 from prefect_finetune.kinds.classify.metrics import (
     BREAKDOWN_FILE,
@@ -222,6 +228,9 @@ class ClassifyKind(Kind):
     ) -> Outputs:
         named = list(map(_comparable, labels))
         return outcomes_of(info, rows, list(map(" || ".join, texts)), named, named)
+
+    def fit_baselines(self, store: Store, dataset: Artifact, recipe: Recipe) -> None:
+        fitted_tfidf(store, dataset, dataset, recipe.model_dump())
 
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         found = tfidf_of(store, evaluation)
