@@ -17,8 +17,9 @@ from prefect_finetune.engine.session import Session
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch.hardware import ram_mib
 from prefect_finetune.sources import pin_data, pin_unlabelled
+from prefect_finetune.spec.compute import Checkpointing
 from prefect_finetune.spec.jobs import Event, Hardware, Job, Note, PredictJob, Progress, TrainJob
-from prefect_finetune.spec.parameters import Checkpointing, Predicting, Recipe, Sampling
+from prefect_finetune.spec.parameters import Predicting, Recipe, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef, ModelSource
 from prefect_finetune.store import open_store

@@ -15,10 +15,11 @@ from prefect_finetune.planning.estimates import assumed_speed
 from prefect_finetune.planning.offers import rejection_reason
 from prefect_finetune.report.progress import log
 from prefect_finetune.run import Run
+from prefect_finetune.spec.compute import Budget
 from prefect_finetune.spec.folds import FOLDS, is_too_small_to_decide
 from prefect_finetune.spec.forms import AutoParameters
 from prefect_finetune.spec.jobs import TrainJob
-from prefect_finetune.spec.parameters import Budget, Certainty, Prompting, Sampling
+from prefect_finetune.spec.parameters import Certainty, Prompting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Advice, Choice
 from prefect_finetune.spec.references import DatasetRef

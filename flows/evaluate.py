@@ -11,7 +11,8 @@ from prefect_finetune.run import Results, Run, ScoredRun
 from prefect_finetune.sources import kind_of_model
 from prefect_finetune.spec.forms import EvaluateParameters
 from prefect_finetune.spec.jobs import EvaluateJob
-from prefect_finetune.spec.parameters import Promotion, Sampling
+from prefect_finetune.spec.outcome import Promotion
+from prefect_finetune.spec.parameters import Sampling
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict

@@ -19,8 +19,9 @@ from prefect_finetune.lineage.labelling import Labelled, Row, column_of_labels, 
 from prefect_finetune.report.publishing import name_output, publish
 from prefect_finetune.report.result import DatasetResult, RunResult
 from prefect_finetune.sources import config_of, kind_of_model
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.forms import LabelParameters, PredictParameters
-from prefect_finetune.spec.parameters import Budget, Compute, ModelChoice, Sampling
+from prefect_finetune.spec.parameters import ModelChoice, Sampling
 from prefect_finetune.spec.plans import Spend
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef

@@ -18,7 +18,8 @@ from prefect_finetune.sources import kind_of_model
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.forms import PredictParameters
 from prefect_finetune.spec.jobs import PredictJob
-from prefect_finetune.spec.parameters import Delivery, Outcome, Predicting, Sampling
+from prefect_finetune.spec.outcome import Delivery, Outcome
+from prefect_finetune.spec.parameters import Predicting, Sampling
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef, ModelSource, PredictionsRef
 from prefect_finetune.store.tags import require_tag_for

@@ -14,7 +14,7 @@ from prefect_finetune.report.sections import describe_verdict
 from prefect_finetune.run import Results, Run, ScoredRun
 from prefect_finetune.spec.extras import Guarding
 from prefect_finetune.spec.jobs import EvaluateJob
-from prefect_finetune.spec.parameters import Promotion
+from prefect_finetune.spec.outcome import Promotion
 from prefect_finetune.spec.records import Verdict
 from prefect_finetune.store import Artifact
 from prefect_finetune.tasks.base import step

@@ -35,7 +35,8 @@ from prefect_finetune.scores.judge import Judge
 from prefect_finetune.spec.extras import Guarding
 from prefect_finetune.spec.jobs import EvaluateJob, PredictJob, TrainJob
 from prefect_finetune.spec.labelling import Labelling, labelling_path
-from prefect_finetune.spec.parameters import Outcome, Promotion, Tuning
+from prefect_finetune.spec.outcome import Outcome, Promotion
+from prefect_finetune.spec.parameters import Tuning
 from prefect_finetune.spec.records import Section, SuspectRow, Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, OwnScore, Reference, free_names
 from prefect_finetune.store import Artifact, Store

@@ -14,7 +14,7 @@ from prefect_finetune.data.profile import Profile, is_english
 from prefect_finetune.flows import auto, evaluate, finetune
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.kinds.sizing import Allowance, BaseModel, Card
-from prefect_finetune.spec.parameters import Budget
+from prefect_finetune.spec.compute import Budget
 from prefect_finetune.spec.records import Audit
 from prefect_finetune.spec.references import DatasetInfo
 from tests.support.language import FACT_ROWS

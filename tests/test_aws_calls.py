@@ -14,8 +14,9 @@ from prefect_finetune import __version__
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
 from prefect_finetune.cli.aws.options import api_secrets
 from prefect_finetune.errors import NoCapacity, TargetError
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute, Tracking
+from prefect_finetune.spec.outcome import Tracking
 from prefect_finetune.store import open_store
 from prefect_finetune.store.access import AwsAccess
 from prefect_finetune.targets.base import finding

@@ -13,7 +13,7 @@ from prefect.states import Running
 from prefect_finetune import __version__
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
 from prefect_finetune.errors import TargetError
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.targets.ecs import image
 from tests.support.aws import aws
 from tests.support.docker import Engine

@@ -17,7 +17,7 @@ from prefect_finetune.blocks import FinetuneStore, HuggingFaceCredentials
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.cli.targets import remove_target
 from prefect_finetune.errors import InputError, StoreError
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.targets import BLOCKS
 from prefect_finetune.targets.saved import choose_target, saved_targets
 from prefect_finetune.tasks.base import completed

@@ -14,7 +14,7 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.flows import finetune
 from prefect_finetune.lineage.listing import list_page
 from prefect_finetune.report.events import announce_tag
-from prefect_finetune.spec.parameters import Promotion
+from prefect_finetune.spec.outcome import Promotion
 from prefect_finetune.store.tags import read_tag, set_tag
 from tests.support.intents import CLASSES, RECIPE, intents, sheet
 from tests.support.kinds import tagged_tokens

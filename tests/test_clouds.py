@@ -18,8 +18,8 @@ from prefect_finetune.launch.heartbeat import orders_path, report_path
 from prefect_finetune.launch.node import UNUSABLE_GPUS
 from prefect_finetune.nodes.retries import RetryPolicy
 from prefect_finetune.planning.offers import cheapest_first, quote, rejection_reason
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, Offer
 from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.cheapest import Cheapest

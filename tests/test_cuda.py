@@ -12,8 +12,8 @@ from prefect_finetune.launch import cuda, local_hardware, node
 from prefect_finetune.launch.heartbeat import all_started
 from prefect_finetune.launch.node import UNUSABLE_GPUS, probe
 from prefect_finetune.planning.offers import offer_notes
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.jobs import Hardware
-from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Quote
 from prefect_finetune.targets.cluster.install import Installation
 from prefect_finetune.targets.cluster.output import probing

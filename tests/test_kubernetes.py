@@ -11,7 +11,7 @@ from prefect.client.schemas.objects import FlowRun
 from prefect_kubernetes import KubernetesWorker
 
 from prefect_finetune.blocks import FinetuneStore, KubernetesTarget
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.plans import Offer
 from prefect_finetune.targets.kubernetes.api import Kubernetes
 from tests.support.contract import TargetContract, assert_trained_as_one_process, flashcards, own_work, wait_for_steps

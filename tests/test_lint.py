@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from prefect_finetune.blocks import FinetuneStore, SlurmTarget, SshTarget
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.cluster.install import Installation
 from prefect_finetune.targets.cluster.shell import Finished, Shell

@@ -19,7 +19,8 @@ from prefect_finetune.launch.engine import environment
 from prefect_finetune.launch.fallback import run_within_memory
 from prefect_finetune.planning.layout import choose_layout
 from prefect_finetune.planning.memory import Demand, Machine
-from prefect_finetune.spec.parameters import Recipe, Sharding
+from prefect_finetune.spec.compute import Sharding
+from prefect_finetune.spec.parameters import Recipe
 from tests.support.bench import assert_same_steps, history, run_here
 from tests.support.language import FACT_ROWS, make_language_model, make_pairs, make_tokenizer
 

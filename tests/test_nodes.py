@@ -22,8 +22,8 @@ from prefect_finetune.nodes import remote
 from prefect_finetune.nodes.local import Terms
 from prefect_finetune.nodes.retries import RetryPolicy
 from prefect_finetune.planning.offers import rejection_reason
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, is_gpu
 from prefect_finetune.store import open_store
 from prefect_finetune.targets.allocation import Request, Status

@@ -8,7 +8,7 @@ from prefect_finetune.errors import InputError
 from prefect_finetune.launch import local_gpus, local_hardware
 from prefect_finetune.planning.estimates import estimate, read_timings, record_timing
 from prefect_finetune.planning.offers import cheapest_first, offer_notes, rejection_reason
-from prefect_finetune.spec.parameters import Budget, Compute
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.plans import Quote
 from prefect_finetune.spec.references import ModelRef, Training
 from prefect_finetune.spec.workload import Workload

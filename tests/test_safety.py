@@ -24,7 +24,7 @@ from prefect_finetune.data import sql
 from prefect_finetune.errors import InputError, printable
 from prefect_finetune.flows import auto, download, finetune
 from prefect_finetune.run import Run
-from prefect_finetune.spec.parameters import Budget
+from prefect_finetune.spec.compute import Budget
 from prefect_finetune.store import open_store
 from prefect_finetune.store.tags import read_tag, set_tag
 from prefect_finetune.targets.container import container_environment

@@ -11,8 +11,9 @@ from prefect_finetune.planning.disk import require_disk, save_seconds
 from prefect_finetune.planning.layout import choose_layout, with_fewer_exchanges
 from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.planning.offers import machine_of
+from prefect_finetune.spec.compute import Compute, Sharding
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute, Recipe, Sharding
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Offer
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.spec.workload import Workload

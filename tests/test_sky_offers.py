@@ -5,7 +5,7 @@ import json
 import pytest
 
 from prefect_finetune.blocks import FinetuneStore, SkyTarget
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.targets.sky.task import launch_arguments
 from tests.support.clusters import private_network
 from tests.support.environment import STORE

@@ -11,7 +11,7 @@ from prefect_finetune.kinds.classify.metrics import outcomes_of
 from prefect_finetune.lineage.verdicts import Contest
 from prefect_finetune.scores.outcomes import Rival, WeightedMean
 from prefect_finetune.scores.resampling import difference, interval
-from prefect_finetune.spec.parameters import Promotion
+from prefect_finetune.spec.outcome import Promotion
 from prefect_finetune.spec.references import DatasetSchema
 
 

@@ -8,8 +8,8 @@ from prefect_finetune.engine.__main__ import describe
 from prefect_finetune.errors import InputError, LimitReached, MachineLost, NoCapacity, OutOfMemory
 from prefect_finetune.launch.heartbeat import Heartbeat, Orders, Peer, Report
 from prefect_finetune.nodes.retries import Retry, RetryPolicy
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.jobs import Fallbacks
-from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, Layout
 from prefect_finetune.store import open_store
 from prefect_finetune.targets.ecs.task import OUR_REASON, EcsTask, why_stopped

@@ -13,7 +13,7 @@ from prefect_finetune.errors import DamagedArtifact, InputError, StoreError
 from prefect_finetune.lineage.comparison import compare
 from prefect_finetune.lineage.gate import Gate
 from prefect_finetune.lineage.rows import describe_change
-from prefect_finetune.spec.parameters import Promotion
+from prefect_finetune.spec.outcome import Promotion
 from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import content_id
 from prefect_finetune.store.index import resolve

@@ -9,7 +9,7 @@ import pytest
 from cfnlint.api import ManualArgs, lint
 
 from prefect_finetune.blocks import EcsTarget, FinetuneStore
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.targets import ecs
 from prefect_finetune.targets.ecs import checks
 from prefect_finetune.targets.ecs.api import action

@@ -3,7 +3,7 @@
 import pytest
 
 from prefect_finetune.errors import InputError
-from prefect_finetune.spec.parameters import Tracking
+from prefect_finetune.spec.outcome import Tracking
 from prefect_finetune.store import open_store
 from tests.support.bench import history
 

@@ -10,11 +10,13 @@ from prefect_finetune.keys import candidates, evaluate_key, finetune_key, fold_k
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch.hardware import asked_hardware
 from prefect_finetune.lineage.labels import lacks_labels
+from prefect_finetune.spec.compute import Budget, Sharding
 from prefect_finetune.spec.extras import NO_EXTRAS, Extras
 from prefect_finetune.spec.fields import Group, Spec
 from prefect_finetune.spec.folds import FOLDS, is_too_small_to_decide
 from prefect_finetune.spec.jobs import EvaluateJob, Execution, Key, PredictJob, SelfTestJob, TrainJob
-from prefect_finetune.spec.parameters import Budget, Certainty, Predicting, Scoring, Sharding, Tracking
+from prefect_finetune.spec.outcome import Tracking
+from prefect_finetune.spec.parameters import Certainty, Predicting, Scoring
 from prefect_finetune.spec.plans import Attempt, Spend, spend_of
 from prefect_finetune.spec.records import Advice, Review
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef

@@ -12,8 +12,8 @@ from pathlib import Path
 from prefect_finetune.errors import FinetuneError
 from prefect_finetune.launch import local_gpus, local_hardware, run_engine
 from prefect_finetune.launch.selftest import SelfTestRunner, as_json
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import CheckResult, Event, Note, SelfTestJob
-from prefect_finetune.spec.parameters import Compute
 
 
 def _options() -> argparse.Namespace:

@@ -21,9 +21,10 @@ from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.launch import run_engine
 from prefect_finetune.sources import kind_of_model, pin_data, pin_unlabelled
+from prefect_finetune.spec.compute import Checkpointing, Sharding
 from prefect_finetune.spec.extras import Extras, Replay
 from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Hardware, MergeJob, Note, PredictJob, Progress, TrainJob
-from prefect_finetune.spec.parameters import Checkpointing, ModelChoice, Predicting, Recipe, Sampling, Scoring, Sharding
+from prefect_finetune.spec.parameters import ModelChoice, Predicting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef
 from prefect_finetune.spec.workload import Workload

@@ -2,8 +2,9 @@
 
 from prefect_finetune.kinds.classify.glue import GLUE
 from prefect_finetune.run import Run
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.jobs import Execution, Key, TrainJob
-from prefect_finetune.spec.parameters import Budget, Compute, Recipe
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Offer
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
 

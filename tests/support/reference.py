@@ -8,7 +8,7 @@ from prefect_finetune.cli import main
 from prefect_finetune.cli.parameters import described, parameter_row
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.kinds import sweeps, training_forms
-from prefect_finetune.spec import exports, extras, forms, parameters, reading
+from prefect_finetune.spec import compute, exports, extras, forms, outcome, parameters, reading
 
 _INTRODUCTION = """# Parameters and commands
 
@@ -24,11 +24,11 @@ _SECTIONS = {
         parameters.Scoring,
         parameters.OwnMetrics,
         parameters.Predicting,
-        parameters.Delivery,
+        outcome.Delivery,
     ],
     "Rewards, teachers and forgetting": [extras.ExtraInputs],
-    "Machines and money": [parameters.Compute, parameters.Sharding, parameters.Budget, parameters.Checkpointing],
-    "Outcome": [parameters.Outcome, parameters.Promotion, parameters.Tracking, parameters.Preset],
+    "Machines and money": [compute.Compute, compute.Sharding, compute.Budget, compute.Checkpointing],
+    "Outcome": [outcome.Outcome, outcome.Promotion, outcome.Tracking, parameters.Preset],
     "Labelling": [forms.LabelParameters, forms.ReviewParameters],
     "Exports": [exports.Exporting],
     "Sweeps": [sweeps.Sweep],

@@ -20,20 +20,11 @@ from prefect_finetune.api.stored import (
     verify,
 )
 from prefect_finetune.report.sweep import SweepResult
+from prefect_finetune.spec.compute import Budget, Compute, Sharding
 from prefect_finetune.spec.exports import Exporting, ExportRef
 from prefect_finetune.spec.extras import ExtraInputs
-from prefect_finetune.spec.parameters import (
-    Budget,
-    Compute,
-    ModelChoice,
-    Predicting,
-    Promotion,
-    Recipe,
-    Sampling,
-    Scoring,
-    Sharding,
-    Tracking,
-)
+from prefect_finetune.spec.outcome import Promotion, Tracking
+from prefect_finetune.spec.parameters import ModelChoice, Predicting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, PredictionsRef

@@ -20,23 +20,14 @@ from prefect_finetune.flows.finetune import train_and_score
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.rows import training_sets
 from prefect_finetune.run import Run
+from prefect_finetune.spec.compute import Budget, Compute, Sharding
 from prefect_finetune.spec.exports import Exporting, ExportRef
 from prefect_finetune.spec.extras import ExtraInputs
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.forms import EvaluateParameters, ExportParameters, PredictParameters
 from prefect_finetune.spec.jobs import EvaluateJob
-from prefect_finetune.spec.parameters import (
-    Budget,
-    Compute,
-    ModelChoice,
-    Predicting,
-    Promotion,
-    Recipe,
-    Sampling,
-    Scoring,
-    Sharding,
-    Tracking,
-)
+from prefect_finetune.spec.outcome import Promotion, Tracking
+from prefect_finetune.spec.parameters import ModelChoice, Predicting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.records import Verdict
 from prefect_finetune.spec.references import DatasetRef, EvaluationRef, ModelRef, ModelSource, PredictionsRef

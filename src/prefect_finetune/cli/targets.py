@@ -16,8 +16,8 @@ from prefect_finetune.client.server import prefect_api
 from prefect_finetune.deployments.install import install_target
 from prefect_finetune.errors import InputError, TargetError, suggest
 from prefect_finetune.formatting import describe_dollars, describe_seconds
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.fields import explain
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import RentedMachine
 from prefect_finetune.targets.base import LOCAL, Target, finding
 from prefect_finetune.targets.pool import JOB_FLOW, PoolTarget

@@ -18,8 +18,9 @@ from prefect_finetune.kinds import kind_of, reader_of
 from prefect_finetune.launch.engine import Engine, Listen, started_engine
 from prefect_finetune.launch.hardware import local_gpus, local_hardware
 from prefect_finetune.lineage.columns import trained_columns
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Answered, AskJob, Event, Question, Written
-from prefect_finetune.spec.parameters import Compute, Predicting
+from prefect_finetune.spec.parameters import Predicting
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import (
     PREDICTIONS_FILE,

@@ -12,7 +12,7 @@ from prefect_finetune.lineage.damage import verify
 from prefect_finetune.lineage.garbage import Ages, collect, find_garbage
 from prefect_finetune.lineage.notes import read_tags
 from prefect_finetune.spec.fields import seconds_in
-from prefect_finetune.spec.parameters import Outcome
+from prefect_finetune.spec.outcome import Outcome
 from prefect_finetune.store.index import resolve
 from prefect_finetune.store.live_runs import mark_live
 from prefect_finetune.store.tags import set_tag, undo_move

@@ -24,22 +24,12 @@ from prefect_finetune.run import Run
 from prefect_finetune.scores.abstention import COVERAGE, fewest_rows
 from prefect_finetune.settings import current_settings
 from prefect_finetune.sources import kind_of_model
+from prefect_finetune.spec.compute import Checkpointing, Compute, Sharding
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.forms import EvaluateParameters, FinetuneParameters, SizedParameters
 from prefect_finetune.spec.jobs import EvaluateJob, Execution, TrainJob
-from prefect_finetune.spec.parameters import (
-    Answering,
-    Checkpointing,
-    Compute,
-    ModelChoice,
-    Outcome,
-    Promotion,
-    Prompting,
-    Recipe,
-    Scoring,
-    Sharding,
-    Tracking,
-)
+from prefect_finetune.spec.outcome import Outcome, Promotion, Tracking
+from prefect_finetune.spec.parameters import Answering, ModelChoice, Prompting, Recipe, Scoring
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.tags import read_tag

@@ -21,8 +21,9 @@ from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy.replicated import DTYPES, Strategy
 from prefect_finetune.engine.tokens import Tokens
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import CheckJob, TrainJob
-from prefect_finetune.spec.parameters import Compute, Recipe
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout
 from prefect_finetune.spec.references import DatasetInfo
 from prefect_finetune.spec.workload import Trace

@@ -16,8 +16,8 @@ from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.engine.strategy.ranks import COLLECTIVE_TIMEOUT
 from prefect_finetune.errors import Interrupted
 from prefect_finetune.formatting import describe_seconds
+from prefect_finetune.spec.compute import Checkpointing
 from prefect_finetune.spec.jobs import SaveTime
-from prefect_finetune.spec.parameters import Checkpointing
 from prefect_finetune.store.checkpoints import Checkpoints
 
 _SHARE_OF_TIME = 0.05

@@ -283,6 +283,7 @@ class Kind(ABC):
 
     def fit_baselines(self, store: Store, dataset: Artifact, recipe: Recipe) -> None:
         """Cache whatever its baselines can work out before there is a model."""
+        return
 
     def tfidf(self, store: Store, evaluation: Artifact, split: str, metric: str) -> Outcomes | None:
         """Return the outcomes of a baseline that only counts words, where that is an alternative to fine-tuning."""

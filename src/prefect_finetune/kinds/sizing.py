@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.formatting import counted
+from prefect_finetune.spec.compute import Budget
 from prefect_finetune.spec.fields import seconds_in
-from prefect_finetune.spec.parameters import Budget
 from prefect_finetune.spec.records import Choice
 
 BATCH_SIZE = 16

@@ -11,7 +11,8 @@ from prefect_finetune.formatting import parse_value
 from prefect_finetune.kinds import training_forms
 from prefect_finetune.spec.fields import Group, Listed, Text
 from prefect_finetune.spec.forms import FinetuneParameters
-from prefect_finetune.spec.parameters import ModelChoice, Outcome, Preset, Promotion, Recipe, Sampling
+from prefect_finetune.spec.outcome import Outcome, Promotion
+from prefect_finetune.spec.parameters import ModelChoice, Preset, Recipe, Sampling
 from prefect_finetune.spec.reading import DataSource, GlueTask
 
 _IN_A_KEY = [name for group in (Recipe, ModelChoice, Sampling, DataSource) for name in group.model_fields]

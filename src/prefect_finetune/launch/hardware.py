@@ -11,8 +11,8 @@ import psutil
 
 from prefect_finetune.errors import InputError
 from prefect_finetune.launch.cuda import nvidia_smi, require_usable
+from prefect_finetune.spec.compute import Compute, Sharding
 from prefect_finetune.spec.jobs import Hardware
-from prefect_finetune.spec.parameters import Compute, Sharding
 from prefect_finetune.spec.plans import is_gpu
 
 

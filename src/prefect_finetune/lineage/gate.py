@@ -18,7 +18,7 @@ from prefect_finetune.scores.abstention import COVERAGE
 from prefect_finetune.scores.outcomes import Outcomes, Rival, on_shared_rows
 from prefect_finetune.scores.own import Metric
 from prefect_finetune.spec.folds import CROSS_VALIDATION
-from prefect_finetune.spec.parameters import Promotion
+from prefect_finetune.spec.outcome import Promotion
 from prefect_finetune.spec.records import Ruling, Verdict
 from prefect_finetune.spec.references import PROBE, DatasetInfo
 from prefect_finetune.store import Artifact, Store

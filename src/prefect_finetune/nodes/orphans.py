@@ -6,8 +6,8 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.launch.heartbeat import JOBS, Orders, attempt_folder, orders_path, read_beat
 from prefect_finetune.nodes.group import NodeGroup
 from prefect_finetune.nodes.remote import release
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.store import Store
 from prefect_finetune.targets.base import RemoteTarget
 from prefect_finetune.targets.saved import saved_targets

@@ -7,8 +7,8 @@ from itertools import takewhile
 
 from prefect_finetune.errors import FinetuneError, LimitReached, MachineLost, NoCapacity
 from prefect_finetune.formatting import describe_dollars, describe_seconds, shorten
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.fields import seconds_in
-from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Attempt, Offer, Quote, Spend, dollars_of, spend_of
 
 LOSSES_WITHOUT_PROGRESS = 3

@@ -8,7 +8,7 @@ from typing import Any
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import describe_mib
 from prefect_finetune.planning.memory import Demand, Machine, estimate
-from prefect_finetune.spec.parameters import Sharding
+from prefect_finetune.spec.compute import Sharding
 from prefect_finetune.spec.plans import Layout, Memory, describe_parts
 
 INSTALL_DEEPSPEED = "pip install 'prefect-finetune[deepspeed]'"

@@ -6,8 +6,8 @@ from typing import Any
 from prefect_finetune.formatting import describe_dollars, describe_seconds
 from prefect_finetune.launch.cuda import OTHER_BUILD, is_before_turing
 from prefect_finetune.planning.memory import Machine
+from prefect_finetune.spec.compute import Budget, Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Budget, Compute
 from prefect_finetune.spec.plans import Offer, Quote, is_gpu
 
 _WITHOUT_BF16 = ("T4", "T4g", "RTX 2080", "GTX")

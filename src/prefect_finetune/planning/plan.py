@@ -13,10 +13,11 @@ from prefect_finetune.planning.layout import choose_layout, require_possible
 from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.planning.offers import cheapest_first, machine_of, offer_notes, quote, rejection_reason
 from prefect_finetune.run import AnyRun, ModelRun, Run
+from prefect_finetune.spec.compute import Sharding
 from prefect_finetune.spec.fields import seconds_in
 from prefect_finetune.spec.folds import FOLDS
 from prefect_finetune.spec.jobs import DataJob, PredictJob, SelfTestJob, TrainJob
-from prefect_finetune.spec.parameters import Recipe, Sharding
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Finding, Layout, Offer, Plan, Quote, describe_rejected
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store

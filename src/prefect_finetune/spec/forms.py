@@ -7,28 +7,22 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from prefect_finetune.spec.compute import Budget, Checkpointing, Compute, Sharding
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.extras import Guarding, Judging
 from prefect_finetune.spec.fields import Group, GroupT, Names, Tag, Text
+from prefect_finetune.spec.outcome import Delivery, Outcome, Promotion, Tracking
 from prefect_finetune.spec.parameters import (
     MOST_EPOCHS,
-    Budget,
     Certainty,
-    Checkpointing,
-    Compute,
-    Delivery,
     Model,
     ModelChoice,
-    Outcome,
     OwnMetrics,
     Predicting,
     Preset,
-    Promotion,
     Sampling,
     Scoring,
-    Sharding,
     SharedRecipe,
-    Tracking,
     Tuning,
 )
 from prefect_finetune.spec.reading import Columns, DataSource, OwnSource, PredictSource, Subset

@@ -5,10 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, TypeAdapter
 
 from prefect_finetune.errors import FinetuneError, from_name
+from prefect_finetune.spec.compute import Checkpointing, Compute, Sharding
 from prefect_finetune.spec.exports import Exporting
 from prefect_finetune.spec.extras import NO_EXTRAS, Extras
 from prefect_finetune.spec.fields import Spec
-from prefect_finetune.spec.parameters import Checkpointing, Compute, Predicting, Recipe, Scoring, Sharding, Tracking
+from prefect_finetune.spec.outcome import Tracking
+from prefect_finetune.spec.parameters import Predicting, Recipe, Scoring
 from prefect_finetune.spec.plans import Layout
 from prefect_finetune.spec.references import DatasetRef, Figures, ModelSource
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from prefect_finetune.errors import MachineLost
 from prefect_finetune.formatting import counted, describe_dollars, describe_mib, describe_seconds
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.references import Record
 from prefect_finetune.spec.workload import Workload
 

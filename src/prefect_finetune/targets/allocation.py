@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, Self
 
 from prefect_finetune import __version__
 from prefect_finetune.errors import FinetuneError
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.plans import Offer
 
 

@@ -15,8 +15,8 @@ from pydantic import Field, field_validator
 from prefect_finetune.blocks.documents import name_of
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import FinetuneError, InputError, TargetError
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer, RentedMachine
 from prefect_finetune.targets.allocation import Allocation, Request
 

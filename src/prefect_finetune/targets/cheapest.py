@@ -4,8 +4,8 @@ from abc import ABC
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import InputError, TargetError
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.base import Target
 

@@ -7,8 +7,8 @@ from prefect.client.schemas.objects import BlockDocument
 from prefect_finetune.blocks.documents import block_in, documents_of
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import InputError, suggest
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets import BLOCKS, block_of
 from prefect_finetune.targets.base import LOCAL, Target

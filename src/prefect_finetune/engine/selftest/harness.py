@@ -23,9 +23,10 @@ from prefect_finetune.engine.selftest.families import LABELS, Family
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
 from prefect_finetune.keys import digest, finetune_key
+from prefect_finetune.spec.compute import Sharding
 from prefect_finetune.spec.jobs import Event, SelfTestJob, TrainJob
 from prefect_finetune.spec.manifests import DatasetDetails
-from prefect_finetune.spec.parameters import Recipe, Sharding
+from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
 from prefect_finetune.store import Artifact, Store, open_store
 from prefect_finetune.store.artifacts import files_in

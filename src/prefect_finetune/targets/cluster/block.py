@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, SecretStr
 
 from prefect_finetune.blocks.store import FinetuneStore
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.plans import Offer
 from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.base import FixedPriceTarget, RemoteTarget

@@ -14,7 +14,7 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import TargetError
 from prefect_finetune.launch.hardware import local_gpus
 from prefect_finetune.launch.heartbeat import Report, read_beat, report_path
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.store import Store
 from prefect_finetune.store.index import file_name

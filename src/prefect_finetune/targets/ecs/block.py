@@ -10,8 +10,8 @@ from prefect_finetune.blocks.documents import find, without_empty_blocks
 from prefect_finetune.blocks.store import FinetuneStore, aws_access
 from prefect_finetune.errors import InputError, TargetError
 from prefect_finetune.launch.cuda import is_before_turing
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.allocation import Allocation, Request
 from prefect_finetune.targets.base import finding

@@ -3,8 +3,8 @@
 from copy import deepcopy
 from typing import Any
 
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Offer
 
 _EARLIER_STOP_SECONDS = 120

@@ -21,8 +21,8 @@ from prefect_finetune.launch.hardware import (
     usable_gpus,
     visible_gpus,
 )
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.base import LOCAL, FixedPriceTarget, Unknown, finding
 

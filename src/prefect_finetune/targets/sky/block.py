@@ -11,9 +11,9 @@ from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import InputError, NoCapacity, TargetError
 from prefect_finetune.formatting import describe_seconds, listed
 from prefect_finetune.keys import digest
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.fields import Names
 from prefect_finetune.spec.jobs import Execution
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer, RentedMachine
 from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.base import Caution, RemoteTarget, finding

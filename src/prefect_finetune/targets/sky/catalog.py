@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from prefect_finetune.keys import digest
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.plans import Offer, is_gpu
 from prefect_finetune.store import Store
 from prefect_finetune.targets.sky.command import Sky

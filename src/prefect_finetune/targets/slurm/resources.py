@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from prefect_finetune.errors import TargetError
-from prefect_finetune.spec.parameters import Compute
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.plans import is_gpu
 
 _MIG_SLICE = re.compile(r"\d+g\.\d+gb")

@@ -5,8 +5,8 @@ from functools import partial
 from pydantic import Field
 
 from prefect_finetune.blocks.store import FinetuneStore
+from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.fields import Names
-from prefect_finetune.spec.parameters import Compute
 from prefect_finetune.spec.plans import Finding, Offer
 from prefect_finetune.targets.allocation import Request
 from prefect_finetune.targets.base import finding
