@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune.engine.batches import split_batch
 from prefect_finetune.engine.fast.attention import use_packed_attention
-from prefect_finetune.engine.fast.loss import token_losses
+from prefect_finetune.engine.fast import loss as fused
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.kinds.chat.engine import packing
 from prefect_finetune.scores.overlap import rouge_l
@@ -178,12 +178,13 @@ def test_rows_whose_answer_is_cut_off_are_counted_and_left_out(bench, tiny_lm):
 
 def test_logits_stay_in_16_bits_on_their_way_to_the_loss(bench, tiny_lm, monkeypatch):
     seen = []
+    losses_of = fused._losses_leaving_slopes
 
-    def watched(logits, truth):
-        seen.append((logits.requires_grad, logits.dtype))
-        return token_losses(logits, truth)
+    def watched(logits, truth, needs_slopes=True):
+        seen.append((needs_slopes, logits.dtype))
+        return losses_of(logits, truth, needs_slopes)
 
-    monkeypatch.setattr("prefect_finetune.kinds.chat.engine.objective.token_losses", watched)
+    monkeypatch.setattr(fused, "_losses_leaving_slopes", watched)
     bench.train(bench.conversations(FACT_ROWS), tiny_lm, precision="bf16", max_steps=1)
     assert {dtype for training, dtype in seen if training} == {torch.bfloat16}
 
