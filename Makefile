@@ -33,18 +33,21 @@ test-slow: .venv/.installed-dev .tools/machine .venv/sky/bin/sky .venv/sky-node/
 reference: .venv/.installed-dev
 	$(BIN)/python -m tests.support.reference > docs/reference.md
 
-# FINETUNE_TEST_DATA gives the real models and rows; without it they are made up. The last needs SeaweedFS.
-bench: .venv/.installed-dev .venv/aws/bin/aws
+# FINETUNE_TEST_DATA gives the real models and rows; without it they are made up. The last two need SeaweedFS.
+bench: .venv/.installed-dev .venv/liger .venv/aws/bin/aws
 	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks.engine $(if $(FINETUNE_TEST_DATA),--data "$(FINETUNE_TEST_DATA)")
 	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.kinds --data "$(FINETUNE_TEST_DATA)")
 	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.serving "$(FINETUNE_TEST_DATA)")
 	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.rewards "$(FINETUNE_TEST_DATA)" intents)
+	$(if $(FINETUNE_TEST_DATA),$(BIN)/python -m benchmarks.command "$(FINETUNE_TEST_DATA)")
+	PYTHONPATH=.venv/liger $(BIN)/python -m benchmarks.traffic
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.install
 	PATH="$$PATH:$(CURDIR)/.venv/aws/bin" $(BIN)/python -m benchmarks.store
+	PATH="$$PATH:$(CURDIR)/.venv/aws/bin" $(BIN)/python -m benchmarks.first_step
 
 # In an environment of its own, since it pins botocore.
 .venv/aws/bin/aws: | $(BIN)/python

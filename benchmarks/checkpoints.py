@@ -20,8 +20,8 @@ from tests.support.bench import Bench, history
 from tests.support.language import FACT_ROWS, make_language_model
 
 _SMALL = {"hidden_size": 768, "num_hidden_layers": 8, "num_attention_heads": 12, "intermediate_size": 3072}
-_BILLION = {"hidden_size": 1536, "num_hidden_layers": 41, "num_attention_heads": 24, "intermediate_size": 4096}
-_BILLION |= {"num_key_value_heads": 4, "vocab_size": 8000, "initializer_range": 0.02}
+BILLION = {"hidden_size": 1536, "num_hidden_layers": 41, "num_attention_heads": 24, "intermediate_size": 4096}
+BILLION |= {"num_key_value_heads": 4, "vocab_size": 8000, "initializer_range": 0.02}
 
 
 def stop_early(bench: Bench, job: TrainJob) -> list[int]:
@@ -54,7 +54,7 @@ def parts(folder: Path) -> None:
 def billion(folder: Path) -> None:
     from transformers import AutoModelForCausalLM
 
-    model, bench = make_language_model(folder / "billion", **_BILLION), Bench(folder)
+    model, bench = make_language_model(folder / "billion", **BILLION), Bench(folder)
     dataset = bench.conversations(FACT_ROWS * 8, FACT_ROWS[:1])
     options = {"strategy": "fsdp", "max_steps": 5, "batch_size": 6, "lr": 1e-4}
     written = stop_early(bench, bench.train_job(dataset, model, ranks=3, **options))

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prefect_finetune.engine.batches import split_batch
-from prefect_finetune.engine.fast.attention import use_packed_attention
 from prefect_finetune.engine.fast import loss as fused
+from prefect_finetune.engine.fast.attention import use_packed_attention
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.kinds.chat.engine import packing
 from prefect_finetune.scores.overlap import rouge_l

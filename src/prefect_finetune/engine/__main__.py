@@ -4,22 +4,38 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from prefect_finetune.engine.fetching import fetch_models
 from prefect_finetune.engine.forking import next_job
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import EngineCrash, FinetuneError, OutOfMemory, is_out_of_memory, naming_full_disks
-from prefect_finetune.spec.jobs import JOB, Done, Failure, Job
+from prefect_finetune.spec.jobs import JOB, Done, EvaluateJob, Failure, Job, PredictJob, TrainJob
+from prefect_finetune.store import open_store
+
+
+@contextmanager
+def _fetching_meanwhile(job: Job, session: Session) -> Iterator[None]:
+    if session.local_rank or not isinstance(job, TrainJob | EvaluateJob | PredictJob):
+        yield
+        return
+    with ThreadPoolExecutor(1) as thread:
+        fetched = thread.submit(fetch_models, job, open_store(job.store), session)
+        yield
+        fetched.result()
 
 
 def _run(job: Job, session: Session) -> dict[str, Any]:
     # These imports make millions of objects and no garbage; collecting meanwhile only costs time.
     gc.disable()
-    module = import_module(f"prefect_finetune.engine.{job.action}")
-    from prefect_finetune.engine.strategy import ranks
-
+    with _fetching_meanwhile(job, session):
+        module = import_module(f"prefect_finetune.engine.{job.action}")
+        from prefect_finetune.engine.strategy import ranks
     gc.freeze()
     gc.enable()
     result: dict[str, Any] = module.run(job, session)

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow.parquet as pq
 from transformers import TextStreamer
 
+from prefect_finetune.engine.fetching import fetch_model
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.inputs import Inputs, fetch_model, local_inputs, open_for, open_model
+from prefect_finetune.engine.inputs import Inputs, local_inputs, open_for, open_model
 from prefect_finetune.engine.predict import with_cut_marked
 from prefect_finetune.engine.running import Writer
 from prefect_finetune.engine.session import Session

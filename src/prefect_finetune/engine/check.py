@@ -13,8 +13,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from prefect_finetune.engine.batches import Indices
+from prefect_finetune.engine.fetching import fetch_models
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.inputs import fetch_models, open_for, with_rows
+from prefect_finetune.engine.inputs import open_for, with_rows
 from prefect_finetune.engine.lifetimes import Lifetimes
 from prefect_finetune.engine.networks import Loading, layers_of
 from prefect_finetune.engine.objective import Objective

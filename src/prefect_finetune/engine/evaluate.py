@@ -9,7 +9,8 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from prefect_finetune.engine.inputs import Inputs, fetch_model, open_model, set_up_to_run
+from prefect_finetune.engine.fetching import fetch_model
+from prefect_finetune.engine.inputs import Inputs, open_model, set_up_to_run
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy

@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from prefect_finetune.engine.fetching import fetch_models, folder_of, scripts_folder
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy, strategy_for
@@ -21,25 +22,11 @@ from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.spec.fields import Group
 from prefect_finetune.spec.jobs import DataJob, EvaluateJob, Fallbacks, PredictJob
 from prefect_finetune.spec.parameters import Prompting, Recipe
-from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource, is_weights
+from prefect_finetune.spec.references import DatasetInfo, DatasetRef, ModelSource
 from prefect_finetune.spec.workload import Workload
 from prefect_finetune.store import Artifact, Store, open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import look_up, point
-
-
-def folder_of(model: ModelSource, session: Session) -> Path:
-    return Path(model.folder or session.models / str(model.artifact))
-
-
-def fetch_model(model: ModelSource, store: Store, session: Session, weights: bool = True) -> None:
-    if model.artifact and not model.folder:
-        artifact = store.load(model.artifact)
-        names = [name for name in artifact.manifest.files if weights or not is_weights(name)]
-        folder = folder_of(model, session)
-        store.fetch(artifact, folder, [name for name in names if not (folder / name).exists()])
-    if model.adapter and model.base:
-        fetch_model(model.base, store, session, weights)
 
 
 def open_model(model: ModelSource, task: str, session: Session) -> ModelFiles[Any]:
@@ -104,7 +91,7 @@ class Inputs:
     @property
     def scripts(self) -> Path:
         """The folder with the code of the job's rewards."""
-        return _scripts(self.session)
+        return scripts_folder(self.session)
 
     def workload(self, recipe: Recipe | None) -> Workload:
         workload = measure(self.files, self.job.dataset.info, self.tokens, self.max_length, recipe)
@@ -137,18 +124,6 @@ class Inputs:
         strategy.fallbacks += leaner_layouts(lean, demand, machine, hardware.sharding)
         self.session.report(Fallbacks(layouts=strategy.fallbacks))
         return strategy
-
-
-def _scripts(session: Session) -> Path:
-    return session.folder / "scripts"
-
-
-def fetch_models(job: DataJob, store: Store, session: Session, weights: bool = True) -> None:
-    """Fetch all that a job needs but its rows."""
-    for model in filter(None, [job.model, job.extras.teacher]):
-        fetch_model(model, store, session, weights)
-    if job.extras.rewards and job.extras.rewards.artifact:
-        store.fetch(store.load(job.extras.rewards.artifact), _scripts(session))
 
 
 def with_rows(job: DataJob, store: Store, session: Session, fetches: bool = True) -> Inputs:

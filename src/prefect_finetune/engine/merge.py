@@ -16,8 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from prefect_finetune.engine import lora, quantization
+from prefect_finetune.engine.fetching import fetch_model
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.inputs import fetch_model, open_model
+from prefect_finetune.engine.inputs import open_model
 from prefect_finetune.engine.networks import Loading, layers_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy.replicated import DTYPES

@@ -38,7 +38,7 @@ class Session:
         self.models = Path(os.environ.get(MODELS_VARIABLE, folder))
         self.send = send
         self.rank = rank
-        self._local_rank = local_rank
+        self.local_rank = local_rank
         self._signalled = False
         self.caveats: dict[str, str] = {}
 
@@ -56,7 +56,7 @@ class Session:
 
     def report(self, event: Event) -> None:
         """Send an event that every rank has: a note once, and any other once for each node's launcher."""
-        if (self.rank if isinstance(event, Note) else self._local_rank) == 0:
+        if (self.rank if isinstance(event, Note) else self.local_rank) == 0:
             self.send(event)
 
     def note(self, message: str) -> None:

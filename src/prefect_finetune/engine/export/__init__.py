@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from prefect_finetune.engine.inputs import folder_of
+from prefect_finetune.engine.fetching import folder_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.spec.jobs import ExportJob
 from prefect_finetune.spec.references import is_weights

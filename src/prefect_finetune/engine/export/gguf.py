@@ -19,7 +19,8 @@ import torch
 from prefect_finetune.engine.export.llama_cpp import Server, failure_of, serving
 from prefect_finetune.engine.export.ollama import modelfile
 from prefect_finetune.engine.fast.loss import token_losses
-from prefect_finetune.engine.inputs import Inputs, fetch_model, folder_of, local_inputs, open_for
+from prefect_finetune.engine.fetching import fetch_model, folder_of
+from prefect_finetune.engine.inputs import Inputs, local_inputs, open_for
 from prefect_finetune.engine.merge import write_merged
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks

@@ -17,8 +17,9 @@ from transformers.exporters.exporter_onnx import OnnxExporter
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from prefect_finetune.engine.evaluate import evaluate
+from prefect_finetune.engine.fetching import fetch_model
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.inputs import fetch_model, local_inputs, open_for, open_model
+from prefect_finetune.engine.inputs import local_inputs, open_for, open_model
 from prefect_finetune.engine.merge import write_merged
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.session import Session
