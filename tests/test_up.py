@@ -183,7 +183,7 @@ def test_prefect_deploy_gives_the_same_deployments_on_a_server_with_a_password(s
         must("prefect", "--no-prompt", "deploy", "--all", cwd=ROOT, **own)
         with SyncPrefectClient(url, auth_string="team:secret") as api:
             assert deployments(api) == deployments(site.api)
-            assert len(deployments(api)) == 14
+            assert len(deployments(api)) == 18
             deployment = api.read_deployment_by_name("download/dataset")
             run = api.create_flow_run_from_deployment(deployment.id, parameters={"data": str(data)})
             must("prefect", "worker", "start", "--pool", "finetune-local", "--run-once", cwd=tmp_path, **own)
