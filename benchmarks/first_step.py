@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.checkpoints import BILLION
 from benchmarks.store import measure
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.spec.jobs import Event, Note, TrainJob
 from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import files_in

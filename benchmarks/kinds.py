@@ -20,8 +20,7 @@ from prefect_finetune.data.models import on_this_machine, pin_model, stored_mode
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.launch import run_engine
-from prefect_finetune.launch.engine import with_huge_pages
+from prefect_finetune.launch.engine import run_engine, with_huge_pages
 from prefect_finetune.lineage.details import intervals_of
 from prefect_finetune.scores.resampling import difference
 from prefect_finetune.sources import pin_data

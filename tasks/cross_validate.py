@@ -5,6 +5,7 @@ from prefect_finetune.report.progress import log
 from prefect_finetune.run import Run
 from prefect_finetune.spec.folds import FOLDS
 from prefect_finetune.spec.jobs import TrainJob
+from prefect_finetune.spec.results import Stored
 from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.cache import cache_entry
 from prefect_finetune.tasks.fine_tune import base_for_training
@@ -18,4 +19,4 @@ def cross_validate(run: Run[TrainJob], nodes: Nodes) -> None:
             if entry.artifact is None:
                 log(f"Training without fold {number} of {FOLDS}.")
                 job = fold.job_for_the_engine(model=base_for_training(fold, nodes))
-                nodes.launch("cross-validate", job, entry.lock_lost)
+                nodes.launch("cross-validate", job, Stored, entry.lock_lost)

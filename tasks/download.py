@@ -5,13 +5,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from prefect_finetune.blocks.database import database
 from prefect_finetune.blocks.huggingface import hub_token
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.summary import remarks
+from prefect_finetune.data.summary import Summary
 from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.formatting import listed
 from prefect_finetune.keys import download_key
@@ -20,7 +19,6 @@ from prefect_finetune.lineage.columns import (
     find_notes,
     read_reading,
     store_notes,
-    text_columns_in,
     trained_columns,
     write_reading,
 )
@@ -100,7 +98,7 @@ def _publish(store: Store, key: Key, data: PinnedData, sampling: Sampling, learn
     if labelling:  # a sample of model-labelled rows is model-labelled too
         store.write_record(labelling_path(artifact.id), labelling)
     counts = {"held_out": info.splits["validation"].rows if hold_out else 0, "left_out": audit.left_out}
-    write_reading(store, key.digest, rows.summary | counts)
+    write_reading(store, key.digest, rows.summary.model_copy(update=counts))
     point(store, key, artifact)
     return artifact
 
@@ -108,12 +106,12 @@ def _publish(store: Store, key: Key, data: PinnedData, sampling: Sampling, learn
 def _reference(store: Store, data: PinnedData, artifact: Artifact, reading: str | None, cached: bool) -> DatasetRef:
     """`reading` is the key under which the files were read, unless the dataset was taken as it is stored."""
     info = artifact.as_dataset.info
-    summary = read_reading(store, reading) if reading else {}
-    left_out = Counter[str](summary.get("left_out"))
+    summary = read_reading(store, reading) if reading else Summary()
+    left_out = Counter[str](summary.left_out)
     if data.stored:
         audit = data.stored.as_dataset.audit
         left_out.update(audit.left_out if audit else None)
-    elif summary:
+    elif summary.rows:
         _log_reading(summary, info.task)
     return DatasetRef(
         id=artifact.id,
@@ -124,17 +122,17 @@ def _reference(store: Store, data: PinnedData, artifact: Artifact, reading: str 
         other_columns=find_notes(store, artifact, "columns", reading),
         lines=find_notes(store, artifact, "lines", reading),
         left_out=left_out,
-        text_columns=text_columns_in(summary),
-        was_split=bool(summary.get("held_out")),
+        text_columns=summary.own_text_columns,
+        was_split=bool(summary.held_out),
     )
 
 
-def _log_reading(summary: dict[str, Any], task: str) -> None:
-    if summary["kind"] == "unlabelled":
-        log(f"Read {summary['rows']:,} rows: the model reads {listed(summary['text_columns'])}.")
+def _log_reading(summary: Summary, task: str) -> None:
+    if summary.kind == "unlabelled":
+        log(f"Read {summary.rows:,} rows: the model reads {listed(summary.text_columns)}.")
     elif line := kind_of(task).describe_reading(summary, task):
         log(line)
-    if summary["held_out"]:
-        log(f"There is no validation data, so {summary['held_out']:,} rows are held out for scoring.")
-    for remark in remarks(summary):
+    if summary.held_out:
+        log(f"There is no validation data, so {summary.held_out:,} rows are held out for scoring.")
+    for remark in summary.remarks:
         log(remark, logging.WARNING)

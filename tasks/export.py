@@ -13,7 +13,7 @@ from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.notes import add_notes
 from prefect_finetune.nodes.local import Nodes
 from prefect_finetune.report.progress import log
-from prefect_finetune.spec.exports import Exporting, ExportRef, ExportScores
+from prefect_finetune.spec.exports import Exported, Exporting, ExportRef, ExportScores
 from prefect_finetune.spec.jobs import Execution, ExportJob, Key
 from prefect_finetune.spec.manifests import ExportDetails
 from prefect_finetune.spec.references import DatasetRef, ModelSource
@@ -40,7 +40,7 @@ def _convert(
         job = ExportJob(
             store=store.uri, model=source, dataset=rows, folder=folder, exporting=options, converter=converter
         )
-        found = Nodes(store).launch("export", job)
+        found = Nodes(store).launch("export", job, Exported)
         scores = paired_scores(scratch, rows, Path(folder), found, model.as_model.min_confidence)
         require_faithful(scores, options)
         details = ExportDetails(

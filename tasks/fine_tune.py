@@ -2,18 +2,18 @@
 
 import logging
 import threading
-from typing import Any
 
 from prefect.runtime import flow_run
 
 from prefect_finetune.errors import Cancelled
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.nodes.local import Nodes
+from prefect_finetune.nodes.local import Nodes, R
 from prefect_finetune.report.events import materialize
 from prefect_finetune.report.progress import log
 from prefect_finetune.run import Run
 from prefect_finetune.spec.jobs import TrainJob
-from prefect_finetune.spec.references import ModelRef, ModelSource, Training
+from prefect_finetune.spec.references import ModelRef, ModelSource, Record
+from prefect_finetune.spec.results import Trained
 from prefect_finetune.store import Artifact
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.tasks.base import STOPS, step
@@ -30,9 +30,9 @@ def fine_tune(run: Run[TrainJob], nodes: Nodes) -> ModelRef:
             model = entry.artifact
             training = model.as_model.training
         else:
-            result = _train(run, nodes, entry.lock_lost)
-            model = store.load(result["path"])
-            training = Training.model_validate(result["training"])  # an earlier run may have made the same weights
+            result = _train(run, nodes, Trained, entry.lock_lost)
+            model = store.load(result.path)
+            training = result.training
     if entry.cached and run.job.tracking.track:
         log("track: the model is cached, so there is no training to log. refresh=true trains again.", logging.WARNING)
     materialize(store, model, [f"datasets/{run.job.dataset.id}", run.job.model.artifact])
@@ -40,13 +40,13 @@ def fine_tune(run: Run[TrainJob], nodes: Nodes) -> ModelRef:
 
 
 @step("fine-tune")
-def fine_tune_until_pause(run: Run[TrainJob], nodes: Nodes) -> dict[str, Any]:
+def fine_tune_until_pause(run: Run[TrainJob], nodes: Nodes) -> None:
     """Train up to the job's `pause_at`, and leave a checkpoint and its scores in the store."""
     with key_lock(run.store.opened, run.own_key) as lost:
-        return _train(run, nodes, lost)
+        _train(run, nodes, Record, lost)
 
 
-def _train(run: Run[TrainJob], nodes: Nodes, lock_lost: threading.Event | None) -> dict[str, Any]:
+def _train(run: Run[TrainJob], nodes: Nodes, shape: type[R], lock_lost: threading.Event | None) -> R:
     needs_folds = run.job.recipe.target_accuracy and not run.job.pause_at
     folds = [each.path for each in run.fold_answers()] if needs_folds else []
     extras = run.job.extras.with_teacher(lambda teacher: within_reach(teacher, nodes))
@@ -54,7 +54,7 @@ def _train(run: Run[TrainJob], nodes: Nodes, lock_lost: threading.Event | None) 
         model=base_for_training(run, nodes), extras=extras, flow_run=flow_run.name, folds=folds
     )
     try:
-        return nodes.launch("fine-tune", job, lock_lost)
+        return nodes.launch("fine-tune", job, shape, lock_lost)
     except (*STOPS, Cancelled) as stop:
         if saved := Checkpoints(run.store.opened, run.own_key).newest_step():
             stop.add_note(f"Step {saved:,} is saved, and the same parameters resume from it.")

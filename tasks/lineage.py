@@ -1,5 +1,7 @@
 """The baselines task, which also keeps beside a model its cost, speed, scores and findings, and its card."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from prefect.runtime import flow_run
 
 from prefect_finetune.data.audit import LEFT_OUT
@@ -42,16 +44,13 @@ def _findings(plan: Plan, evaluation: Artifact, model: Artifact | None, store: S
     return found | {check: " ".join(messages) for check, messages in own.items()}
 
 
-def early_baselines(run: Run[TrainJob], plan: Plan) -> HeadStart:
+def early_baselines(run: Run[TrainJob], plan: Plan) -> AbstractContextManager[HeadStart | None]:
     """They are fitted while the model trains, unless training needs this machine's cores."""
+    if not (plan.has_work and (run.target.is_remote or run.execution.compute.gpus)):
+        return nullcontext()
     store = run.store.opened
-    dataset = run.job.dataset
-
-    def fit() -> None:
-        if plan.has_work and (run.target.is_remote or run.execution.compute.gpus):
-            kind_of(dataset.info.task).fit_baselines(store, store.load(f"datasets/{dataset.id}"), run.job.recipe)
-
-    return HeadStart(fit)
+    dataset = store.load(f"datasets/{run.job.dataset.id}")
+    return HeadStart(lambda: kind_of(run.job.dataset.info.task).fit_baselines(store, dataset, run.job.recipe))
 
 
 @step("baselines")

@@ -15,6 +15,7 @@ from prefect_finetune.report.progress import log
 from prefect_finetune.run import Run
 from prefect_finetune.spec.jobs import PredictJob
 from prefect_finetune.spec.references import PREDICTIONS_FILE, PredictionsRef
+from prefect_finetune.spec.results import Predicted
 from prefect_finetune.store.artifacts import fetched
 from prefect_finetune.tasks.base import step
 from prefect_finetune.tasks.cache import cache_entry
@@ -31,9 +32,9 @@ def predict(run: Run[PredictJob], nodes: Nodes) -> PredictionsRef:
         made = entry.artifact
         if made is None:
             job = run.job_for_the_engine(model=within_reach(run.job.model, nodes))
-            result = nodes.launch("predict", job, entry.lock_lost)
-            made = store.load(result["path"])
-            resumed = result.get("resumed_from_row")
+            result = nodes.launch("predict", job, Predicted, entry.lock_lost)
+            made = store.load(result.path)
+            resumed = result.resumed_from_row
     details = dict(made.as_predictions)
     return PredictionsRef(id=made.id, uri=made.uri, cached=entry.cached, resumed_from_row=resumed, **details)
 

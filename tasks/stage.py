@@ -12,6 +12,7 @@ from prefect_finetune.sources import kind_of_model
 from prefect_finetune.spec.jobs import Execution, Key, MergeJob
 from prefect_finetune.spec.manifests import BaseDetails
 from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.spec.results import Merged
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import find_cached, point
@@ -62,7 +63,7 @@ def merge(model: ModelSource, store: FinetuneStore) -> ModelSource:
         if merged is None:
             with tempfile.TemporaryDirectory() as folder:
                 task = kind_of_model(model, store.opened, None).task
-                Nodes(store).launch("merge", MergeJob(store=store.uri, model=model, task=task, folder=folder))
+                Nodes(store).launch("merge", MergeJob(store=store.uri, model=model, task=task, folder=folder), Merged)
                 details = BaseDetails(name=model.name, version=model.version)
                 merged = store.opened.publish("base", files_in(Path(folder)), details)
             point(store.opened, key, merged)

@@ -10,7 +10,6 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.summary import remarks
 from prefect_finetune.data.tables import read_rows
 from prefect_finetune.errors import InputError
 from prefect_finetune.kinds.chat.engine.chat import Chat
@@ -75,7 +74,7 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 )
 def test_each_layout_is_recognised(gathered, row, expected):
     found = gathered([row])
-    assert found.summary["kind"] == "instruct"
+    assert found.summary.kind == "instruct"
     assert conversations(found) == [expected]
 
 
@@ -98,13 +97,13 @@ def test_answers_that_are_labelled_as_bad_are_skipped(gathered, labels):
     ]
     found = gathered(rows, kind="instruct")
     assert conversations(found) == [SHORT]
-    assert found.summary["skipped"] == 1
-    assert found.summary["unused_columns"] == []
+    assert found.summary.skipped == 1
+    assert found.summary.unused_columns == []
 
 
 def test_keys_and_columns_that_play_no_part_are_named(gathered):
     messages = [SHORT[0] | {"name": "Ann", "images": None}, SHORT[1] | {"weight": 0.5}]
-    said = "\n".join(remarks(gathered([{"messages": messages, "topic": "f"}]).summary))
+    said = "\n".join(gathered([{"messages": messages, "topic": "f"}]).summary.remarks)
     assert [name in said for name in ('key "name"', 'key "weight"', '"topic"', "images")] == [True, True, True, False]
 
 
@@ -117,8 +116,8 @@ def test_other_columns_can_be_named(gathered):
 
 def test_a_few_fixed_completions_are_labels_unless_told_otherwise(gathered):
     rows = [{"prompt": f"this is review number {n}", "completion": ["good", "bad"][n % 2]} for n in range(8)]
-    assert gathered(rows).summary["kind"] == "binary"
-    assert gathered(rows, kind="instruct").summary["rows"] == 8
+    assert gathered(rows).summary.kind == "binary"
+    assert gathered(rows, kind="instruct").summary.rows == 8
 
 
 def test_empty_rows_are_counted_and_none_left_is_an_error(gathered):
@@ -130,10 +129,10 @@ def test_empty_rows_are_counted_and_none_left_is_an_error(gathered):
         chat(("user", "Hi"), ("assistant", ""), ("user", "Bye"), ("assistant", "So long")),
     ]
     found = gathered([{"messages": each} for each in [*bad, [*SHORT, *chat(("user", "Thanks"))]]])
-    skipped = {entry["reason"]: entry["rows"] for entry in found.summary["skipped_rows"]}
+    skipped = {entry.reason: entry.rows for entry in found.summary.skipped_rows}
     assert skipped == {"has no answer": 3, "has no prompt": 1, "has an empty message": 1}
     assert conversations(found) == [SHORT]
-    assert 'unanswered message of the role "user"' in found.summary["warnings"][0]
+    assert 'unanswered message of the role "user"' in found.summary.warnings[0]
     with pytest.raises(InputError, match=r"none of its rows can be used: 3 skipped \(has no answer"):
         gathered([{"messages": each} for each in bad])
 
@@ -159,7 +158,7 @@ def test_what_would_be_lost_is_refused_with_its_row(gathered, messages, problem)
     [("dolly_2000", 2000, 0), ("medical_flashcards_3396", 3365, 31), ("chat_kto_mix_en_150", 150, 0)],
 )
 def test_real_files(gathered, real_data, name, rows, skipped):
-    account = gathered(real_data / "instruct" / f"{name}.jsonl").summary
+    account = gathered(real_data / "instruct" / f"{name}.jsonl").summary.as_json()
     assert account["kind"] == "instruct"
     assert account["rows"] == rows
     assert account["skipped"] == skipped

@@ -8,7 +8,8 @@ import torch
 from prefect_finetune import __version__
 from prefect_finetune.engine.strategy.ranks import claim_machine
 from prefect_finetune.errors import InputError
-from prefect_finetune.launch import cuda, local_hardware, node
+from prefect_finetune.launch import cuda, node
+from prefect_finetune.launch.hardware import local_hardware
 from prefect_finetune.launch.heartbeat import all_started
 from prefect_finetune.launch.node import UNUSABLE_GPUS, probe
 from prefect_finetune.planning.offers import offer_notes

@@ -17,7 +17,7 @@ from prefect_finetune.deployments.catalog import find_deployment
 from prefect_finetune.engine.export import gguf
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.kinds import REGISTRY, kind_of
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.report.card import model_card
 from tests.support import missing
 from tests.support.bench import assert_same_steps, history, run_here, signal_ranks_at, weights

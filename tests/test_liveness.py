@@ -2,10 +2,12 @@
 
 import pytest
 from prefect import flow
-from prefect.states import Cancelling, Running
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.states import Cancelling, Pending, Running
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.coordinator.liveness import Reaper
+from prefect_finetune.deployments.install import install_local_pool
 from prefect_finetune.launch.heartbeat import Orders, orders_path
 from prefect_finetune.nodes.orphans import open_attempts
 from tests.support.contract import wait_for_steps
@@ -36,6 +38,27 @@ def test_a_run_ends_once_its_heartbeat_has_stopped_for_a_minute(api):
     assert api.read_flow_run(cancelled).state.is_cancelled()
     assert api.read_flow_run(alive).state.is_running()
     assert api.read_flow_run(strangers).state.is_running()
+
+
+def test_a_run_that_its_worker_claimed_and_never_started_ends(api, monkeypatch):
+    monkeypatch.setattr("prefect_finetune.coordinator.liveness._START_SECONDS", 10)
+    install_local_pool()
+    api.create_work_pool(WorkPoolCreate(name="slow-to-start"))
+
+    def claimed(pool):
+        deployment = api.create_deployment(api.create_flow_from_name("claimed"), pool, work_pool_name=pool)
+        return api.create_flow_run_from_deployment(deployment, state=Pending()).id
+
+    ours = claimed("finetune-local")
+    strangers = claimed("slow-to-start")
+    reaper = Reaper(print)
+
+    for _ in range(3):
+        assert api.read_flow_run(ours).state.is_pending()
+        reaper.end_dead_runs()
+
+    assert api.read_flow_run(ours).state.is_crashed()
+    assert api.read_flow_run(strangers).state.is_pending()
 
 
 def test_an_attempt_is_an_orphan_once_its_coordinator_is_silent(api, tmp_path):

@@ -14,8 +14,7 @@ from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import OutOfMemory
 from prefect_finetune.kinds.chat.engine.objective import ChatObjective
 from prefect_finetune.kinds.chat.engine.packing import padded_logits
-from prefect_finetune.launch import run_engine
-from prefect_finetune.launch.engine import environment
+from prefect_finetune.launch.engine import environment, run_engine
 from prefect_finetune.launch.fallback import run_within_memory
 from prefect_finetune.planning.layout import choose_layout
 from prefect_finetune.planning.memory import Demand, Machine

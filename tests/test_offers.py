@@ -5,7 +5,7 @@ import os
 import pytest
 
 from prefect_finetune.errors import InputError
-from prefect_finetune.launch import local_gpus, local_hardware
+from prefect_finetune.launch.hardware import local_gpus, local_hardware
 from prefect_finetune.planning.estimates import estimate, read_timings, record_timing
 from prefect_finetune.planning.offers import cheapest_first, offer_notes, rejection_reason
 from prefect_finetune.spec.compute import Budget, Compute

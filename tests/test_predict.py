@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from prefect_finetune.errors import FinetuneError, InputError
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.store import open_store
 from tests.support.bench import rows_of, run_here, signal_ranks_at

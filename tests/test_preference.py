@@ -16,7 +16,7 @@ from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.train import attach_references
 from prefect_finetune.errors import FinetuneError, InputError
 from prefect_finetune.flows import evaluate, finetune
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from tests.support.bench import accumulate, assert_same_steps, history, rows_of, run_here, signal_ranks_at
 from tests.support.kinds import preferences
 from tests.support.language import FACT_ROWS, make_language_model

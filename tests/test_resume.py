@@ -15,7 +15,8 @@ import torch
 from prefect_finetune.engine.saving import Checkpointer
 from prefect_finetune.engine.state import TrainingState
 from prefect_finetune.errors import FinetuneError, Interrupted, StoreError
-from prefect_finetune.launch import engine, run_engine
+from prefect_finetune.launch import engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.store.checkpoints import Checkpoints
 from tests.support.bench import Bench, history, signal_ranks_at, weights

@@ -9,8 +9,7 @@ import pytest
 
 from prefect_finetune.errors import InputError, Interrupted
 from prefect_finetune.kinds.classify import baseline
-from prefect_finetune.launch import run_engine
-from prefect_finetune.launch.engine import keeping_models
+from prefect_finetune.launch.engine import keeping_models, run_engine
 from prefect_finetune.launch.forks import fork_server, forking_engines
 from prefect_finetune.scores.progress import HeadStart, progress_listener, tell_progress
 from prefect_finetune.spec.jobs import Progress

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.errors import FinetuneError
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.launch.rendezvous import Rendezvous
 from tests.support.bench import Bench, assert_same_steps, history, signal_ranks_at, weights
 from tests.support.language import FACT_ROWS, make_pairs, plain_training

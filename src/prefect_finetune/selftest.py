@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from prefect_finetune.errors import FinetuneError
-from prefect_finetune.launch import local_gpus, local_hardware, run_engine
+from prefect_finetune.launch.engine import run_engine
+from prefect_finetune.launch.hardware import local_gpus, local_hardware
 from prefect_finetune.launch.selftest import SelfTestRunner, as_json
 from prefect_finetune.spec.compute import Compute
 from prefect_finetune.spec.jobs import CheckResult, Event, Note, SelfTestJob

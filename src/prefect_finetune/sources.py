@@ -15,7 +15,7 @@ from prefect_finetune.data.reader import open_table
 from prefect_finetune.data.reader.files import File
 from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, file_error
 from prefect_finetune.data.splits import HoldOut
-from prefect_finetune.data.summary import ParsedDataset, RowLog
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Summary
 from prefect_finetune.data.tables import in_split_order
 from prefect_finetune.data.transform import Transform, transformed
 from prefect_finetune.errors import InputError, redacted
@@ -244,7 +244,7 @@ def _stored(source: DataSource, store: Store) -> PinnedData:
         store.fetch(artifact, scratch)
         files = {name: scratch / f"{name}.parquet" for name in info.splits}
         schema = DatasetSchema.model_validate(info.model_dump())
-        return ParsedDataset(schema, kind.label_type(schema), files, {}, groups=Groups.read(scratch)), None
+        return ParsedDataset(schema, kind.label_type(schema), files, Summary(), groups=Groups.read(scratch)), None
 
     return PinnedData(f"the stored {info.task} dataset {artifact.id}", info.task, artifact.id, read, stored=artifact)
 

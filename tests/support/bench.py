@@ -19,11 +19,21 @@ from prefect_finetune.data.models import pin_model, stored_model
 from prefect_finetune.data.pinning import Access
 from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.kinds import kind_of
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.sources import kind_of_model, pin_data, pin_unlabelled
 from prefect_finetune.spec.compute import Checkpointing, Sharding
 from prefect_finetune.spec.extras import Extras, Replay
-from prefect_finetune.spec.jobs import CheckJob, EvaluateJob, Hardware, MergeJob, Note, PredictJob, Progress, TrainJob
+from prefect_finetune.spec.jobs import (
+    CheckJob,
+    Done,
+    EvaluateJob,
+    Hardware,
+    MergeJob,
+    Note,
+    PredictJob,
+    Progress,
+    TrainJob,
+)
 from prefect_finetune.spec.parameters import ModelChoice, Predicting, Recipe, Sampling, Scoring
 from prefect_finetune.spec.reading import DataSource
 from prefect_finetune.spec.references import DatasetRef
@@ -53,7 +63,8 @@ def run_here(job, listen, *_, **__):
     with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as folder:
         AcceleratorState._reset_state(reset_partial_state=True)
         module = import_module(f"prefect_finetune.engine.{job.action}")
-        return module.run(job, Guest(Path(folder), lambda event: context.copy().run(listen, event)))
+        result = module.run(job, Guest(Path(folder), lambda event: context.copy().run(listen, event)))
+        return Done.of(result).result
 
 
 class Bench:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefect_finetune.data.pinning import Access
-from prefect_finetune.data.summary import remarks
+from prefect_finetune.data.summary import Summary
 from prefect_finetune.data.tables import read_rows
 from prefect_finetune.sources import pin_data
 from prefect_finetune.spec.reading import DataSource
@@ -22,7 +22,7 @@ class Read:
 
     @property
     def remarks(self):
-        return "\n".join(remarks(self.summary))
+        return "\n".join(Summary(**self.summary).remarks)
 
 
 def read(path, **options):
@@ -36,4 +36,4 @@ def read(path, **options):
             return [names[index] for index in label] if isinstance(label, list) else names[label]
 
         splits = {s: [(*texts, named(label)) for *texts, label, _ in read_rows(f)] for s, f in found.files.items()}
-        return Read(splits, found.summary)
+        return Read(splits, found.summary.as_json())

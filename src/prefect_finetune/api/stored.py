@@ -28,8 +28,7 @@ def _name(ref: Ref) -> str:
 def inspect(data: str | DataSource) -> dict[str, Any]:
     """Say how a file, a folder, a URI or a query is read."""
     source = DataSource.parse({"data": data}) if isinstance(data, str) else data
-    _, summary = summarise(source)
-    return summary
+    return summarise(source).as_json()
 
 
 def ls(

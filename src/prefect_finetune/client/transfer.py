@@ -11,11 +11,12 @@ from prefect_finetune.data.models import stored_model
 from prefect_finetune.data.push import push_folder
 from prefect_finetune.data.scratch import filling, require_unused
 from prefect_finetune.errors import InputError, naming_full_disks
-from prefect_finetune.launch import run_engine
+from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.lineage.notes import read_notes
 from prefect_finetune.report.card import CARD, model_card
 from prefect_finetune.spec.jobs import Event, MergeJob
 from prefect_finetune.spec.references import ADAPTER_CONFIG
+from prefect_finetune.spec.results import Merged
 from prefect_finetune.store import Artifact, Store
 from prefect_finetune.store.index import latest_report, report_path, resolve
 
@@ -49,8 +50,8 @@ def write(store: Store, artifact: Artifact, partial: Path, folder: Path, how: Me
     model = stored_model(artifact, how.trust_remote_code)
     if how.merge and (model.adapter or how.dtype):
         job = MergeJob(store=store.uri, model=model, task=artifact.as_model.task, folder=str(partial), dtype=how.dtype)
-        is_rounded = run_engine(job, how.listen, engine_environment(store))["rounded"]
-        card = model_card(store, artifact, merged=True, keeps_scores=not is_rounded)
+        merged = Merged.model_validate(run_engine(job, how.listen, engine_environment(store)))
+        card = model_card(store, artifact, merged=True, keeps_scores=not merged.rounded)
         (partial / CARD).write_text(card, encoding="utf-8")
         return False
     (partial / CARD).write_text(model_card(store, artifact, how.merge), encoding="utf-8")

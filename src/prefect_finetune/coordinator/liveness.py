@@ -14,7 +14,7 @@ from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Crashed
@@ -22,11 +22,14 @@ from prefect.states import Cancelled, Crashed
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.nodes.orphans import end_orphan, open_attempts
 from prefect_finetune.report.events import emit
+from prefect_finetune.targets.base import LOCAL_POOL
 
 LOOK_SECONDS = 5
 _LABEL = "prefect-finetune.heartbeat"
 _BEAT_SECONDS = 10
 _SILENCE_SECONDS = 60
+_START_SECONDS = 300
+"""From a worker's claim on a run to that run's first heartbeat."""
 
 
 @contextmanager
@@ -75,6 +78,7 @@ class Reaper:
     def __init__(self, tell: Callable[[str], None]) -> None:
         self._tell = tell
         self._runs = _Silences()
+        self._claims = _Silences()
         self._attempts = _Silences()
 
     def end_dead_runs(self) -> None:
@@ -82,10 +86,18 @@ class Reaper:
         with get_client(sync_client=True) as client:
             runs = [run for run in client.read_flow_runs(flow_run_filter=under_way) if _LABEL in run.labels]
             silences = self._runs.after_look({run.id: run.labels[_LABEL] for run in runs})
-            for run in runs:
-                if silences[run.id] >= _SILENCE_SECONDS:
-                    _end(client, run)
-                    self._tell(f"The run {run.name} has ended: its process is gone.")
+            dead = [run for run in runs if silences[run.id] >= _SILENCE_SECONDS]
+            for run in [*dead, *self._never_started(client)]:
+                _end(client, run)
+                self._tell(f"The run {run.name} has ended: its process is gone.")
+
+    def _never_started(self, client: SyncPrefectClient) -> list[FlowRun]:
+        """Return the runs whose worker was killed between claiming and starting them."""
+        pending = FlowRunFilter.model_validate({"state": {"type": {"any_": ["PENDING"]}}})
+        pool = WorkPoolFilter.model_validate({"name": {"any_": [LOCAL_POOL]}})
+        runs = client.read_flow_runs(flow_run_filter=pending, work_pool_filter=pool)
+        waits = self._claims.after_look({run.id: run.state_id for run in runs})
+        return [run for run in runs if waits[run.id] >= _START_SECONDS]
 
     def end_orphans(self, store: FinetuneStore) -> None:
         attempts = open_attempts(store.opened)

@@ -14,7 +14,7 @@ from prefect_finetune.data.columns import choose_columns, named_columns
 from prefect_finetune.data.names import JUDGEMENTS, is_number, plain, words
 from prefect_finetune.data.reader.records import DECODER, MAX_DEPTH, flat, is_too_deep
 from prefect_finetune.data.reader.table import Table, file_error
-from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally, data_rows
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Summary, Tally, data_rows
 from prefect_finetune.data.tables import stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
@@ -193,5 +193,5 @@ def read_examples(
             raise file_error(tables[0].name, f"none of its rows can be used: {why}. Check the columns.")
     first = next(iter(splits.values()))[0]
     texts, labels = ([first.columns[index] for index in each] for each in columns_of(first, options))
-    decided = {"kind": schema.task, "text_columns": texts, "label_column": ",".join(labels), "labels": {}}
+    decided = Summary(kind=schema.task, text_columns=texts, label_column=",".join(labels), labels={})
     return ParsedDataset(schema, label_type, files, log.summary(decided, remarks), log)

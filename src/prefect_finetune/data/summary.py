@@ -9,13 +9,15 @@ from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from prefect_finetune.data.names import is_number
 from prefect_finetune.data.reader.table import MAX_CELL_CHARACTERS, Row, Table, cell_too_long, file_error, require_few
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import counted, listed
 from prefect_finetune.spec.groups import Groups
 from prefect_finetune.spec.reading import Reading
-from prefect_finetune.spec.references import DatasetSchema
+from prefect_finetune.spec.references import DatasetSchema, Record
 
 _RULE = re.compile(r"\s*(:?-{3,}:?|={3,}|```\w*)?\s*")
 _UNIT = re.compile(r"\s*(\(.*\)|\[[^'\"]*[a-z%][^'\"]*\])?\s*")
@@ -24,6 +26,55 @@ _SHEET_ERROR = re.compile(
     r"#(N/[ADB]|NV|SPILL!|CALC!|ERROR!|[¡¿]?(REF|BEZUG|VALUE|VALEUR|VALOR|WERT|NAME|NOM|NOMBRE|NUM|ZAHL|NULL|DIV/0)[!?])"
     r"|Err:5\d\d"
 )
+
+
+class SkippedRows(Record):
+    reason: str
+    rows: int
+    first: str
+    """The place of the first."""
+
+    def __str__(self) -> str:
+        return f"Skipped {counted(self.rows, 'row')} ({self.reason}), from {self.first}."
+
+
+class Summary(Record):
+    """What was decided and left out in reading some files, as `inspect` shows it. What does not apply stays unset."""
+
+    rows: int = 0
+    skipped: int = 0
+    kind: str = ""
+    text_columns: list[str] = Field(default_factory=list)
+    label_column: str = ""
+    """Several are joined by commas."""
+    labels: dict[str, int] = Field(default_factory=dict)
+    format: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    quote: str | None = None
+    header: bool | None = None
+    first_row: int | None = None
+    columns: list[str] = Field(default_factory=list)
+    unused_columns: list[str] = Field(default_factory=list)
+    splits: dict[str, int] = Field(default_factory=dict)
+    skipped_rows: list[SkippedRows] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    held_out: int = 0
+    left_out: dict[str, int] | None = None
+    """Scored rows per split that a model would have known. This and `held_out` are set once the rows are stored."""
+
+    @property
+    def own_text_columns(self) -> list[str] | None:
+        """None if the texts were taken from a label's column, as a pair's prompt may be from its chosen answer."""
+        return self.text_columns if set(self.text_columns) - set(self.label_column.split(",")) else None
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that a person should know of how their files were read."""
+        unused = self.unused_columns
+        unread = [f"The model does not read {counted(len(unused), 'column')}: {listed(unused, 50)}."] if unused else []
+        return [*map(str, self.skipped_rows), *self.warnings, *unread]
 
 
 @dataclass
@@ -149,26 +200,29 @@ class RowLog:
                 found = next(row for row in rows if row[0] == number)
                 yield from ((table, *found) for _ in repeats)
 
-    def summary(self, decided: dict[str, Any], warnings: Iterable[str] = ()) -> dict[str, Any]:
+    def summary(self, decided: Summary, warnings: Iterable[str] = ()) -> Summary:
+        """`decided` has the kind, the columns that were chosen and the labels."""
         first = next(iter(self.others))
-        skipped, noted = self.skipped, self.noted
-        others = dict.fromkeys(table.columns[index] for table, each in self.others.items() for index in each)
-        return {
-            "rows": self.sizes.total(),
-            "skipped": sum(skipped.counts.values()),
-            **decided,
+        skipped = self.skipped
+        noted = self.noted
+        unused = dict.fromkeys(table.columns[index] for table, each in self.others.items() for index in each)
+        skips = [SkippedRows(reason=why, rows=n, first=skipped.firsts[why]) for why, n in skipped.counts.items()]
+        return Summary(
+            **decided.as_json(),
             **first.facts,
-            "columns": first.columns,
-            "unused_columns": list(others),
-            "splits": dict(self.sizes),
-            "skipped_rows": [{"reason": k, "rows": n, "first": skipped.firsts[k]} for k, n in skipped.counts.items()],
-            "warnings": [
+            rows=self.sizes.total(),
+            skipped=sum(skipped.counts.values()),
+            columns=first.columns,
+            unused_columns=list(unused),
+            splits=dict(self.sizes),
+            skipped_rows=skips,
+            warnings=[
                 *dict.fromkeys(warning for table in self.others for warning in table.warnings),
                 *warnings,
                 *(f"An irregular row was skipped: {each[min(each)]}" for each in self._faults.values() if each),
                 *(f"{counted(n, 'row')} {what}, from {noted.firsts[what]}." for what, n in noted.counts.items()),
             ],
-        }
+        )
 
 
 @dataclass
@@ -178,21 +232,9 @@ class ParsedDataset:
     """Of Arrow."""
     files: dict[str, Path]
     """Each split's rows, in the stored form."""
-    summary: dict[str, Any]
-    """What was decided and left out, as `inspect` shows it."""
+    summary: Summary
     log: RowLog | None = None
     extras: list[Path] = field(default_factory=list)
     """Files to store beside the splits."""
     groups: Groups | None = None
     """Of the training rows, if they come from a stored dataset that has some."""
-
-
-def remarks(summary: dict[str, Any]) -> list[str]:
-    """Return all that a person should know of how their files were read."""
-    skips = summary["skipped_rows"]
-    unused = summary.get("unused_columns")
-    return [
-        *(f"Skipped {counted(s['rows'], 'row')} ({s['reason']}), from {s['first']}." for s in skips),
-        *summary["warnings"],
-        *([f"The model does not read {counted(len(unused), 'column')}: {listed(unused, 50)}."] if unused else []),
-    ]

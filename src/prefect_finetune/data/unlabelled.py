@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from prefect_finetune.data.reader.table import Table, as_plain, file_error
-from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Summary, Tally
 from prefect_finetune.data.tables import in_batches, stored_schema, write_rows
 from prefect_finetune.spec.reading import Reading
 from prefect_finetune.spec.references import INPUT_FILE, DatasetSchema, free_names
@@ -109,5 +109,5 @@ def read_unlabelled(
         raise file_error(first.name, "none of its rows has a text. Check text_columns.")
     _write_input(tables, scratch / INPUT_FILE)
     read = [first.columns[index] for index in reader_for(first, Tally()).columns]
-    summary = log.summary({"kind": "unlabelled", "text_columns": read})
+    summary = log.summary(Summary(kind="unlabelled", text_columns=read))
     return ParsedDataset(schema, label_type, {"test": scratch / "test.rows"}, summary, extras=[scratch / INPUT_FILE])

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from prefect_finetune.engine.fetching import fetch_models
 from prefect_finetune.engine.forking import next_job
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import EngineCrash, FinetuneError, OutOfMemory, is_out_of_memory, naming_full_disks
 from prefect_finetune.spec.jobs import JOB, Done, EvaluateJob, Failure, Job, PredictJob, TrainJob
+from prefect_finetune.spec.references import Record
 from prefect_finetune.store import open_store
 
 
@@ -30,7 +30,7 @@ def _fetching_meanwhile(job: Job, session: Session) -> Iterator[None]:
         fetched.result()
 
 
-def _run(job: Job, session: Session) -> dict[str, Any]:
+def _run(job: Job, session: Session) -> Record | None:
     # These imports make millions of objects and no garbage; collecting meanwhile only costs time.
     gc.disable()
     with _fetching_meanwhile(job, session):
@@ -38,7 +38,7 @@ def _run(job: Job, session: Session) -> dict[str, Any]:
         from prefect_finetune.engine.strategy import ranks
     gc.freeze()
     gc.enable()
-    result: dict[str, Any] = module.run(job, session)
+    result: Record | None = module.run(job, session)
     ranks.leave()
     return result
 
@@ -62,7 +62,7 @@ def main() -> None:
     except Exception as error:
         session.send(describe(error))
         os._exit(1)  # an orderly exit could wait for ranks that are stuck in a collective
-    session.report(Done(result=result))
+    session.report(Done.of(result))
     os._exit(0)
 
 

@@ -86,11 +86,10 @@ class _Model:
             shutil.rmtree(inputs.tokens)
 
 
-def run(job: AskJob, session: Session) -> dict[str, Any]:
+def run(job: AskJob, session: Session) -> None:
     model = _Model(job, session)
     for line in sys.stdin:
         try:
             session.send(model.answer(Question.model_validate_json(line)))
         except (InputError, NonFiniteLoss) as error:  # which other rows need not meet
             session.send(Answered(failure=Failure.of(error)))
-    return {}

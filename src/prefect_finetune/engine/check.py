@@ -27,6 +27,7 @@ from prefect_finetune.spec.jobs import CheckJob, TrainJob
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.plans import Layout
 from prefect_finetune.spec.references import DatasetInfo
+from prefect_finetune.spec.results import Checked, ModelSize
 from prefect_finetune.spec.workload import Trace
 from prefect_finetune.store import open_store
 
@@ -115,7 +116,7 @@ def trace(model: Objective[Any], rows: Tokens, precision: str, session: Session)
     )
 
 
-def run(check: CheckJob, session: Session) -> dict[str, Any]:
+def run(check: CheckJob, session: Session) -> Checked | ModelSize:
     job = check.job
     store = open_store(check.store)
     recipe = job.recipe if isinstance(job, TrainJob) else None
@@ -123,22 +124,23 @@ def run(check: CheckJob, session: Session) -> dict[str, Any]:
     if check.size_only:
         files, max_length = open_for(job, session)
         active = files.skeleton.num_parameters(exclude_embeddings=True)
-        return {"parameters": files.skeleton.num_parameters(), "active": active, "longest": max_length}
+        return ModelSize(parameters=files.skeleton.num_parameters(), active=active, longest=max_length)
     inputs = with_rows(job, store, session)
     files = inputs.files
     if recipe and job.model.adapter:
         files.treat_as_merged()
     files.require_fit(job)
     files.try_extras(inputs)
-    workload = inputs.workload(recipe).model_dump()
+    checked = Checked(**dict(inputs.workload(recipe)))
     if not recipe:
-        return workload
+        return checked
 
     rows = inputs.rows("train")
     recipe = recipe.as_traced()
     quiet = Session(session.folder, lambda _: None)  # training says these things itself
     model = build_fake(files, check.job.dataset.info, recipe, rows, quiet)
     try:
-        return workload | {"trace": trace(model, rows, recipe.precision, quiet).model_dump(mode="json")}
+        return checked.model_copy(update={"trace": trace(model, rows, recipe.precision, quiet)})
     except Exception as error:  # no reason to refuse: a sound network may need values, as some mixtures do
-        return workload | {"untraced_because": f"{type(error).__name__}: {error}".splitlines()[0][:200]}
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        return checked.model_copy(update={"untraced_because": cause})

@@ -17,6 +17,7 @@ from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.kinds import parts_of
 from prefect_finetune.spec.jobs import EvaluateJob
 from prefect_finetune.spec.manifests import EvaluationDetails
+from prefect_finetune.spec.results import Stored
 from prefect_finetune.store import open_store
 from prefect_finetune.store.artifacts import files_in
 from prefect_finetune.store.index import point
@@ -89,15 +90,15 @@ def evaluate(inputs: Inputs, strategy: Strategy, output: Path) -> EvaluationDeta
     )
 
 
-def run(job: EvaluateJob, session: Session) -> dict[str, Any]:
+def run(job: EvaluateJob, session: Session) -> Stored | None:
     store = open_store(job.store)
     inputs, strategy = set_up_to_run(job, store, session)
     output = session.folder / "scores"
     details = evaluate(inputs, strategy, output)
     if details is None:
-        return {}
+        return None
     summary = {name: getattr(details, name) for name in _SUMMARY}
     (output / "metrics.json").write_text(json.dumps(summary, indent=1))
     artifact = store.publish("evaluation", files_in(output), details)
     point(store, job.key, artifact, job.run_id)
-    return {"path": artifact.path}
+    return Stored(path=artifact.path, id=artifact.id)

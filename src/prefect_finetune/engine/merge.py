@@ -23,6 +23,7 @@ from prefect_finetune.engine.networks import Loading, layers_of
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy.replicated import DTYPES
 from prefect_finetune.spec.jobs import MergeJob
+from prefect_finetune.spec.results import Merged
 from prefect_finetune.store import open_store
 
 _FILE_BYTES = 2**30
@@ -100,10 +101,10 @@ def write_merged(files: ModelFiles[Any], folder: Path, dtype: torch.dtype) -> No
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def run(job: MergeJob, session: Session) -> dict[str, Any]:
+def run(job: MergeJob, session: Session) -> Merged:
     fetch_model(job.model, open_store(job.store), session)
     files = open_model(job.model, job.task, session)
     dtype = DTYPES[job.dtype] if job.dtype else files.base_dtype()
     write_merged(files, Path(job.folder), dtype)
     files.save_beside_weights(Path(job.folder))
-    return {"rounded": dtype != torch.float32}
+    return Merged(rounded=dtype != torch.float32)

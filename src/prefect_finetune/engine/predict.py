@@ -17,6 +17,7 @@ from prefect_finetune.kinds import parts_of
 from prefect_finetune.spec.jobs import PredictJob
 from prefect_finetune.spec.manifests import PredictionsDetails
 from prefect_finetune.spec.references import INPUT_FILE, PREDICTIONS_FILE, ModelSource, free_names
+from prefect_finetune.spec.results import Predicted
 from prefect_finetune.store import open_store
 from prefect_finetune.store.checkpoints import Shards
 from prefect_finetune.store.index import point
@@ -32,7 +33,7 @@ def with_cut_marked(predictor: Predictor, rows: Indices) -> Any:
     )
 
 
-def run(job: PredictJob, session: Session) -> dict[str, Any]:
+def run(job: PredictJob, session: Session) -> Predicted | None:
     store = open_store(job.store)
     inputs, strategy = set_up_to_run(job, store, session)
     predictor = parts_of(job.dataset.info.task).load_engine().predictor(inputs, strategy)
@@ -58,7 +59,7 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
             shards.add(start, end, shard)
         advance(end - start)
     if not is_first:
-        return {}
+        return None
 
     file = session.folder / PREDICTIONS_FILE
     unanswered = assemble(inputs.dataset / INPUT_FILE, folder, job.predicting.samples, job.model, file, session)
@@ -74,7 +75,7 @@ def run(job: PredictJob, session: Session) -> dict[str, Any]:
     artifact = store.publish("prediction", {PREDICTIONS_FILE: file}, details)
     point(store, job.key, artifact, job.run_id)
     shards.clear()
-    return {"path": artifact.path, "resumed_from_row": resumed or None}
+    return Predicted(path=artifact.path, id=artifact.id, resumed_from_row=resumed or None)
 
 
 def assemble(source: Path, shards: Path, repeats: int, model: ModelSource, file: Path, session: Session) -> int:

@@ -34,6 +34,7 @@ from prefect_finetune.spec.manifests import ModelDetails
 from prefect_finetune.spec.parameters import Recipe
 from prefect_finetune.spec.records import PauseRecord
 from prefect_finetune.spec.references import TRAINING_FILE, Training
+from prefect_finetune.spec.results import Stored, Trained
 from prefect_finetune.store import Artifact, Store, open_store
 from prefect_finetune.store.artifacts import fetched, files_in
 from prefect_finetune.store.checkpoints import Checkpoints
@@ -147,18 +148,18 @@ def attach_references(loop: Loop, inputs: Inputs, store: Store) -> None:
             point(store, key, store.publish("encoding", {_REFERENCE_FILE: file}, {}))
 
 
-def run(job: TrainJob, session: Session) -> dict[str, Any]:
+def run(job: TrainJob, session: Session) -> Stored | None:
     store = open_store(job.store)
     loop, inputs, trained = set_up(job, store, session)
-    result: dict[str, Any] = {}
+    result = None
     try:
         result = train_and_publish(loop, inputs, trained, store)
     finally:
-        loop.trackers.finish(result.get("id"))
+        loop.trackers.finish(result.id if isinstance(result, Trained) else None)
     return result
 
 
-def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) -> dict[str, Any]:
+def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) -> Stored | None:
     job = loop.job
     session = loop.session
     accelerator = loop.accelerator
@@ -192,7 +193,8 @@ def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) ->
     session.defer_signals()
     loop.run()
     if job.pause_at:
-        return _pause(loop, job.pause_at, store)
+        _pause(loop, job.pause_at, store)
+        return None
     training = training.model_copy(update={"steps": loop.state.done, "kept_step": _take_best_step(loop)})
     if skipped := loop.require_trained(training.kept_step or training.steps):
         session.note(f"Skipped for a gradient that was not finite: {counted(skipped, 'step')}.")
@@ -209,22 +211,21 @@ def train_and_publish(loop: Loop, inputs: Inputs, trained: int, store: Store) ->
         weights = {name: value.to("cpu", copy=True) for name, value in loop.state.tensors() if not session.rank}
         loop.model = loop.model if session.rank else inputs.files.rebuilt(loop.model, job.recipe, weights)
     if not accelerator.is_main_process:
-        return {}
+        return None
 
     training = training.model_copy(update=measured)
     artifact = _publish(job, loop, training, store)
     point(store, job.key, artifact, job.run_id)
     loop.checkpointer.checkpoints.clear()
-    return {"path": artifact.path, "id": artifact.id, "training": training.model_dump()}
+    return Trained(path=artifact.path, id=artifact.id, training=training)
 
 
-def _pause(loop: Loop, share: float, store: Store) -> dict[str, Any]:
+def _pause(loop: Loop, share: float, store: Store) -> None:
     """These scores stay out of the history, so a model that was paused is the same as one that was not."""
     record = PauseRecord(step=loop.state.done, figures=loop.score(next(iter(loop.validation.values()))))
     if loop.accelerator.is_main_process:
         store.write_record(pause_path(loop.job.key, share), record.model_dump())
         Checkpoints(store, pause_key(loop.job.key, share)).clear()
-    return {}
 
 
 def _take_best_step(loop: Loop) -> int | None:

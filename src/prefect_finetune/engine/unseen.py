@@ -12,6 +12,7 @@ from prefect_finetune.engine.loop import Loop
 from prefect_finetune.scores.abstention import fit_threshold
 from prefect_finetune.spec.folds import ANSWERS_FILE, folds_of
 from prefect_finetune.spec.jobs import TrainJob
+from prefect_finetune.spec.results import Stored
 from prefect_finetune.store import Store
 from prefect_finetune.store.artifacts import fetched
 from prefect_finetune.store.index import point
@@ -27,17 +28,17 @@ def _answers(loop: Loop, rows: Indices) -> Any:
     return loop.model.answers(loop.strategy, loop.train, rows).append_column("position", pa.array(rows))
 
 
-def publish_fold(loop: Loop, inputs: Inputs, store: Store) -> dict[str, Any]:
+def publish_fold(loop: Loop, inputs: Inputs, store: Store) -> Stored | None:
     """Every rank must call this."""
     answers = _answers(loop, rows_of_fold(loop.job, inputs))
     if not loop.accelerator.is_main_process:
-        return {}
+        return None
     file = loop.session.folder / ANSWERS_FILE
     pq.write_table(answers, file)
     artifact = store.publish("encoding", {ANSWERS_FILE: file}, {})
     point(store, loop.job.key, artifact, loop.job.run_id)
     loop.checkpointer.checkpoints.clear()
-    return {"path": artifact.path}
+    return Stored(path=artifact.path, id=artifact.id)
 
 
 def _stored_answers(store: Store, path: str) -> Any:

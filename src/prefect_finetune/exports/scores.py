@@ -1,7 +1,6 @@
 """An export beside its model: the rows that both are run over, their paired scores, and the decision."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -54,10 +53,9 @@ def _as_evaluation(scratch: Store, rows: DatasetRef, folder: Path, scores: Figur
 
 
 def paired_scores(
-    scratch: Store, rows: DatasetRef, folder: Path, result: dict[str, Any], min_confidence: float | None = None
+    scratch: Store, rows: DatasetRef, folder: Path, found: Exported, min_confidence: float | None = None
 ) -> ExportScores:
-    """`folder` and `result` are what the export job left and returned."""
-    found = Exported.model_validate(result)
+    """`folder` and `found` are what the export job left and returned."""
     split = str(rows.info.decision_split)
     kind = kind_of(rows.info.task)
     metrics = rows.info.metrics

@@ -11,7 +11,7 @@ from prefect_finetune.data.audit import cut_finding
 from prefect_finetune.data.families import Content
 from prefect_finetune.data.profile import Profile
 from prefect_finetune.data.reader.table import Table
-from prefect_finetune.data.summary import ParsedDataset
+from prefect_finetune.data.summary import ParsedDataset, Summary
 from prefect_finetune.data.tables import read_columns
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.formatting import bullets, listed, quoted, shorten, table
@@ -111,12 +111,12 @@ class Kind(ABC):
         """Return the Arrow type of the stored `label` column."""
         return pa.large_string()
 
-    def describe_reading(self, summary: dict[str, Any], task: str) -> str | None:
+    def describe_reading(self, summary: Summary, task: str) -> str | None:
         """Return a line for the log about what was read."""
         text, label = (title.lower() for title in self.column_titles)
         return (
-            f"Read {summary['rows']:,} {self.holds}: {text} from {listed(summary['text_columns'])}, "
-            f"{label} from {quoted(summary['label_column'])}."
+            f"Read {summary.rows:,} {self.holds}: {text} from {listed(summary.text_columns)}, "
+            f"{label} from {quoted(summary.label_column)}."
         )
 
     def example(self, schema: DatasetSchema, texts: list[str], label: Any) -> dict[str, Any]:

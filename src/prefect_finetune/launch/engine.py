@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from pydantic import ValidationError
 
@@ -37,6 +37,7 @@ from prefect_finetune.spec.jobs import (
     Job,
     Note,
     Progress,
+    RawResult,
     SaveTime,
     SelfTestJob,
 )
@@ -287,7 +288,7 @@ def run_engine(
     extra_environment: Mapping[str, str] | None = None,
     reason_to_stop: ReasonToStop = lambda: None,
     rendezvous: Rendezvous | None = None,
-) -> dict[str, Any]:
+) -> RawResult:
     """Run a job to its end and return its result.
 
     If this process is interrupted, or `reason_to_stop` gives one, training saves a checkpoint first.
@@ -312,4 +313,4 @@ def run_engine(
             raise
     if engine.done is None:
         raise engine.error()
-    return dict(engine.done.result)
+    return engine.done.result

@@ -1,15 +1,14 @@
 """Starting the engine again in a leaner layout, for when it runs out of memory and cannot recover by itself."""
 
 from collections.abc import Callable
-from typing import Any
 
 from prefect_finetune.errors import OutOfMemory
 from prefect_finetune.launch.engine import Listen
-from prefect_finetune.spec.jobs import Event, Fallbacks, Job, Note
+from prefect_finetune.spec.jobs import Event, Fallbacks, Job, Note, RawResult
 from prefect_finetune.spec.plans import Layout
 
 
-def run_within_memory(job: Job, listen: Listen, launch: Callable[[Job, Listen], dict[str, Any]]) -> dict[str, Any]:
+def run_within_memory(job: Job, listen: Listen, launch: Callable[[Job, Listen], RawResult]) -> RawResult:
     offered: list[list[Layout]] = []
 
     def hear(event: Event) -> None:

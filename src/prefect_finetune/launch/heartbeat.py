@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, ValidationError
 
 from prefect_finetune.errors import FinetuneError
-from prefect_finetune.spec.jobs import Event, Failure, Job, Progress
+from prefect_finetune.spec.jobs import Event, Failure, Job, Progress, RawResult
 from prefect_finetune.spec.references import Record
 from prefect_finetune.store import Store
 
@@ -56,7 +56,7 @@ class Report(Beat):
     progress: Progress | None = None
     events: dict[int, Annotated[Event, Field(discriminator="event")]] = Field(default_factory=dict)
     """The latest of the others, by their serial numbers."""
-    result: dict[str, JsonValue] | None = None
+    result: RawResult | None = None
     failure: Failure | None = None
     left: Failure | None = None
     """Why it has ended."""

@@ -7,11 +7,21 @@ from typing import Any
 from prefect_finetune.errors import EngineCrash, FinetuneError, InputError, NonFiniteLoss, OutOfMemory
 from prefect_finetune.keys import evaluate_key
 from prefect_finetune.launch.engine import Listen, ReasonToStop
-from prefect_finetune.spec.jobs import CheckResult, CheckStarted, EvaluateJob, Event, Job, SelfTestJob, TrainJob
+from prefect_finetune.spec.jobs import (
+    CheckResult,
+    CheckStarted,
+    EvaluateJob,
+    Event,
+    Job,
+    RawResult,
+    SelfTestJob,
+    TrainJob,
+)
 from prefect_finetune.spec.parameters import Scoring
 from prefect_finetune.spec.references import ModelSource
+from prefect_finetune.spec.results import JobsLeft, Trained
 
-Launch = Callable[[Job, Listen, ReasonToStop], dict[str, Any]]
+Launch = Callable[[Job, Listen, ReasonToStop], RawResult]
 
 _CHECK_ERRORS = (EngineCrash, InputError, NonFiniteLoss, OutOfMemory)
 _SILENT_SECONDS = 300
@@ -44,16 +54,16 @@ class SelfTestRunner:
 
     def run(self, job: SelfTestJob, launch: Launch) -> list[CheckResult]:
         for name, whole in self._run_checks(job, launch).items():
-            if not self._run_whole_job(name, TrainJob.model_validate(whole), launch):
+            if not self._run_whole_job(name, whole, launch):
                 break
         return list(self._results.values())
 
-    def _run_checks(self, job: SelfTestJob, launch: Launch) -> dict[str, Any]:
+    def _run_checks(self, job: SelfTestJob, launch: Launch) -> dict[str, TrainJob]:
         """Return the jobs that the engine has left to its launcher, by the name of their check."""
         while True:
             try:
                 found = launch(job.model_copy(update={"done": list(self._results)}), self._hear, self._overdue)
-                return dict(found["jobs"])
+                return JobsLeft.model_validate(found).jobs
             except _CHECK_ERRORS as error:
                 if job.only and not self._current and isinstance(error, InputError):  # a name that is no check's
                     raise
@@ -64,8 +74,8 @@ class SelfTestRunner:
         """Train in a new engine and, if there are rows to score, score the stored model in another."""
         self._hear(CheckStarted(name=name, fraction_done=1))
         try:
-            trained = launch(job, lambda _: None, self._overdue)
-            seen = f"a job stored its model under {trained['training']['strategy']}, and all its ranks ended"
+            trained = Trained.model_validate(launch(job, lambda _: None, self._overdue))
+            seen = f"a job stored its model under {trained.training.strategy}, and all its ranks ended"
             if job.dataset.info.validation:
                 launch(_scoring_of(job, trained), lambda _: None, self._overdue)
                 seen += "; another scored it"
@@ -81,8 +91,8 @@ class SelfTestRunner:
         return going
 
 
-def _scoring_of(job: TrainJob, trained: dict[str, Any]) -> EvaluateJob:
-    model = ModelSource(origin="stored", name=job.model.name, version=trained["id"], artifact=trained["path"])
+def _scoring_of(job: TrainJob, trained: Trained) -> EvaluateJob:
+    model = ModelSource(origin="stored", name=job.model.name, version=trained.id, artifact=trained.path)
     key = evaluate_key(job.dataset.id, model, Scoring())
     return EvaluateJob(
         store=job.store, hardware=job.hardware, key=key, dataset=job.dataset, model=model, scoring=Scoring()

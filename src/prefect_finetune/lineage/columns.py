@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from prefect_finetune.data.summary import Summary
 from prefect_finetune.kinds import kind_of
 from prefect_finetune.lineage.notes import read_notes
 from prefect_finetune.spec.references import DatasetRef, ModelSource, free_names
@@ -17,19 +18,14 @@ def _folder(dataset_id: str, what: str) -> str:
     return f"notes/datasets/{dataset_id}/{what}"
 
 
-def write_reading(store: Store, key: str, summary: dict[str, Any]) -> None:
+def write_reading(store: Store, key: str, summary: Summary) -> None:
     """Under the download's key, and not in the manifest: different files can give the same rows."""
-    store.write_record(f"readings/{key}.json", {"account": summary})
+    store.write_record(f"readings/{key}.json", {"account": summary.as_json()})
 
 
-def read_reading(store: Store, key: str) -> dict[str, Any]:
-    return dict((store.read_record(f"readings/{key}.json") or {}).get("account", {}))
-
-
-def text_columns_in(summary: dict[str, Any]) -> list[str] | None:
-    """None if the texts were taken from a label's column, as a pair's prompt may be from its chosen answer."""
-    names = summary.get("text_columns") or []
-    return names if set(names) - set(str(summary.get("label_column")).split(",")) else None
+def read_reading(store: Store, key: str) -> Summary:
+    record = store.read_record(f"readings/{key}.json") or {}
+    return Summary.model_validate(record.get("account", {}))
 
 
 def trained_columns(store: Store, model: ModelSource | None = None) -> list[str] | None:
@@ -40,13 +36,13 @@ def trained_columns(store: Store, model: ModelSource | None = None) -> list[str]
     if named := read_notes(store, artifact.path).text_columns:
         return named
     readings = store.backend.folders(_folder(artifact.as_model.dataset, "lines"), "")
-    return next(filter(None, (text_columns_in(read_reading(store, key)) for key in sorted(readings))), None)
+    return next(filter(None, (read_reading(store, key).own_text_columns for key in sorted(readings))), None)
 
 
 def trained_label_column(store: Store, model: Artifact) -> str | None:
     """Return the name of the one column that held a stored model's labels, if it is known."""
     readings = store.backend.folders(_folder(model.as_model.dataset, "lines"), "")
-    found = (read_reading(store, key).get("label_column") for key in sorted(readings))
+    found = (read_reading(store, key).label_column for key in sorted(readings))
     return next((name for name in found if name and "," not in name), None)
 
 

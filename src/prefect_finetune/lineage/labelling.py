@@ -15,7 +15,7 @@ from prefect_finetune.data import names
 from prefect_finetune.data.choices import Choices
 from prefect_finetune.data.families import families
 from prefect_finetune.data.splits import HoldOut
-from prefect_finetune.data.summary import ParsedDataset
+from prefect_finetune.data.summary import ParsedDataset, Summary
 from prefect_finetune.data.tables import read_columns, stored_schema, write_rows
 from prefect_finetune.data.writing import write_dataset
 from prefect_finetune.errors import InputError
@@ -129,7 +129,7 @@ def _publish(store: Store, labelled: Labelled, train: list[tuple[Row, str]], sou
         for split, rows in splits.items():
             stored = ((*row, numbers[label], place) for place, (row, label) in enumerate(rows))
             write_rows(files[split], stored_schema(columns, kind.label_type(schema)), stored)
-        parsed = ParsedDataset(schema, kind.label_type(schema), files, {})
+        parsed = ParsedDataset(schema, kind.label_type(schema), files, Summary())
         hold_out = None if labelled.by_people else _HOLD_OUT
         info, audit = write_dataset(parsed, hold_out, kind, Sampling(), Path(output), trained=[])
         details = DatasetDetails(info=info, source=f"{source}, model-labelled by {labelled.teacher}", audit=audit)

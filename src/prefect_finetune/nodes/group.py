@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from prefect_finetune.errors import EngineCrash, FinetuneError, Interrupted, MachineLost
 from prefect_finetune.launch.engine import Listen, ReasonToStop, deferring_ctrl_c, ignoring_sigterm
 from prefect_finetune.launch.heartbeat import Heartbeat, Orders, Peer, Report, orders_path, report_path
-from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS, Job, Progress
+from prefect_finetune.spec.jobs import LONGEST_STOP_SECONDS, Job, Progress, RawResult
 from prefect_finetune.store import Store
 
-Outcome = dict[str, Any] | FinetuneError
+Outcome = RawResult | FinetuneError
 _TICK_SECONDS = 0.1
 _EXIT_SECONDS = 15
 
@@ -59,7 +59,7 @@ class NodeGroup:
     def _outcome(self, node: Peer[Report], number: int) -> Outcome | None:
         report = node.latest
         if report and report.number == number and report.result is not None:
-            return dict(report.result)
+            return report.result
         if report and report.number == number and report.failure:
             return report.failure.error
         return self._loss(node)
@@ -99,7 +99,7 @@ class NodeGroup:
         if all(node.latest and node.latest.ready for node in self._nodes):
             self._heartbeat.announce(number=number, job=job, abort=False)
 
-    def run(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> dict[str, Any]:
+    def run(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> RawResult:
         """Run an engine job on the nodes, and return its result. When one fails, the others are stopped."""
         number = self._heartbeat.record.number + 1
         try:

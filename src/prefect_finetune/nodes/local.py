@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 from prefect.context import FlowRunContext
 
@@ -15,7 +15,10 @@ from prefect_finetune.launch.engine import Listen, ReasonToStop, run_engine
 from prefect_finetune.launch.fallback import run_within_memory
 from prefect_finetune.launch.hardware import on_this_node
 from prefect_finetune.report.progress import Monitor, trial_context
-from prefect_finetune.spec.jobs import Hardware, Job
+from prefect_finetune.spec.jobs import Hardware, Job, RawResult
+from prefect_finetune.spec.references import Record
+
+R = TypeVar("R", bound=Record)
 
 _ALL_GPUS = threading.Lock()
 """Steps that a flow has submitted side by side take turns on this machine's GPUs."""
@@ -59,15 +62,15 @@ class Nodes:
     def waited(self) -> float:
         return (self._placed_at or time.time()) - self._asked_at if self._asked_at else 0
 
-    def launch(self, title: str, job: Job, lock_lost: threading.Event | None = None) -> dict[str, Any]:
-        """Run a job to its end, in a leaner layout if memory runs out, and return its result."""
+    def launch(self, title: str, job: Job, shape: type[R], lock_lost: threading.Event | None = None) -> R:
+        """Run a job to its end, in a leaner layout if memory runs out, and return its result as this record."""
 
         def taken_over() -> FinetuneError | None:
             if lock_lost and lock_lost.is_set():
                 return Interrupted("Another run took this work over while the store was out of reach. Run again.")
             return None
 
-        def run(job: Job, listen: Listen) -> dict[str, Any]:
+        def run(job: Job, listen: Listen) -> RawResult:
             self._terms.fitted[title] = job.hardware
             return self.run(job, listen, taken_over)
 
@@ -75,16 +78,16 @@ class Nodes:
         with Monitor(title) as monitor:
             result = run_within_memory(job, monitor, run)
         del self._terms.fitted[title]
-        return result
+        return shape.model_validate(result)
 
-    def run(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> dict[str, Any]:
+    def run(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> RawResult:
         """Start the engine once, and relay what it reports."""
         self._asked_at = self._asked_at or time.time()
         self.hardware = job.hardware.model_copy(update={"save_seconds": self._terms.save_seconds})
         job = job.model_copy(update={"hardware": self.hardware})
         return self._relay(job, listen, lambda: self._reason_to_stop() or reason_to_stop())
 
-    def _relay(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> dict[str, Any]:
+    def _relay(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> RawResult:
         self._placed_at = self._asked_at
         job = job.model_copy(update={"hardware": on_this_node(job.hardware)})
         environment = self.store.access.to_environment() | trial_context.get().environment | self.variables

@@ -5,7 +5,6 @@ import math
 import time
 import uuid
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import httpx
 from prefect.client.orchestration import get_client
@@ -31,7 +30,7 @@ from prefect_finetune.launch.heartbeat import Orders, attempt_folder
 from prefect_finetune.nodes.group import NodeGroup
 from prefect_finetune.nodes.local import Nodes, Terms
 from prefect_finetune.report.progress import log, trial_context
-from prefect_finetune.spec.jobs import STOP_SECONDS, Job
+from prefect_finetune.spec.jobs import STOP_SECONDS, Job, RawResult
 from prefect_finetune.targets.allocation import Allocation, Request, Status
 from prefect_finetune.targets.base import RemoteTarget
 
@@ -61,7 +60,7 @@ class RemoteNodes(Nodes):
         self._loss: FinetuneError | None = None
         self._warning = ""
 
-    def _relay(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> dict[str, Any]:
+    def _relay(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> RawResult:
         if self._loss:
             raise MachineLost(str(self._loss))
         if not self._is_rented:

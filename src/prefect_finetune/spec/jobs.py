@@ -12,7 +12,7 @@ from prefect_finetune.spec.fields import Spec
 from prefect_finetune.spec.outcome import Tracking
 from prefect_finetune.spec.parameters import Predicting, Recipe, Scoring
 from prefect_finetune.spec.plans import Layout
-from prefect_finetune.spec.references import DatasetRef, Figures, ModelSource
+from prefect_finetune.spec.references import DatasetRef, Figures, ModelSource, Record
 
 LAUNCHER_VARIABLE = "FINETUNE_LAUNCHER_PID"
 CORES_VARIABLE = "FINETUNE_RANK_CORES"
@@ -271,9 +271,17 @@ class Answered(Spec):
     failure: Failure | None = None
 
 
+RawResult = dict[str, JsonValue]
+"""A record of `spec.results` on its way to a task. Nothing in between reads it."""
+
+
 class Done(Spec):
     event: Literal["done"] = "done"
-    result: dict[str, JsonValue] = Field(default_factory=dict)
+    result: RawResult
+
+    @classmethod
+    def of(cls, result: Record | None) -> Self:
+        return cls(result=result.model_dump(mode="json") if result else {})
 
 
 Event = Note | Progress | Fallbacks | SaveTime | CheckStarted | CheckResult | Written | Answered | Failure | Done

@@ -5,10 +5,10 @@ A format's module leaves the export in `files`, and what each form gave for the 
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from prefect_finetune.engine.fetching import folder_of
 from prefect_finetune.engine.session import Session
+from prefect_finetune.spec.exports import Exported
 from prefect_finetune.spec.jobs import ExportJob
 from prefect_finetune.spec.references import is_weights
 
@@ -17,7 +17,7 @@ def _size(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def run(job: ExportJob, session: Session) -> dict[str, Any]:
+def run(job: ExportJob, session: Session) -> Exported:
     # Each format needs packages of its own.
     if job.exporting.format == "gguf":
         from prefect_finetune.engine.export.gguf import export
@@ -29,4 +29,4 @@ def run(job: ExportJob, session: Session) -> dict[str, Any]:
     weights = [file for model in models for file in folder_of(model, session).iterdir() if is_weights(file.name)]
     original = found.original.model_copy(update={"bytes": _size(weights)})
     exported = found.export.model_copy(update={"bytes": _size(Path(job.folder).glob("files/model.*"))})
-    return found.model_copy(update={"original": original, "export": exported}).model_dump()
+    return found.model_copy(update={"original": original, "export": exported})

@@ -1,7 +1,6 @@
 """The self-test's job: real training jobs on made-up models and rows, held against stock transformers."""
 
 import gc
-from typing import Any
 
 import torch
 from accelerate.utils import gather_object
@@ -11,9 +10,10 @@ from prefect_finetune.engine.selftest.harness import Failed, Harness, Skipped
 from prefect_finetune.engine.session import Session
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.spec.jobs import CheckResult, CheckStarted, SelfTestJob, TrainJob
+from prefect_finetune.spec.results import JobsLeft
 
 
-def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
+def run(job: SelfTestJob, session: Session) -> JobsLeft:
     """Any other error than `Failed` ends the job, since ranks may then be out of step. Its launcher goes on."""
     checks = checks_for(job.quick and not job.only)
     if name := min(set(job.only) - set(checks), default=None):
@@ -26,7 +26,7 @@ def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
         try:
             found = checks[name](harness)
             if isinstance(found, TrainJob):
-                jobs[name] = found.model_dump(mode="json")
+                jobs[name] = found
                 continue
             own = CheckResult(name=name, status="passed", detail=found)
         except Skipped as reason:
@@ -37,4 +37,4 @@ def run(job: SelfTestJob, session: Session) -> dict[str, Any]:
         session.report(next((each for each in results if each.status == "failed"), results[0]))
         gc.collect()
         torch.cuda.empty_cache()
-    return {"jobs": jobs}
+    return JobsLeft(jobs=jobs)

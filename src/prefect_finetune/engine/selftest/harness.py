@@ -76,7 +76,7 @@ class TrainingRun:
     def finish(self) -> Artifact | None:
         """Train, and give the stored model to the first rank."""
         result = train.train_and_publish(self.loop, self.inputs, self.trained_parameters, self.store)
-        return self.store.load(result["path"]) if result else None
+        return self.store.load(result.path) if result else None
 
     def take_steps(self) -> None:
         """Train, and store nothing."""

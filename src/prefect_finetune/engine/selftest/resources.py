@@ -19,6 +19,7 @@ from prefect_finetune.formatting import describe_mib
 from prefect_finetune.keys import check_path
 from prefect_finetune.planning.layout import choose_precision
 from prefect_finetune.spec.jobs import CheckJob, Event, Progress, TrainJob
+from prefect_finetune.spec.results import Checked
 
 _ESTIMATE_RANGE = (0.9, 1.5)
 """Of the estimate to the peak. Plans leave a tenth free, and too high an estimate only costs speed."""
@@ -45,8 +46,8 @@ def memory(harness: Harness) -> str:
     folder = harness.session().folder
     if harness.is_first:  # as a coordinator would
         asked = CheckJob(store=job.store, job=job)
-        workload = check.run(asked, Session(folder, lambda _: None))
-        harness.store.write_record(check_path(job.dataset.id, job.model, job.recipe), workload)
+        checked = Checked.model_validate(check.run(asked, Session(folder, lambda _: None)))
+        harness.store.write_record(check_path(job.dataset.id, job.model, job.recipe), checked.model_dump())
     harness.ranks.wait_for_everyone()
     if harness.machine.on_gpus:
         torch.cuda.reset_peak_memory_stats()
@@ -58,8 +59,8 @@ def memory(harness: Harness) -> str:
     # torch does not count CUDA's own memory.
     estimated = estimate.total_mib - (estimate.parts["runtime"] if harness.machine.on_gpus else 0)
     seen = f"estimated {describe_mib(estimated)}, measured {describe_mib(peak)}"
-    if harness.is_first and workload["untraced_because"]:
-        raise Failed(f"a step could not be traced: {workload['untraced_because']}")
+    if harness.is_first and checked.untraced_because:
+        raise Failed(f"a step could not be traced: {checked.untraced_because}")
     if not _ESTIMATE_RANGE[0] <= estimated / peak <= _ESTIMATE_RANGE[1]:
         raise Failed(seen)
     return seen

@@ -92,9 +92,10 @@ def find_layout(table: Table, options: Reading) -> Layout | None:
     if not (question and answer and choices) or set(choices) & {*question, *answer}:
         return None
     layout = _with_naming(table, Layout(question, choices, answer[0]))
-    if layout or not options.text_columns:
-        _require_no_gap(table, choices)
-    if not (layout or options.text_columns):
+    if options.text_columns and not layout:
+        return None
+    _require_no_gap(table, choices)
+    if not layout:
         raise file_error(
             table.name,
             f"{quoted(table.columns[answer[0]])} does not name a row's choices, by their text, letter or place. "

@@ -11,7 +11,7 @@ from pydantic import Field
 from prefect_finetune.data.audit import left_out_finding
 from prefect_finetune.data.examples import columns_called, read_examples
 from prefect_finetune.data.reader.table import Table, file_error
-from prefect_finetune.data.summary import ParsedDataset, RowLog
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Summary
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import listed, quoted
 from prefect_finetune.kinds.base import Reader, Splits, read_scored
@@ -92,10 +92,10 @@ class PromptParameters(LanguageParameters):
 class PromptKind(ChatKind):
     column_titles = ("Prompt", "Reference")
 
-    def describe_reading(self, summary: dict[str, Any], task: str) -> str:
-        column = summary["label_column"]
+    def describe_reading(self, summary: Summary, task: str) -> str:
+        column = summary.label_column
         references = f", references from {quoted(column)}" if column else ""
-        return f"Read {summary['rows']:,} prompts from {listed(summary['text_columns'])}{references}."
+        return f"Read {summary.rows:,} prompts from {listed(summary.text_columns)}{references}."
 
     def runs(self, config: dict[str, Any], folder: Path) -> bool:
         return False  # nothing in a configuration says how a language model was tuned

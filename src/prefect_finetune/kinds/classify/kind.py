@@ -13,7 +13,7 @@ from pydantic import Field
 
 from prefect_finetune.data import cards
 from prefect_finetune.data.audit import overlap_findings
-from prefect_finetune.data.summary import ParsedDataset
+from prefect_finetune.data.summary import ParsedDataset, Summary
 from prefect_finetune.data.tables import dataset_of, read_columns
 from prefect_finetune.errors import InputError, suggest
 from prefect_finetune.formatting import listed, quoted, shorten
@@ -150,13 +150,13 @@ class ClassifyKind(Kind):
     def label_type(self, schema: DatasetSchema) -> Any:
         return reading.label_type(schema)
 
-    def describe_reading(self, summary: dict[str, Any], task: str) -> str | None:
+    def describe_reading(self, summary: Summary, task: str) -> str | None:
         if task in FIXED_TASKS:
             return None
-        classes = f", {len(summary['labels']):,} classes" if summary["labels"] else ""
+        classes = f", {len(summary.labels):,} classes" if summary.labels else ""
         return (
-            f"Read {summary['rows']:,} rows: text from {listed(summary['text_columns'])}, "
-            f"labels from {quoted(summary['label_column'])} ({summary['kind']}{classes})."
+            f"Read {summary.rows:,} rows: text from {listed(summary.text_columns)}, "
+            f"labels from {quoted(summary.label_column)} ({summary.kind}{classes})."
         )
 
     def example(self, schema: DatasetSchema, texts: list[str], label: Any) -> dict[str, Any]:

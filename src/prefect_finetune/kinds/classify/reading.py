@@ -16,7 +16,7 @@ from prefect_finetune.data.examples import as_list, holds_lists, holds_prose, re
 from prefect_finetune.data.names import are_ids, are_tags, is_number, names_an_identifier
 from prefect_finetune.data.reader.table import OR_TRANSFORM, Table, file_error
 from prefect_finetune.data.studio import with_answers
-from prefect_finetune.data.summary import ParsedDataset, RowLog, Tally
+from prefect_finetune.data.summary import ParsedDataset, RowLog, Summary, Tally
 from prefect_finetune.data.tables import read_rows, stored_schema, write_rows
 from prefect_finetune.data.unlabelled import RowReader, read_unlabelled
 from prefect_finetune.errors import InputError
@@ -257,12 +257,12 @@ def read_labelled(
     if empty > work.log.sizes.total():
         raise InputError(f"text_columns: {empty:,} rows, most of them, have no text there. Positions count from 1.")
 
-    decided = {
-        "kind": scheme.variant,
-        "text_columns": [first.columns[index] for index in choice.texts],
-        "label_column": column,
-        "labels": {name: work.counts[index] for index, name in enumerate(scheme.names or ())},
-    }
+    decided = Summary(
+        kind=scheme.variant,
+        text_columns=[first.columns[index] for index in choice.texts],
+        label_column=column,
+        labels={name: work.counts[index] for index, name in enumerate(scheme.names or ())},
+    )
     summary = work.log.summary(decided, choice.warnings + scheme.warnings)
     if scheme.multi_label and _holds_tagged_tokens(scratch / f"{next(iter(splits))}.raw"):
         raise file_error(first.name, "it has a tag for each token. Use finetune/tokens, or set kind=tokens.")

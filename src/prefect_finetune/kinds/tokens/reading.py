@@ -212,8 +212,8 @@ def read_entities(splits: dict[str, list[Table]], options: Reading, scratch: Pat
     parsed = read_examples(splits, options, scratch, schema, LABEL, columns, rows)
     if not counts:
         raise file_error(first.name, "no entity is marked in it. Check label_column.")
-    parsed.summary["labels"] = dict(sorted(counts.items()))
-    return replace(parsed, schema=schema.model_copy(update={"labels": sorted(counts)}))
+    summary = parsed.summary.model_copy(update={"labels": dict(sorted(counts.items()))})
+    return replace(parsed, summary=summary, schema=schema.model_copy(update={"labels": sorted(counts)}))
 
 
 def _as_lists(table: Table, options: Reading) -> Table:
