@@ -1,18 +1,30 @@
 """What a run's jobs share: their imports and the models that they fetch, and what goes on beside them."""
 
+import sys
 import threading
 import time
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
+from prefect_finetune.cli.output import Output
+from prefect_finetune.cli.run import run_flow
+from prefect_finetune.engine.mapped import shard_dtype
+from prefect_finetune.engine.networks import Loading
+from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.errors import InputError, Interrupted
+from prefect_finetune.kinds import parts_of
 from prefect_finetune.kinds.classify import baseline
 from prefect_finetune.launch.engine import keeping_models, run_engine
 from prefect_finetune.launch.forks import fork_server, forking_engines
 from prefect_finetune.scores.progress import HeadStart, progress_listener, tell_progress
 from prefect_finetune.spec.jobs import Progress
+from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.folder import FolderBackend
 from tests.support.bench import history, run_here
@@ -113,3 +125,60 @@ def test_a_head_start_shows_its_progress_and_ends_once_it_is_not_wanted():
     progress_listener.reset(token)
 
     assert heard[0] == (0.5, "fitting")
+
+
+def test_torch_is_imported_ahead_unless_the_command_repeats_the_last_one(monkeypatch):
+    began = []
+    monkeypatch.setattr("prefect_finetune.cli.run.import_ahead", lambda: began.append(True))
+    monkeypatch.setattr("prefect_finetune.cli.run._set_up_logging", print)
+
+    @contextmanager
+    def no_server():
+        raise InterruptedError
+        yield
+
+    def imports_ahead(**values):
+        began.clear()
+        with pytest.raises(InterruptedError):
+            run_flow("demo", values, Output(sys.stdout, as_json=False), no_server())
+        return bool(began)
+
+    assert [imports_ahead(seed=seed) for seed in (1, 1, 2, 2)] == [True, False, True, False]
+
+
+def mapped_and_plain(folder, task, loading):
+    files = parts_of(task).load_engine().files(ModelSource(origin="folder", name="base", version="1"), folder)
+    return [files.stored_network(each)[0] for each in (replace(loading, mapped=True), loading)]
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.chat])
+def test_weights_that_are_left_in_their_files_become_the_plain_ones(tmp_path, name):
+    folder = FAMILIES[name].save(tmp_path / "wide")
+    AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+
+    lazy, plain = mapped_and_plain(folder, "instruct", Loading(torch.float32))
+
+    matrices = [each for each in lazy.parameters() if each.ndim > 1]
+    is_stacked = name == "qwen-3-moe"
+    assert {each.dtype for each in matrices} == {torch.float32 if is_stacked else torch.bfloat16}
+    weights = {name: each.to(shard_dtype(each) or each.dtype) for name, each in lazy.named_parameters()}
+    torch.testing.assert_close(weights, dict(plain.named_parameters()), atol=0, rtol=0)
+    torch.testing.assert_close(dict(lazy.named_buffers()), dict(plain.named_buffers()), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks which files are mapped")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_such_weights_have_not_been_read(tiny_lm, dtype):
+    lazy, _ = mapped_and_plain(tiny_lm, "instruct", Loading(dtype))
+
+    regions = [
+        each.addr.split("-") for each in psutil.Process().memory_maps(False) if each.path.startswith(str(tiny_lm))
+    ]
+    addresses = [each.data_ptr() for each in lazy.parameters() if each.ndim > 1]
+    assert all(any(int(start, 16) <= each < int(end, 16) for start, end in regions) for each in addresses)
+
+
+def test_a_base_of_another_type_is_converted_before_it_gets_an_adapter(tiny_lm):
+    adapted, _ = mapped_and_plain(tiny_lm, "instruct", Loading(torch.bfloat16, frozen=True))
+    assert {each.dtype for each in adapted.parameters()} == {torch.bfloat16}
+    assert not any(map(shard_dtype, adapted.parameters()))

@@ -149,7 +149,7 @@ def test_two_checkpoints_are_kept(opened, files, tmp_path):
     for step in (9, 10, 11):
         save(checkpoints, step, files)
     assert {name[:9] for name in opened.backend.sizes("checkpoints/abc")} == {"000000010", "000000011"}
-    assert Checkpoints(opened, KEY).fetch_newest(tmp_path / "out", pytest.fail) == 11
+    assert Checkpoints(opened, KEY).fetch_newest(tmp_path / "out", pytest.fail).startswith("000000011-")
 
 
 def test_a_lock_has_one_holder(opened):

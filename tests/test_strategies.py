@@ -8,13 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from prefect_finetune.engine.selftest.families import FAMILIES
 from prefect_finetune.errors import FinetuneError
 from prefect_finetune.launch.engine import run_engine
 from prefect_finetune.launch.rendezvous import Rendezvous
+from prefect_finetune.spec.compute import Checkpointing
+from prefect_finetune.store import open_store
 from tests.support.bench import Bench, assert_same_steps, history, signal_ranks_at, weights
 from tests.support.language import FACT_ROWS, make_pairs, plain_training
 from tests.support.processes import command, free_ports
@@ -78,15 +80,59 @@ def test_it_is_active_survives_a_kill_and_trains_the_same_model(bench, tmp_path,
     assert_is_the_textbook_model(elsewhere.train(elsewhere.conversations(ROWS), tiny_lm, **RECIPE), textbook)
 
 
-def on_two_nodes(job, listen):
-    """Each has two ranks. Returns the first node's result."""
-    hardware = job.hardware.model_copy(update={"world_size": 4, "nodes": 2})
-    job = job.model_copy(update={"hardware": hardware})
+def on_two_nodes(job, listen, ranks=4, changes=({}, {})):
+    """Each node's job gets its own `changes`. Returns the first node's result."""
+    hardware = job.hardware.model_copy(update={"world_size": ranks, "nodes": 2})
     (port,) = free_ports(1)
-    places = [Rendezvous(node, "127.0.0.1", "127.0.0.1", port) for node in range(2)]
+
+    def run(node):
+        own = job.model_copy(update={"hardware": hardware} | changes[node])
+        return run_engine(own, listen, rendezvous=Rendezvous(node, "127.0.0.1", "127.0.0.1", port))
+
     with ThreadPoolExecutor() as threads:
-        first, _ = threads.map(lambda place: run_engine(job, listen, rendezvous=place), places)
+        first, _ = threads.map(run, range(2))
     return first
+
+
+def with_half_of_each_matrix(model, half, folder):
+    """The other half is NaN."""
+    shutil.copytree(model, folder)
+    tensors = load_file(model / "model.safetensors")
+    for matrix in (each for each in tensors.values() if each.ndim > 1):
+        matrix.chunk(2)[1 - half].fill_(torch.nan)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+def spoil(store, pattern):
+    files = list(Path(store, "checkpoints").glob(f"*/{pattern}"))
+    assert files
+    for file in files:
+        file.write_bytes(bytes(file.stat().st_size))
+
+
+def test_a_rank_reads_only_its_part_of_a_model_and_a_node_only_its_part_of_a_checkpoint(bench, tmp_path, tiny_lm):
+    base = shutil.copytree(tiny_lm, tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(tiny_lm, dtype=torch.bfloat16).save_pretrained(base)
+    dataset = bench.conversations(ROWS)
+    recipe = RECIPE | {"max_steps": 8}
+    job = bench.train_job(dataset, base, strategy="fsdp", **recipe)
+    halves = [with_half_of_each_matrix(base, node, tmp_path / f"half {node}") for node in range(2)]
+    paused = job.model_copy(update={"pause_at": 0.5, "checkpointing": Checkpointing(checkpoint_steps=2)})
+    on_two_nodes(paused, print, 2, [{"model": job.model.model_copy(update={"folder": each})} for each in halves])
+    stores = [str(shutil.copytree(bench.store.uri, tmp_path / f"store {node}")) for node in range(2)]
+    spoil(stores[0], "*/rank-1-*")
+    spoil(stores[1], "*/rank-0-*")
+    spoil(bench.store.uri, "000000004-*/rank-1-*")
+
+    with_own_parts = on_two_nodes(job, print, 2, [{"store": each} for each in stores])
+    after_damage = on_two_nodes(job, print, 2)
+
+    assert with_own_parts["training"]["resumed_from_step"] == 4
+    assert after_damage["training"]["resumed_from_step"] == 2
+    plain = history(bench.train(dataset, base, **recipe))["steps"]
+    assert_same_steps(open_store(stores[0]).load(with_own_parts["path"]), plain)
+    assert_same_steps(bench.store.load(after_damage["path"]), plain)
 
 
 def test_fsdp_within_nodes_trains_the_same_model_and_writes_each_value_once(bench, tmp_path, tiny_lm, textbook):

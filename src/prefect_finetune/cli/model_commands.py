@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from prefect_finetune.cli.output import Output, parameter_option, parse_parameters, reported, reporting, verbose_option
+from prefect_finetune.cli.run_commands import run_deployment
 
 commands = click.Group()
 _merge_option = click.option("--merge", is_flag=True, help="Merge an adapter into its base, giving a standalone model.")
@@ -93,11 +94,9 @@ def export(ref: str, folder: str | None, parameters: tuple[str, ...], output: Ou
     prefect-finetune export production --format onnx --quantize int8 -o onnx
     prefect-finetune export helper --format gguf -o gguf
     """
-    from prefect_finetune.cli.run import run_flow
-
     options["output"] = folder
     given = {name: value for name, value in options.items() if value is not None}
-    run_flow("export/model", parse_parameters(parameters) | given | {"model": ref}, output)
+    run_deployment("export/model", parse_parameters(parameters) | given | {"model": ref}, output)
 
 
 @commands.command()

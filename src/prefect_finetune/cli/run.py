@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from prefect_finetune.coordinator.form_flow import plan as plan_flow
 from prefect_finetune.deployments.catalog import with_parameters
 from prefect_finetune.errors import InputError
 from prefect_finetune.flows.selftest import run_on_target
+from prefect_finetune.keys import digest
 from prefect_finetune.launch.engine import import_ahead
 from prefect_finetune.launch.forks import forking_engines
 from prefect_finetune.planning.plan import require_feasible
@@ -21,6 +24,7 @@ from prefect_finetune.report.plan import offer_rows, plan_facts, plan_notes
 from prefect_finetune.report.progress import console
 from prefect_finetune.report.sections import describe_proposal
 from prefect_finetune.report.sweep import planned_rows
+from prefect_finetune.settings import current_settings
 from prefect_finetune.spec.forms import TargetTestParameters
 from prefect_finetune.spec.plans import Plan
 from prefect_finetune.spec.records import Verdict
@@ -85,12 +89,27 @@ def _choose_where_to_ask(parameters: dict[str, Any]) -> None:
         raise InputError(f"{asking[0]}: there is neither a terminal nor a Prefect UI to ask in. Leave it out.")
 
 
-def run_flow(name: str, values: dict[str, Any], output: Output) -> None:
+def _repeats_last_command(flow: str, parameters: dict[str, Any]) -> bool:
+    """Then its work is likely to be cached. This command becomes the last."""
+    file = get_current_settings().home / "finetune-last-command"
+    command = digest([str(Path.cwd()), current_settings().store, flow, parameters])
+    is_repeat = False
+    with suppress(PermissionError):  # it is another user's, in a home that a team shares
+        is_repeat = file.exists() and file.read_text() == command
+        file.write_text(command)
+    return is_repeat
+
+
+def run_flow(name: str, values: dict[str, Any], output: Output, api: AbstractContextManager[None]) -> None:
+    """`api` is from `starting_api`."""
     flow, parameters = with_parameters(name, values)
     _set_up_logging(output.verbose)
     _choose_where_to_ask(parameters)
-    with forking_engines(), prefect_api(meanwhile=import_ahead):
-        returned = flow(**parameters)
+    with forking_engines():
+        if not (get_current_settings().api.url or _repeats_last_command(flow.deployment, parameters)):
+            import_ahead()  # while the temporary server starts
+        with api:
+            returned = flow(**parameters)
     result = flow.result_type.model_validate(returned)
     output.line()
     if rows := result.table():
@@ -112,10 +131,10 @@ def run_target_test(name: str, values: dict[str, Any], output: Output) -> None:
     output.result(output.partial)
 
 
-def show_plan(name: str, values: dict[str, Any], output: Output) -> None:
+def show_plan(name: str, values: dict[str, Any], output: Output, api: AbstractContextManager[None]) -> None:
     flow, parameters = with_parameters(name, values)
     _set_up_logging(output.verbose)
-    with prefect_api():
+    with api:
         output.partial = plan_flow(flow, parameters)
     if "trials" in output.partial:
         output.table(planned_rows(output.partial))

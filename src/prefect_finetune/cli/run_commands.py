@@ -1,10 +1,21 @@
 """The commands that start flows, or show what one would do."""
 
+from typing import Any
+
 import click
 
 from prefect_finetune.cli.output import Output, parameter_option, parse_parameters, reported, reporting, verbose_option
 
 commands = click.Group()
+
+
+def run_deployment(name: str, values: dict[str, Any], output: Output) -> None:
+    from prefect_finetune.client.server import starting_api
+
+    with starting_api() as api:
+        from prefect_finetune.cli.run import run_flow  # the flows load while a temporary server starts
+
+        run_flow(name, values, output, api)
 
 
 @commands.command()
@@ -30,9 +41,7 @@ def run(name: str, parameters: tuple[str, ...], output: Output) -> None:
     prefect-finetune run dolly -p model=EleutherAI/pythia-2.8b
     prefect-finetune run evaluate/model -p model=@3f9a -p task=rte --json
     """
-    from prefect_finetune.cli.run import run_flow
-
-    run_flow(name, parse_parameters(parameters), output)
+    run_deployment(name, parse_parameters(parameters), output)
 
 
 @commands.command()
@@ -46,9 +55,12 @@ def plan(name: str, parameters: tuple[str, ...], output: Output) -> None:
     \b
     prefect-finetune plan glue -p gpus=2 -p max_price=4
     """
-    from prefect_finetune.cli.run import show_plan
+    from prefect_finetune.client.server import starting_api
 
-    show_plan(name, parse_parameters(parameters), output)
+    with starting_api() as api:
+        from prefect_finetune.cli.run import show_plan
+
+        show_plan(name, parse_parameters(parameters), output, api)
 
 
 @commands.command()

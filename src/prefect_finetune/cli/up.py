@@ -18,7 +18,7 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.cli.output import Output
 from prefect_finetune.client.password import chosen_password, require_no_stranger
-from prefect_finetune.client.server import answers, loopback_api, own_server, require_configured_api, wants_password
+from prefect_finetune.client.server import OwnServer, answers, loopback_api, require_configured_api, wants_password
 from prefect_finetune.coordinator.liveness import LOOK_SECONDS, Reaper
 from prefect_finetune.deployments.catalog import deployments
 from prefect_finetune.deployments.install import (
@@ -162,7 +162,9 @@ def _connect(port: int | None, stack: ExitStack) -> "subprocess.Popen[bytes] | N
     port = port or _DEFAULT_PORT
     url = loopback_api(port)
     if not answers(url):
-        return stack.enter_context(own_server(port, temporary=False))
+        server = OwnServer(port, temporary=False, stack=stack)
+        stack.enter_context(server.as_api())
+        return server.process
     require_no_stranger(port)
     if not (get_current_settings().api.auth_string and wants_password(url)):
         raise InputError(

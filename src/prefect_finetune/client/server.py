@@ -3,9 +3,10 @@
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -82,60 +83,81 @@ def _server_environment(port: int, password: str) -> dict[str, str]:
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"http://127.0.0.1:{port},http://localhost:{port}",
     }
-    return defaults | prefect_environment() | {"PREFECT_SERVER_API_AUTH_STRING": password}
+    own = {"PREFECT_API_URL": loopback_api(port), "PREFECT_API_AUTH_STRING": password}
+    return defaults | prefect_environment() | own | {"PREFECT_SERVER_API_AUTH_STRING": password}
 
 
-@contextmanager
-def own_server(port: int, temporary: bool) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run a server on the database in the Prefect home, and make it this process's API. Port 0 is any."""
-    home = Path(get_current_settings().home)
-    home.mkdir(parents=True, exist_ok=True)
-    log_file = home / "finetune-server.log"
-    password = chosen_password() or new_password()
-    database = get_current_settings().server.database.connection_url
-    if not database or str(home / "prefect.db") in database.get_secret_value():  # with the blocks' secrets in it
-        make_private(home / "prefect.db")
-    with ExitStack() as stack:
+class OwnServer:
+    """A server on the database in the Prefect home. Making one starts it, and `stack` ends it. Port 0 is any."""
+
+    def __init__(self, port: int, temporary: bool, stack: ExitStack) -> None:
+        home = Path(get_current_settings().home)
+        home.mkdir(parents=True, exist_ok=True)
+        database = get_current_settings().server.database.connection_url
+        if not database or str(home / "prefect.db") in database.get_secret_value():  # with the blocks' secrets in it
+            make_private(home / "prefect.db")
+        self._temporary = temporary
+        self._log_file = home / "finetune-server.log"
+        self._password = chosen_password() or new_password()
         # Servers that start together on a new database would each try to create its tables.
-        with FileLock(home / "finetune-server.lock"), log_file.open("a") as log:
-            port = _claim_port(port)
-            stack.enter_context(
-                temporary_settings({PREFECT_API_URL: loopback_api(port), PREFECT_API_AUTH_STRING: password})
-            )
-            arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port)]
-            environment = _server_environment(port, password)
-            if temporary:
-                # As Prefect's own temporary server: no UI, no scheduler, no analytics.
-                arguments += ["--no-ui", "--analytics-off"]
-                environment |= _TEMPORARY
-            module = "prefect" if temporary else "prefect_finetune.client.retrying_server"
-            server = start_child(module, arguments, environment, log)
-            stack.callback(stop_trees, [server], 10)
-            deadline = time.monotonic() + _START_SECONDS
-            while not answers(loopback_api(port)):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    cause = "".join(log_file.read_text(errors="replace").strip().splitlines()[-1:])
-                    raise TargetError(f"The Prefect server did not start: {cause} Its log is {log_file}.")
-                time.sleep(0.05)
-        if not (temporary or chosen_password()):
-            stack.enter_context(in_profile(password))
-        # Logs and task states are sent in the background, and need the server until they are through.
-        stack.callback(APILogWorker.drain_all, timeout=10)
-        stack.callback(EventsWorker.drain_all, timeout=10)
-        yield server
+        self._starting = FileLock(home / "finetune-server.lock")
+        stack.enter_context(self._starting)
+        self._port = _claim_port(port)
+        self.process = self._start()
+        stack.callback(stop_trees, [self.process], 10)
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(self._port)]
+        environment = _server_environment(self._port, self._password)
+        if self._temporary:
+            # As Prefect's own temporary server: no UI, no scheduler, no analytics.
+            arguments += ["--no-ui", "--analytics-off"]
+            environment |= _TEMPORARY
+        module = "prefect" if self._temporary else "prefect_finetune.client.retrying_server"
+        with self._log_file.open("a") as log:
+            return start_child(module, arguments, environment, log)
+
+    def _wait(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not answers(loopback_api(self._port)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                cause = "".join(self._log_file.read_text(errors="replace").strip().splitlines()[-1:])
+                raise TargetError(f"The Prefect server did not start: {cause} Its log is {self._log_file}.")
+            time.sleep(0.05)
+        self._starting.release()
+
+    @contextmanager
+    def as_api(self) -> Iterator[None]:
+        """Wait until it answers, and make it this process's API."""
+        self._wait()
+        settings: dict[Any, str] = {PREFECT_API_URL: loopback_api(self._port), PREFECT_API_AUTH_STRING: self._password}
+        is_for_others_too = not (self._temporary or chosen_password())
+        with temporary_settings(settings), in_profile(self._password) if is_for_others_too else nullcontext():
+            try:
+                yield
+            finally:
+                # Logs and task states are sent in the background, and need the server until they are through.
+                EventsWorker.drain_all(timeout=10)
+                APILogWorker.drain_all(timeout=10)
 
 
 @contextmanager
-def prefect_api(meanwhile: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """The configured API or, without one, a temporary server whose runs the UI of `up` shows too.
+def _connected(server: OwnServer | None) -> Iterator[None]:
+    if not server:
+        require_configured_api()
+    with server.as_api() if server else nullcontext(), SyncClientContext.get_or_create():  # making one takes a while
+        yield
 
-    `meanwhile` starts work that can go on while that server starts.
-    """
+
+@contextmanager
+def starting_api() -> Iterator[AbstractContextManager[None]]:
+    """Yield `prefect_api`, to be entered later. A temporary server starts meanwhile, if one is needed."""
     with ExitStack() as stack:
-        if get_current_settings().api.url:
-            require_configured_api()
-        else:
-            meanwhile()
-            stack.enter_context(own_server(0, temporary=True))
-        stack.enter_context(SyncClientContext.get_or_create())  # one client, since making each takes a while
+        yield _connected(None if get_current_settings().api.url else OwnServer(0, temporary=True, stack=stack))
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    """The configured API or, without one, a temporary server whose runs the UI of `up` shows too."""
+    with starting_api() as api, api:
         yield

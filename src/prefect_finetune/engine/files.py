@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
-from prefect_finetune.engine import lora, quantization
+from prefect_finetune.engine import lora, mapped, quantization
 from prefect_finetune.engine.networks import Loading, is_within, towers_of
 from prefect_finetune.engine.objective import Objective, R
 from prefect_finetune.engine.session import Session
@@ -229,6 +229,8 @@ class ModelFiles(ABC, Generic[R]):
 
     def _network(self, loading: Loading) -> tuple[Any, list[str]]:
         """The network, and the names of the weights that its files did not supply."""
+        if loading.mapped and (found := self._mapped_network(loading)):
+            return found
         if loading.empty:
             config = copy.deepcopy(self.config)
             vars(config).pop("quantization_config", None)
@@ -258,6 +260,23 @@ class ModelFiles(ABC, Generic[R]):
             if hasattr(layer, "compute_type_is_set"):  # and would compute in the type that the files name
                 layer.compute_dtype = loading.dtype
         return network, sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+
+    def _mapped_network(self, loading: Loading) -> tuple[Any, list[str]] | None:
+        """The same with weights that have not been read yet, or None if they have to be."""
+        if loading.quantized or self.is_quantized:
+            return None
+        with self._explained():
+            stored = mapped.unconverted_dtype(self.skeleton, self._weights)
+        # A new head or adapter would be drawn in the files' type, and so start elsewhere than in a single process.
+        gets_new_weights = loading.frozen or self.trained_head(self.skeleton)
+        if stored is None or (stored != loading.dtype and gets_new_weights):
+            return None
+        loaded, missing = self._network(Loading(stored))
+        network = loaded if stored == loading.dtype else self._network(Loading(loading.dtype, empty=True))[0]
+        mapped.mark(network, without=[*missing, *self.trained_head(network)])
+        if network is not loaded:
+            mapped.fill(network, loaded)
+        return network, missing
 
     def _require(self, missing: list[str]) -> None:
         if missing:

@@ -16,6 +16,10 @@ class Loading:
     empty: bool = False
     """Read no weights. Their memory is reserved and never touched, so it is not used."""
     quantized: bool = False
+    mapped: bool = False
+    """Leave the weights in their files if those allow it. That goes before `empty`."""
+    frozen: bool = False
+    """Whether it may get an adapter."""
 
 
 def layers_of(module: Any) -> list[Any]:

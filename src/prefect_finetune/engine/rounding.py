@@ -11,6 +11,7 @@ from accelerate.utils import broadcast_object_list
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from prefect_finetune.engine.mapped import shard_dtype
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
@@ -33,7 +34,7 @@ class _CastWeights(TorchFunctionMode):
     def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._weights:
             return tensor
-        return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
+        return tensor.to(self._device, (self._dtype or shard_dtype(tensor)) if tensor.is_floating_point() else None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         arguments, options = tree_map_only(torch.Tensor, self._cast, (arguments, options or {}))

@@ -4,7 +4,7 @@ import shutil
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ import torch
 from accelerate.utils import broadcast_object_list, gather_object
 
 from prefect_finetune.engine.session import Session
-from prefect_finetune.engine.state import TrainingState
+from prefect_finetune.engine.state import TrainingState, files_needed
 from prefect_finetune.engine.strategy.ranks import COLLECTIVE_TIMEOUT
 from prefect_finetune.errors import Interrupted
 from prefect_finetune.formatting import describe_seconds
 from prefect_finetune.spec.compute import Checkpointing
 from prefect_finetune.spec.jobs import SaveTime
-from prefect_finetune.store.checkpoints import Checkpoints
+from prefect_finetune.store.checkpoints import Checkpoints, step_of
 
 _SHARE_OF_TIME = 0.05
 """The most that training waits for checkpoints on the default timer."""
+_FETCHES = 3
+"""The store keeps two checkpoints, and each may be damaged."""
 
 
 @cache
@@ -92,21 +94,32 @@ class Checkpointer:
             self._upload = None
             upload.result()
 
+    def _fetch(self, folder: Path, wanted: int | None) -> str | None:
+        """Bring each node the files that its ranks need of one checkpoint, and return its name."""
+        fetches = self._accelerator.is_local_main_process
+        node = self.session.rank - self.session.local_rank
+        holdings = [holding for place, holding in gather_object([(node, self.state.holding())]) if place == node]
+        choose = partial(files_needed, holdings=holdings)
+        for _ in range(_FETCHES):
+            own = [self.checkpoints.fetch_newest(folder, self.session.warn, wanted, choose)] if fetches else []
+            name, *others = set(gather_object(own))
+            if not others:
+                return str(name) if name else None
+            # A node has found one of its own files damaged. It has marked that, so the others now pass over it too.
+            if fetches:
+                shutil.rmtree(folder, ignore_errors=True)
+        raise Interrupted("The nodes found different checkpoints in the store. Run it again.")
+
     def _restore(self, wanted: int | None) -> int | None:
         folder = self.session.folder / "resuming"
-        step = None
         self._accelerator.wait_for_everyone()  # for the first rank to list the last upload
-        if fetches := self._accelerator.is_local_main_process:
-            step = self.checkpoints.fetch_newest(folder, self.session.warn, wanted)
-        step, *others = set(gather_object([step] if fetches else []))
-        if others:
-            raise Interrupted("The nodes found different checkpoints in the store. Run it again.")
-        if step:
+        name = self._fetch(folder, wanted)
+        if name:
             self.state.read(folder)
         self._accelerator.wait_for_everyone()
-        if fetches:
+        if self._accelerator.is_local_main_process:
             shutil.rmtree(folder, ignore_errors=True)
-        return int(step) if step else None
+        return step_of(name) if name else None
 
     def resume(self) -> int | None:
         """Continue from the newest whole checkpoint, if there is one, and return its step."""

@@ -2,7 +2,8 @@
 
 The files are safetensors and JSON; torch.distributed.checkpoint would keep its index in a pickle. A tensor's key is
 NAME:PART:START, and it holds a run of that flattened tensor, so any strategy on any number of ranks can read it.
-A key without START, as in version 0.3.0, holds a whole tensor.
+A key without START, as in version 0.3.0, holds a whole tensor. A rank that writes all that it holds says what that is
+in the names of its files, so that a rank which holds the same needs no other rank's.
 """
 
 import math
@@ -17,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from prefect_finetune.engine.networks import is_within, towers_of
 from prefect_finetune.engine.strategy.replicated import WEIGHT, Shard, Strategy
+from prefect_finetune.keys import digest
 from prefect_finetune.spec.records import EpochRecord, StepRecord
 
 _FILE_BYTES = 2**28
@@ -60,13 +62,19 @@ class TrainingState:
             values = shard.values[skipped:][:size]
             if len(values):
                 yield shard._replace(start=shard.start + skipped, values=values)
-        if self.strategy.accelerator.is_main_process:
-            yield from (Shard(name, WEIGHT, 0, buffer.flatten()) for name, buffer in self._buffers.items())
+
+    def holding(self) -> str:
+        """A digest of which values this rank holds."""
+        runs = [(each.name, each.start, len(each.values)) for each in self.strategy.shards() if each.part == WEIGHT]
+        return digest(runs)[:16]
 
     def write(self, folder: Path) -> None:
         """Write this rank's files. It waits for no other rank."""
         folder.mkdir(exist_ok=True)
-        files = (folder / f"rank-{self.strategy.accelerator.process_index}-{number}.safetensors" for number in count())
+        rank = self.strategy.accelerator.process_index
+        _, replicas = self.strategy.replica
+        ending = f"-{self.holding()}" if replicas == 1 else ""
+        files = (folder / f"rank-{rank}-{number}{ending}.safetensors" for number in count())
         held = {}
         size = 0
         for name, part, start, values in self._own_part():
@@ -78,6 +86,8 @@ class TrainingState:
                 size = 0
         save_file(held, next(files))
         if self.strategy.accelerator.is_main_process:
+            buffers = {name: buffer.flatten().to("cpu", copy=True) for name, buffer in self._buffers.items()}
+            save_file(buffers, folder / "buffers.safetensors")
             self.position.scaler = self.strategy.loss_scale()
             (folder / "position.json").write_text(self.position.model_dump_json())
 
@@ -93,7 +103,8 @@ class TrainingState:
 
     def read(self, folder: Path) -> None:
         """Every rank must call this."""
-        files = list(folder.glob("*.safetensors"))
+        stored_files = [file.name for file in folder.glob("*.safetensors")]
+        files = [folder / name for name in files_needed(stored_files, [self.holding()])]
         with self.strategy.restoring({each.name for file in files for each in self._stored_in(file) if each.part}):
             held = {(shard.name, shard.part): shard for shard in self.strategy.shards()}
             for stored in chain.from_iterable(map(self._stored_in, files)):
@@ -105,6 +116,14 @@ class TrainingState:
         self.position = Position.model_validate_json((folder / "position.json").read_bytes())
         if self.position.scaler:
             self.strategy.restore_loss_scale(self.position.scaler)
+
+
+def files_needed(names: list[str], holdings: list[str]) -> list[str]:
+    """Return those of a checkpoint's files that ranks with these holdings must read."""
+    of_each = [[name for name in names if name.endswith(f"-{holding}.safetensors")] for holding in holdings]
+    if not all(of_each):
+        return names
+    return [name for name in names if not name.startswith("rank-") or any(name in own for own in of_each)]
 
 
 def _copy_overlap(source: Shard, target: Shard) -> None:

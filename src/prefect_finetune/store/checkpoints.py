@@ -12,7 +12,7 @@ from prefect_finetune.spec.manifests import CheckpointDetails
 from prefect_finetune.store.artifacts import FileEntry, Store, entries_of, files_in
 
 
-def _step_of(name: str) -> int:
+def step_of(name: str) -> int:
     return int(name.partition("-")[0])
 
 
@@ -44,26 +44,30 @@ class Checkpoints:
         name = self._name(step)
         self.store.publish_known("checkpoint", entries, (), CheckpointDetails(step=step), f"{self.root}/{name}")
         for other in self._names():
-            if other < name and other != self._fallback and _step_of(other) not in keep:
+            if other < name and other != self._fallback and step_of(other) not in keep:
                 self.store.backend.delete(f"{self.root}/{other}")
         self._fallback = name
 
-    def fetch_newest(self, folder: Path, warn: Callable[[str], None], step: int | None = None) -> int | None:
-        """Copy the newest whole checkpoint, or that of `step`, into `folder`. Return its step, if there is one."""
-        names = [name for name in self._names() if step in (None, _step_of(name))]
+    def fetch_newest(
+        self,
+        folder: Path,
+        warn: Callable[[str], None],
+        step: int | None = None,
+        choose: Callable[[list[str]], list[str]] = list,
+    ) -> str | None:
+        """Copy the chosen files of the newest whole checkpoint, or that of `step`. Return its name, if there is one."""
+        names = [name for name in self._names() if step in (None, step_of(name))]
         for name in reversed(names):
             try:
                 checkpoint = self.store.load(f"{self.root}/{name}")
-                self.store.fetch(checkpoint, folder)
+                self.store.fetch(checkpoint, folder, choose(list(checkpoint.manifest.files)))
             except DamagedArtifact as error:
                 shutil.rmtree(folder, ignore_errors=True)  # an older one may have fewer files
                 cause = str(error).partition(". ")[0]
-                warn(
-                    f"The checkpoint of step {_step_of(name)} is unusable ({cause}); falling back to what came before."
-                )
+                warn(f"The checkpoint of step {step_of(name)} is unusable ({cause}); falling back to what came before.")
                 continue
             self._fallback = name
-            return checkpoint.as_checkpoint.step
+            return name
         return None
 
     def newest_step(self) -> int:
@@ -92,7 +96,7 @@ class Shards(Checkpoints):
         """Copy the whole shards that follow each other from the first row, and return the row where they end."""
         done = 0
         for name in self._names():
-            if _step_of(name) == done:
+            if step_of(name) == done:
                 try:
                     shard = self.store.load(f"{self.root}/{name}")
                     self.store.fetch(shard, folder)

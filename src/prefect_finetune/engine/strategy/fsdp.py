@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from prefect_finetune.engine.networks import layers_of
+from prefect_finetune.engine.mapped import shard_dtype
+from prefect_finetune.engine.networks import Loading, layers_of
 from prefect_finetune.engine.strategy.replicated import Shard, Strategy
 
 
@@ -26,6 +28,9 @@ class Fsdp(Strategy):
     @property
     def replica(self) -> tuple[int, int]:
         return self.accelerator.process_index // self._shards, self.layout.replicas
+
+    def loading(self, frozen: bool, quantized: bool) -> Loading:
+        return replace(super().loading(frozen, quantized), mapped=True)
 
     def _mesh(self) -> DeviceMesh:
         if self.layout.replicas == 1:
@@ -41,7 +46,11 @@ class Fsdp(Strategy):
         # A layer at a time, so that no device ever holds the whole.
         for module in [*layers_of(network), network]:
             for parameter in module.parameters():
-                if not isinstance(parameter, DTensor):
+                if isinstance(parameter, DTensor):
+                    continue
+                if shard_dtype(parameter):
+                    self._read_own_rows(parameter)
+                else:
                     self._share(parameter)
             fully_shard(module, mesh=mesh, mp_policy=policy)
         self._require_active(all(isinstance(parameter, DTensor) for parameter in network.parameters()))
@@ -49,6 +58,18 @@ class Fsdp(Strategy):
         # torch cannot put off the exchange of a layer that has never run, as those for images have not.
         layers = [each for each in layers_of(network) if any(value.requires_grad for value in each.parameters())]
         self._learning = [*layers, network]
+
+    def _own_rows(self, tensor: torch.Tensor) -> slice:
+        count = math.ceil(len(tensor) / self._shards)
+        start = self.accelerator.process_index % self._shards * count
+        return slice(start, start + count)
+
+    def _read_own_rows(self, parameter: torch.Tensor) -> None:
+        """The other rows stay unset, since `fully_shard` drops them."""
+        stored = parameter.data
+        rows = self._own_rows(stored)
+        parameter.data = torch.empty(stored.shape, dtype=shard_dtype(parameter), device=self.device)
+        parameter.data[rows].copy_(stored[rows])
 
     def _disguise_4bit(self, network: Any) -> None:
         """Let each 4-bit weight's bytes pass for a frozen tensor, which FSDP can split. The first rank has them.
@@ -82,9 +103,7 @@ class Fsdp(Strategy):
     def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
         if not isinstance(tensor, DTensor):
             return super()._local(tensor)
-        rows = math.ceil(len(tensor) / self._shards)
-        shard = self.accelerator.process_index % self._shards
-        return shard * rows * tensor.shape[1:].numel(), tensor.to_local().view(-1)
+        return self._own_rows(tensor).start * tensor.shape[1:].numel(), tensor.to_local().view(-1)
 
     def shards(self) -> Iterator[Shard]:
         self.network.reshard()  # a forward pass leaves whole copies, which writing into a shard would not reach

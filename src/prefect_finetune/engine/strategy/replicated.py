@@ -69,12 +69,13 @@ class Strategy:
         return (0, 1) if self.sharded else (self.accelerator.process_index, self.accelerator.num_processes)
 
     def loading(self, frozen: bool, quantized: bool) -> Loading:
-        """Weights that are trained stay in fp32. In a sharded run the first rank alone reads them."""
+        """Weights that are trained stay in fp32. In a sharded run the first rank reads them for the others."""
         return Loading(
             dtype=self.dtype if frozen else torch.float32,
             device=None if self.sharded else self.device,
             empty=self.sharded and not self.accelerator.is_main_process,
             quantized=quantized,
+            frozen=frozen,
         )
 
     def place(self, network: Any) -> None:
