@@ -69,14 +69,14 @@ def common_fields(setting: Setting, splits: dict[str, list[dict[str, Any]]], **r
     }
 
 
-def run_job(job: Job, module: str, listen: Callable[[Event], None] = lambda _: None) -> dict[str, Any]:
+def run_job(job: Job, module: str, listen: Callable[[Event], None] = lambda _: None) -> None:
     def hear(event: Event) -> None:
         if isinstance(event, Note) and "padded batches" in event.message:
             raise RuntimeError(event.message)
         listen(event)
 
     with tempfile.TemporaryDirectory() as folder:
-        return dict(import_module(f"prefect_finetune.engine.{module}").run(job, Session(Path(folder), hear)))
+        import_module(f"prefect_finetune.engine.{module}").run(job, Session(Path(folder), hear))
 
 
 def _save_tokens(setting: Setting, store: str) -> None:
