@@ -42,7 +42,7 @@ def save_seconds(demand: Demand, offer: Offer) -> float:
 
 
 def require_disk(demand: Demand, offer: Offer) -> int:
-    """Return the MiB for the base model and one checkpoint, which a node fetches whole to resume from it."""
+    """Return the MiB for the base model and one checkpoint, which a node may have to fetch whole to resume from it."""
     needed = math.ceil(_model_mib(demand) + _checkpoint_mib(demand))
     if offer.disk_mib is not None and needed > offer.disk_mib:
         adapter = ", or set lora_rank" if demand.recipe and not demand.recipe.lora_rank else ""
