@@ -1,5 +1,6 @@
 """What a run's jobs share: their imports and the models that they fetch, and what goes on beside them."""
 
+import json
 import sys
 import threading
 import time
@@ -29,7 +30,7 @@ from prefect_finetune.store.checkpoints import Checkpoints
 from prefect_finetune.store.folder import FolderBackend
 from tests.support.bench import history, run_here
 from tests.support.environment import EMULATE_GPUS
-from tests.support.language import FACT_ROWS
+from tests.support.language import FACT_ROWS, make_language_model
 
 
 def at_step(number, act):
@@ -176,6 +177,17 @@ def test_such_weights_have_not_been_read(tiny_lm, dtype):
     ]
     addresses = [each.data_ptr() for each in lazy.parameters() if each.ndim > 1]
     assert all(any(int(start, 16) <= each < int(end, 16) for start, end in regions) for each in addresses)
+
+
+def test_a_head_that_the_files_do_not_tie_is_kept(tmp_path):
+    folder = make_language_model(tmp_path, tie_word_embeddings=False)
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+
+    lazy, plain = mapped_and_plain(folder, "instruct", Loading(torch.bfloat16))
+
+    assert plain.lm_head.weight is not plain.model.embed_tokens.weight
+    torch.testing.assert_close(lazy.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
 def test_a_base_of_another_type_is_converted_before_it_gets_an_adapter(tiny_lm):

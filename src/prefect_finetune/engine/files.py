@@ -272,6 +272,8 @@ class ModelFiles(ABC, Generic[R]):
         if stored is None or (stored != loading.dtype and gets_new_weights):
             return None
         loaded, missing = self._network(Loading(stored))
+        if dict(loaded.named_parameters()).keys() != dict(self.skeleton.named_parameters()).keys():
+            return None  # the files have two weights where the configuration ties them
         network = loaded if stored == loading.dtype else self._network(Loading(loading.dtype, empty=True))[0]
         mapped.mark(network, without=[*missing, *self.trained_head(network)])
         if network is not loaded:
