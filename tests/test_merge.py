@@ -7,10 +7,11 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from prefect_finetune.engine import merge, quantization
 from prefect_finetune.engine.selftest.families import FAMILIES
+from tests.support.kinds import rewrites
 from tests.support.language import FACT_ROWS, make_language_model
 
 IDS = torch.arange(1, 31)[None]
@@ -78,3 +79,12 @@ def test_an_adapter_of_4_bit_weights_is_added_to_those(bench, tmp_path, kind, co
 
     expected = PeftModel.from_pretrained(quantised, model.uri)(IDS).logits
     torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-3, rtol=0)
+
+
+def test_a_head_that_differs_from_the_embeddings_is_kept(bench, tiny_t5):
+    adapter = bench.train(bench.of_rows(rewrites(8, 0)), tiny_t5, lora_rank=2, max_steps=1)
+
+    merged, base = map(AutoModelForSeq2SeqLM.from_pretrained, (bench.merge(adapter), tiny_t5))
+
+    assert not torch.equal(base.lm_head.weight, base.shared.weight)
+    assert torch.equal(merged.lm_head.weight, base.lm_head.weight)

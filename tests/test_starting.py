@@ -187,7 +187,7 @@ def test_a_head_that_the_files_do_not_tie_is_kept(tmp_path):
     lazy, plain = mapped_and_plain(folder, "instruct", Loading(torch.bfloat16))
 
     assert plain.lm_head.weight is not plain.model.embed_tokens.weight
-    torch.testing.assert_close(lazy.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(lazy.bfloat16().state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
 def test_a_base_of_another_type_is_converted_before_it_gets_an_adapter(tiny_lm):

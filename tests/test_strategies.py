@@ -18,6 +18,7 @@ from prefect_finetune.launch.rendezvous import Rendezvous
 from prefect_finetune.spec.compute import Checkpointing
 from prefect_finetune.store import open_store
 from tests.support.bench import Bench, assert_same_steps, history, signal_ranks_at, weights
+from tests.support.kinds import rewrites
 from tests.support.language import FACT_ROWS, make_pairs, plain_training
 from tests.support.processes import command, free_ports
 from tests.support.samples import write_rows
@@ -220,6 +221,19 @@ def test_a_sharded_regression_adapter_is_the_plain_one(bench, tmp_path, tiny_mod
 
     assert_same_steps(model, history(plain)["steps"], tolerance=1e-3)  # its losses are in the data's units
     torch.testing.assert_close(weights(model), weights(plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("how", [way("fsdp"), way("zero2"), way("zero3")])
+def test_a_head_that_differs_from_the_embeddings_is_split_and_stored(bench, tiny_t5, how):
+    dataset = bench.of_rows(rewrites(8, 0))
+    recipe = {"max_steps": 3, "dropout": 0}
+    plain = bench.train(dataset, tiny_t5, **recipe)
+
+    model = bench.train(dataset, tiny_t5, ranks=2, **how, **recipe)
+
+    assert "lm_head.weight" in weights(plain)
+    assert_same_steps(model, history(plain)["steps"])
+    torch.testing.assert_close(weights(model), weights(plain), atol=1e-3, rtol=0)
 
 
 def test_split_4_bit_weights_train_and_score_as_whole_ones(bench, tiny_lm):

@@ -20,7 +20,7 @@ from prefect_finetune.spec.references import ModelSource
 VERSIONS = {
     "download": 3,
     "stage": 1,
-    "merge": 1,
+    "merge": 2,
     "check": 6,
     "tokenise": 3,
     "reference": 1,

@@ -88,7 +88,10 @@ def make_seq2seq_model(folder, family="t5", tokenizer=None):
         family, vocab_size=len(tokenizer), d_model=32, decoder_start_token_id=start, **sizes | ends
     )
     torch.manual_seed(0)
-    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
+    network = AutoModelForSeq2SeqLM.from_config(config)
+    if family == "t5":  # as Flan-T5, whose head differs from its embeddings though the configuration ties them
+        network.lm_head.weight = torch.nn.Parameter(torch.randn_like(network.lm_head.weight))
+    network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from prefect_finetune.engine import lora, mapped, quantization
-from prefect_finetune.engine.networks import Loading, is_within, towers_of
+from prefect_finetune.engine.networks import Loading, is_within, towers_of, untie, weight_names
 from prefect_finetune.engine.objective import Objective, R
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
@@ -272,9 +272,8 @@ class ModelFiles(ABC, Generic[R]):
         if stored is None or (stored != loading.dtype and gets_new_weights):
             return None
         loaded, missing = self._network(Loading(stored))
-        if dict(loaded.named_parameters()).keys() != dict(self.skeleton.named_parameters()).keys():
-            return None  # the files have two weights where the configuration ties them
         network = loaded if stored == loading.dtype else self._network(Loading(loading.dtype, empty=True))[0]
+        untie(network, weight_names(loaded))
         mapped.mark(network, without=[*missing, *self.trained_head(network)])
         if network is not loaded:
             mapped.fill(network, loaded)
@@ -329,6 +328,7 @@ class ModelFiles(ABC, Generic[R]):
         """A plain copy of a sharded model, good only for export: it may have the trained weights alone."""
         # The towers are stored too, and only the files have their weights.
         network, _ = self._network(Loading(empty=bool(recipe.lora_rank) or not towers_of(self.skeleton)))
+        untie(network, weight_names(model.network))
         adapter = self._new_adapter(network, recipe)
         for name, tensor in (*network.named_parameters(), *network.named_buffers()):
             tensor.data = weights.get(name, tensor.data)

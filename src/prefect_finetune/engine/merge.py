@@ -19,7 +19,7 @@ from prefect_finetune.engine import lora, quantization
 from prefect_finetune.engine.fetching import fetch_model
 from prefect_finetune.engine.files import ModelFiles
 from prefect_finetune.engine.inputs import open_model
-from prefect_finetune.engine.networks import Loading, layers_of
+from prefect_finetune.engine.networks import Loading, layers_of, untie, weight_names
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy.replicated import DTYPES
 from prefect_finetune.spec.jobs import MergeJob
@@ -84,6 +84,7 @@ def write_merged(files: ModelFiles[Any], folder: Path, dtype: torch.dtype) -> No
     """Write the model's configuration and weights as save_pretrained would."""
     merger = _Merger(files)
     plain = files.empty_network(dtype)
+    untie(plain, weight_names(merger.network))
     plain.save_pretrained(folder, state_dict={})
     (folder / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
     parts = list(_names_by_file(plain))

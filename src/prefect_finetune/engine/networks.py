@@ -22,6 +22,25 @@ class Loading:
     """Whether it may get an adapter."""
 
 
+def weight_names(network: Any) -> list[str]:
+    """A weight that several modules share has one name."""
+    return [name for name, _ in network.named_parameters()]
+
+
+def untie(empty: Any, names: list[str]) -> None:
+    """Give a network that was built from its configuration a weight of its own for each of a loaded one's names.
+
+    transformers does not tie weights that differ in the files, as Flan-T5's embeddings and its head do.
+    """
+    for name in set(names) - set(weight_names(empty)):
+        if name not in empty.all_tied_weights_keys:
+            continue
+        place, _, part = name.rpartition(".")
+        shared = empty.get_parameter(name)
+        setattr(empty.get_submodule(place), part, torch.nn.Parameter(torch.empty_like(shared), shared.requires_grad))
+        del empty.all_tied_weights_keys[name]
+
+
 def layers_of(module: Any) -> list[Any]:
     """The repeated blocks."""
     if isinstance(module, torch.nn.ModuleList):

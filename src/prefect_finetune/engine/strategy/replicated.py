@@ -12,7 +12,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch.nn.parallel import DistributedDataParallel
 
 from prefect_finetune.engine.batches import Indices, split_batch
-from prefect_finetune.engine.networks import Loading
+from prefect_finetune.engine.networks import Loading, untie, weight_names
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy.ranks import send, sum_over_ranks
 from prefect_finetune.errors import EngineCrash, InputError
@@ -162,6 +162,8 @@ class Strategy:
 
     def _align(self, network: Any) -> None:
         """Check that an empty network matches the first rank's, and give it that one's buffers."""
+        (names,) = broadcast_object_list([weight_names(network)])
+        untie(network, names)
         own = [(name, value.shape, value.dtype) for name, value in network.named_parameters()]
         if broadcast_object_list([own])[0] != own:
             raise InputError("strategy: this model's weights differ from what its config.json builds. Use ddp.")
