@@ -246,4 +246,4 @@ def test_codes_stay_apart(tmp_path, labels, expected):
         with pytest.raises(InputError, match=expected):
             summarise(DataSource(data=file))
         expected = len(labels)
-    assert len(summarise(DataSource(data=file, **options))[1]["labels"]) == expected
+    assert len(summarise(DataSource(data=file, **options)).summary.labels) == expected

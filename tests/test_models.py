@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from prefect_finetune.engine.selftest.families import FAMILIES, Family
 from prefect_finetune.engine.strategy import Strategy
@@ -170,3 +170,12 @@ def test_a_special_token_in_a_text_stays_text(name):
 def test_the_stored_tokenizer_reads_text_as_training_did(bench, tiny_model):
     stored = AutoTokenizer.from_pretrained(bench.train(texts(bench, "a [SEP] cat"), tiny_model, max_steps=1).uri)
     assert stored.encode("a [SEP] cat").count(stored.sep_token_id) == 1
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v2", "t5", "mbart", "marian", "qwen2", "llama"])
+def test_a_model_that_was_saved_without_its_tokenizer_is_refused(bench, tmp_path, tiny_model, family):
+    base = tmp_path / "base"
+    AutoConfig.for_model(family).save_pretrained(base)
+    shutil.copy(tiny_model / "model.safetensors", base)
+    with pytest.raises(InputError, match="Save its tokenizer beside it"):
+        bench.check(texts(bench, "the cat"), base)

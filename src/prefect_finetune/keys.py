@@ -21,7 +21,7 @@ VERSIONS = {
     "download": 3,
     "stage": 1,
     "merge": 2,
-    "check": 6,
+    "check": 7,
     "tokenise": 3,
     "reference": 1,
     "pause": 2,

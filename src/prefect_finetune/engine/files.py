@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 
 # transformers marks "no limit" with a huge number.
 _NO_LIMIT = 1_000_000
+_PLACEHOLDER_TOKENS = 2
+"""Where a tokenizer's files are missing, transformers may build one with so many tokens besides the special ones."""
+_SAVE_TOKENIZER = "Save its tokenizer beside it, with save_pretrained."
 _EXPANDED = ("mxfp4", "fp8")
 """Weights that are stored in these formats have no backward pass, so they are loaded as ordinary ones."""
 
@@ -72,14 +75,19 @@ class ModelFiles(ABC, Generic[R]):
         with self._explained():
             configured = folder if (folder / "config.json").exists() else self._weights
             self.config = AutoConfig.from_pretrained(configured, **self._trust)
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, **self._trust)
+        self.tokenizer = self._load_tokenizer()
         self.is_quantized = self._read_quantization()
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
-            raise self._refusal("has no tokenizer files. Save its tokenizer beside it.")
         if self.tokenizer.pad_token is None or self.tokenizer.pad_token_id >= self.vocabulary:
             if self.tokenizer.eos_token is None:
                 raise self._refusal("has neither a padding nor an end token with an embedding. Add one to it.")
             self.tokenizer.pad_token = self.tokenizer.eos_token
+
+    def _load_tokenizer(self) -> Any:
+        with self._explained(remedy=_SAVE_TOKENIZER):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, **self._trust)
+        if len(tokenizer) - len(tokenizer.get_added_vocab()) <= _PLACEHOLDER_TOKENS:
+            raise self._refusal(f"has a tokenizer with no vocabulary. {_SAVE_TOKENIZER}")
+        return tokenizer
 
     def _read_quantization(self) -> bool:
         """Whether the weights stay quantised once they are loaded."""
@@ -122,23 +130,21 @@ class ModelFiles(ABC, Generic[R]):
         return InputError(f'model: "{self.source.name}" {problem}')
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, remedy: str = "Check its files or choose another.") -> Iterator[None]:
         try:
             yield
         except UnpicklingError as error:
             raise self._refusal(
                 "cannot be loaded: its weights are a pickle that holds more than tensors. Use a safetensors copy."
             ) from error
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
+        except (OSError, ValueError, TypeError, ImportError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 raise self._refusal(
                     "needs its own Python code, which is not run by default. "
                     "Read that code, then set trust_remote_code=true."
                 ) from error
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise self._refusal(
-                f"cannot be loaded as {self.purpose}: {cause}. Check its files or choose another."
-            ) from error
+            cause = str(error).strip().partition("\n")[0].rstrip(".: ")
+            raise self._refusal(f"cannot be loaded as {self.purpose}: {cause}. {remedy}") from error
 
     @cached_property
     def skeleton(self) -> Any:
