@@ -8,7 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 from prefect_finetune.engine.selftest.families import FAMILIES, Family
 from prefect_finetune.engine.strategy import Strategy
@@ -16,7 +23,8 @@ from prefect_finetune.engine.texts import keep_text_as_text
 from prefect_finetune.errors import InputError
 from prefect_finetune.report.card import model_card
 from prefect_finetune.sources import kind_of_model
-from tests.support.bench import weights
+from tests.support.bench import history, weights
+from tests.support.intents import intents
 from tests.support.language import CHATML, FACT_ROWS, make_language_model
 from tests.support.samples import write_rows
 
@@ -58,13 +66,50 @@ def test_a_sharded_run_stores_the_tower_too(bench, tmp_path):
     )
 
 
-def test_mamba_gets_adapters_where_they_run(bench, tmp_path):
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+def test_mamba_gets_adapters_where_they_run(bench, tmp_path, quantize):
     base, dataset = Family("mamba", {"state_size": 4}).save(tmp_path / "base"), bench.conversations(FACT_ROWS)
-    adapter = weights(bench.train(dataset, base, lora_rank=4, max_steps=2))
+    adapter = weights(bench.train(dataset, base, lora_rank=4, max_steps=2, quantize=quantize))
     assert {name.split(".")[-3] for name in adapter} == {"in_proj", "x_proj"}
     assert all(value.any() for value in adapter.values())
     with pytest.raises(InputError, match=r'^lora_targets: "out_proj" cannot take an adapter .* in_proj, x_proj'):
         bench.check(dataset, base, lora_rank=4, lora_targets="out_proj")
+
+
+def test_a_body_of_convolutions_takes_no_adapter(bench, tmp_path):
+    base = Family("squeezebert", {"embedding_size": 32}, chat=False).save(tmp_path / "base")
+    with pytest.raises(InputError, match=r"no linear layers for an adapter\. Set lora_rank=0"):
+        bench.check(texts(bench, "the cat"), base, lora_rank=4)
+
+
+def test_the_first_deberta_is_trained_in_fp32_where_there_is_bf16(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("prefect_finetune.engine.strategy.ranks.has_bf16", lambda _: True)
+    base = Family("deberta", {"pooler_hidden_size": 32}, chat=False).save(tmp_path / "base")
+    dataset = texts(bench, "the cat")
+
+    model = bench.train(dataset, base, max_steps=1, precision="auto")
+
+    assert model.details["training"]["precision"] == "fp32"
+    assert history(model) == history(bench.train(dataset, base, max_steps=1, precision="fp32"))
+    assert bench.evaluate(dataset, model).details["metrics"]["validation"]["loss"] > 0
+
+
+def save_funnel(folder, tokenizer):
+    config = AutoConfig.for_model("funnel", block_sizes=[1, 1], d_model=32, n_head=4, d_head=8, d_inner=64)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", ["t5", "funnel"])
+def test_a_classifier_with_a_decoder_or_with_pooling_has_a_probe(bench, tmp_path, tiny_t5, tiny_model, family):
+    base = tiny_t5 if family == "t5" else save_funnel(tmp_path / "base", tiny_model)
+    dataset = bench.of_rows(intents(60), intents(12, 1))
+
+    bench.train(dataset, base, max_steps=1)
+
+    (note,) = bench.folder.rglob("probe-*.json")
+    assert len(json.loads(note.read_text())["value"]["guesses"]["validation"]) == 12
 
 
 def test_a_base_that_is_already_in_4_bits_takes_an_adapter_and_merges(bench, tmp_path, tiny_lm):

@@ -1,6 +1,7 @@
 """Networks whose head has an output for each label."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,9 +18,9 @@ class HeadedFiles(ModelFiles[R]):
     architecture: ClassVar[str]
     """How the class of a network with such a head ends."""
 
-    @property
+    @cached_property
     def head_labels(self) -> list[str] | None:
-        """The names of the outputs, if the weights come with such a head."""
+        """The names of the outputs, if the files have such a head. Training then changes those of the configuration."""
         if not any(name.endswith(self.architecture) for name in self.config.architectures or ()):
             return None
         return [str(self.config.id2label[index]) for index in range(self.config.num_labels)]

@@ -77,13 +77,16 @@ def attach(network: Any, recipe: Recipe, task: str, head: list[str]) -> Any:
     """Freeze the network, apart from `head`, and give it a new adapter."""
     from peft import LoraConfig
 
+    targets = targets_of(network, recipe.lora_targets)
+    if not targets:
+        raise InputError("lora_rank: this model's body has no linear layers for an adapter. Set lora_rank=0.")
     towers = "|".join(map(re.escape, towers_of(network)))
     config = LoraConfig(
         task_type=task,
         r=recipe.lora_rank,
         lora_alpha=int(recipe.alpha) if recipe.alpha.is_integer() else recipe.alpha,
         lora_dropout=recipe.lora_dropout or 0.0,
-        target_modules=targets_of(network, recipe.lora_targets),
+        target_modules=targets,
         exclude_modules=rf"({towers})\..*" if towers else None,
         modules_to_save=head or None,
     )

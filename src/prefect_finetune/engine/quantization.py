@@ -10,13 +10,13 @@ from prefect_finetune.engine.networks import head_of
 
 
 def nf4(network: Any, dtype: torch.dtype) -> BitsAndBytesConfig:
-    """For all of a network but its head. `dtype` is what its layers compute in."""
+    """For all of a network but its head, and a layer whose weight Mamba reads. `dtype` is what they compute in."""
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=head_of(network),
+        llm_int8_skip_modules=[*head_of(network), "dt_proj"],
     )
 
 

@@ -75,13 +75,23 @@ def losses_of_first_rows(model: Objective[Any], rows: Tokens, device: torch.devi
     return torch.stack([exact, rounded]) / model.targets(rows, batch) / model.scale**2
 
 
+def _harm(model: Objective[Any], rows: Tokens, strategy: Strategy) -> str | None:
+    precision = strategy.layout.precision
+    try:
+        exact, rounded = losses_of_first_rows(model, rows, strategy.device, strategy.dtype).tolist()
+    except RuntimeError as error:
+        if "without overflow" not in str(error):
+            raise
+        return f"{precision} cannot hold a number in this model's code"  # the first DeBERTa masks with fp32's lowest
+    if abs(rounded - exact) <= _TOLERANCE * max(exact, 1):  # not if either is NaN
+        return None
+    return f"{precision} changes this model's loss on the first rows from {exact:.2f} to {rounded:.2f}"
+
+
 def harm_of_rounding(model: Objective[Any], rows: Tokens, strategy: Strategy) -> str | None:
     """Say how 16 bits change the loss, if they do. Every rank must call this, before a strategy splits the network."""
     harm = None
     if strategy.accelerator.is_main_process:
-        exact, rounded = losses_of_first_rows(model, rows, strategy.device, strategy.dtype).tolist()
-        if not abs(rounded - exact) <= _TOLERANCE * max(exact, 1):  # also if it overflows
-            precision = strategy.layout.precision
-            harm = f"{precision} changes this model's loss on the first rows from {exact:.2f} to {rounded:.2f}"
+        harm = _harm(model, rows, strategy)
     (harm,) = broadcast_object_list([harm])
     return str(harm) if harm else None

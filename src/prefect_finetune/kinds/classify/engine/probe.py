@@ -70,9 +70,14 @@ def _fit(vectors: torch.Tensor, labels: torch.Tensor, classes: int, c: float) ->
 
 
 def fit_baseline(network: Any, splits: dict[str, Rows], dataset: Path, info: DatasetInfo, strategy: Strategy) -> Probe:
+    encoder = network.get_encoder() if network.config.is_encoder_decoder else network.base_model
+
     def mean_state(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        states = network.base_model(**inputs)[0].float()
-        return functional.normalize((states * inputs["attention_mask"][:, :, None]).sum(dim=1))
+        states = encoder(**inputs)[0].float()
+        mask = inputs["attention_mask"]
+        if states.shape[1] != mask.shape[1]:  # Funnel pools its tokens by itself, and its head reads the first
+            return functional.normalize(states[:, 0])
+        return functional.normalize((states * mask[:, :, None]).sum(dim=1))
 
     vectors = {
         split: _vectors(mean_state, network, rows, np.flatnonzero(has_label(rows.labels)), strategy)
