@@ -1,4 +1,4 @@
-"""Weights that stay in their files until FSDP has split them, so that each rank reads only its own rows.
+"""Weights that stay in their files until they are split, so that each rank reads only its own part.
 
 transformers maps safetensors files, and reads nothing of a weight that it need not convert.
 """

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,10 +13,32 @@ import deepspeed
 import torch
 from deepspeed import utils
 
+from prefect_finetune.engine.mapped import shard_dtype
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.strategy.ranks import COLLECTIVE_TIMEOUT, init_single_process_group
 from prefect_finetune.engine.strategy.replicated import MOMENTS, WEIGHT, Shard, Strategy
 from prefect_finetune.planning.memory import ZERO_BUCKET
+
+
+class _Split(deepspeed.zero.Init):  # type: ignore[misc]
+    """Splits a network one weight at a time. The first rank sends only those that are not mapped from the files."""
+
+    def _convert_to_zero_parameters(self, parameters: Iterable[Any], apply_init_dtype: bool = False) -> None:
+        for parameter in parameters:
+            if shard_dtype(parameter) and not hasattr(parameter, "ds_id"):
+                self._read_own_part(parameter)
+                self._convert_to_deepspeed_param(parameter)
+                parameter.partition()
+            else:
+                super()._convert_to_zero_parameters([parameter], apply_init_dtype)
+
+    def _read_own_part(self, parameter: torch.Tensor) -> None:
+        """The other values stay unset, since `partition` drops them."""
+        stored = parameter.data.view(-1)
+        count = math.ceil(len(stored) / torch.distributed.get_world_size())
+        start = torch.distributed.get_rank() * count
+        parameter.data = torch.empty(parameter.shape, dtype=self.dtype, device=self.local_device)
+        parameter.data.view(-1)[start : start + count].copy_(stored[start : start + count])
 
 
 class Zero(Strategy):
@@ -28,7 +50,7 @@ class Zero(Strategy):
 
     def loading(self, frozen: bool, quantized: bool) -> Loading:
         # DeepSpeed makes its fp32 weights from those that it computes with.
-        return replace(super().loading(frozen, quantized), dtype=self.dtype)
+        return replace(super().loading(frozen, quantized), dtype=self.dtype, mapped=self._stage == 3)
 
     def _settings(self, network: Any) -> dict[str, Any]:
         bucket = min(
@@ -65,11 +87,11 @@ class Zero(Strategy):
         if utils.groups._WORLD_GROUP is None:  # DeepSpeed would make it with torch's timeout, which a save can outlast
             utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=COLLECTIVE_TIMEOUT)
         for parameter in network.parameters():
-            parameter.data = parameter.data.to(self.dtype)
+            if not shard_dtype(parameter):
+                parameter.data = parameter.data.to(self.dtype)
         self._align(network)
         if self._stage == 3:
-            # It sends and splits one weight at a time.
-            deepspeed.zero.Init(module=network, config_dict_or_path=self._settings(network), dtype=self.dtype)
+            _Split(module=network, config_dict_or_path=self._settings(network), dtype=self.dtype)
         self.network = self.module = network
 
     def _wrap(self) -> None:
