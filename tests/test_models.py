@@ -25,6 +25,7 @@ from prefect_finetune.report.card import model_card
 from prefect_finetune.sources import kind_of_model
 from tests.support.bench import history, weights
 from tests.support.intents import intents
+from tests.support.kinds import tagged_tokens
 from tests.support.language import CHATML, FACT_ROWS, make_language_model
 from tests.support.samples import write_rows
 
@@ -92,6 +93,12 @@ def test_the_first_deberta_is_trained_in_fp32_where_there_is_bf16(bench, tmp_pat
     assert model.details["training"]["precision"] == "fp32"
     assert history(model) == history(bench.train(dataset, base, max_steps=1, precision="fp32"))
     assert bench.evaluate(dataset, model).details["metrics"]["validation"]["loss"] > 0
+
+
+def test_dropout_reaches_the_head_of_a_decoder_that_tags(bench, tiny_lm):
+    dataset = bench.of_rows(tagged_tokens(8))
+    loop, _ = bench.first_step(dataset, tiny_lm, packed=False, dropout=0.3)
+    assert {each.p for each in loop.model.network.modules() if isinstance(each, torch.nn.Dropout)} == {0.3}
 
 
 def save_funnel(folder, tokenizer):

@@ -83,6 +83,11 @@ class TokensFiles(HeadedFiles[Windows]):
             network=network, tokenizer=self.tokenizer, max_length=max_length, adapter=adapter, tags=tags
         )
 
+    def set_dropout(self, rate: float | None) -> None:
+        super().set_dropout(rate)
+        if rate is not None:
+            self.config.classifier_dropout = rate  # a decoder's configuration lacks it, and its head then takes 0.1
+
     def for_training(
         self, info: DatasetInfo, recipe: Recipe, rows: Windows, loading: Loading, session: Session
     ) -> TokensObjective:
