@@ -252,7 +252,9 @@ def assert_same_gradients(ours, loss, theirs, expected):
 
 
 def is_rank(process):
-    return process.cmdline()[2:4] == ["-m", "prefect_finetune.engine"]
+    with suppress(psutil.NoSuchProcess):  # or it has ended, and is not yet reaped
+        return process.cmdline()[2:4] == ["-m", "prefect_finetune.engine"]
+    return False
 
 
 def signal_ranks_at(done, number, saved=None):
