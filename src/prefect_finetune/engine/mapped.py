@@ -3,6 +3,7 @@
 transformers maps safetensors files, and reads nothing of a weight that it need not convert.
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,12 @@ def mark(network: Any, without: list[str]) -> None:
 def shard_dtype(parameter: torch.Tensor) -> torch.dtype | None:
     """None for a weight that is not marked."""
     return getattr(parameter, "shard_dtype", None)
+
+
+def own_part(length: int, place: int, parts: int) -> slice:
+    """FSDP deals out a weight's rows in this way, and ZeRO-3 its values."""
+    count = math.ceil(length / parts)
+    return slice(place * count, (place + 1) * count)
 
 
 def fill(empty: Any, loaded: Any) -> None:

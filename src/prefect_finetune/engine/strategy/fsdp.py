@@ -1,6 +1,5 @@
 """FSDP2: each rank keeps a slice of every weight, and a layer is gathered only while it runs."""
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from prefect_finetune.engine.mapped import shard_dtype
+from prefect_finetune.engine.mapped import own_part, shard_dtype
 from prefect_finetune.engine.networks import Loading, layers_of
 from prefect_finetune.engine.strategy.replicated import Shard, Strategy
 
@@ -60,9 +59,7 @@ class Fsdp(Strategy):
         self._learning = [*layers, network]
 
     def _own_rows(self, tensor: torch.Tensor) -> slice:
-        count = math.ceil(len(tensor) / self._shards)
-        start = self.accelerator.process_index % self._shards * count
-        return slice(start, start + count)
+        return own_part(len(tensor), self.accelerator.process_index % self._shards, self._shards)
 
     def _read_own_rows(self, parameter: torch.Tensor) -> None:
         """The other rows stay unset, since `fully_shard` drops them."""

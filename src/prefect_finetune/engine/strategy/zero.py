@@ -13,7 +13,7 @@ import deepspeed
 import torch
 from deepspeed import utils
 
-from prefect_finetune.engine.mapped import shard_dtype
+from prefect_finetune.engine.mapped import own_part, shard_dtype
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.strategy.ranks import COLLECTIVE_TIMEOUT, init_single_process_group
 from prefect_finetune.engine.strategy.replicated import MOMENTS, WEIGHT, Shard, Strategy
@@ -35,10 +35,9 @@ class _Split(deepspeed.zero.Init):  # type: ignore[misc]
     def _read_own_part(self, parameter: torch.Tensor) -> None:
         """The other values stay unset, since `partition` drops them."""
         stored = parameter.data.view(-1)
-        count = math.ceil(len(stored) / torch.distributed.get_world_size())
-        start = torch.distributed.get_rank() * count
+        own = own_part(len(stored), torch.distributed.get_rank(), torch.distributed.get_world_size())
         parameter.data = torch.empty(parameter.shape, dtype=self.dtype, device=self.local_device)
-        parameter.data.view(-1)[start : start + count].copy_(stored[start : start + count])
+        parameter.data.view(-1)[own].copy_(stored[own])
 
 
 class Zero(Strategy):
