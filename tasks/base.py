@@ -94,13 +94,15 @@ def step(name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
 
 
 def _calmly(record: logging.LogRecord) -> bool:
-    if record.levelno == logging.ERROR and record.getMessage().startswith("Finished in state Cancelled"):
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, FinetuneError):
+        record.msg = "%s"
+        record.args = (error,)
+        record.exc_info = None
+    is_cancel = isinstance(error, errors.Cancelled) or record.getMessage().startswith("Finished in state Cancelled")
+    if is_cancel and record.levelno == logging.ERROR:
         record.levelno = logging.INFO
         record.levelname = "INFO"
-    if record.exc_info and isinstance(record.exc_info[1], FinetuneError):
-        record.msg = "%s"
-        record.args = (record.exc_info[1],)
-        record.exc_info = None
     return True
 
 

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import threading
+import time
 import uuid
 from contextlib import closing
 from unittest.mock import Mock
@@ -26,6 +27,7 @@ from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.deployments.install import install_pool
 from prefect_finetune.keys import digest
 from prefect_finetune.store.tags import set_tag
+from prefect_finetune.targets.base import LOCAL_POOL
 from prefect_finetune.targets.docker.block import DockerTarget
 from tests.support.contract import TargetContract, wait_for_steps
 from tests.support.docker import Engine
@@ -94,6 +96,39 @@ def test_suspend_saves_a_checkpoint_and_resume_goes_on_from_it(site, data, tiny_
     wait_for_steps(site, run_id, text=f"Resuming from the checkpoint of step {saved}.")
     site.api.set_flow_run_state(run_id, Cancelling())
     assert site.finished(run_id).state.is_cancelled()
+
+
+@pytest.mark.docker
+def test_a_cancel_that_the_run_sees_before_its_worker_does_is_no_crash(site, box, data, tiny_model, assert_idle):
+    run_id = site.start(data=data, model=tiny_model, target=box, gpus=0, max_steps=10**6, seed=32)
+    wait_for_steps(site, run_id)
+
+    with site.worker_held(LOCAL_POOL):
+        site.api.set_flow_run_state(run_id, Cancelling())
+        time.sleep(4)  # the run asks every three seconds
+
+    assert site.finished(run_id).state.is_cancelled()
+    logs = site.logs(run_id)
+    assert "is saved, and the same parameters resume from it" in logs
+    assert "Flow run was cancelled." in logs, "Prefect knew the signal for a cancel"
+    assert site.errors(run_id) == []
+    assert_idle()
+
+
+@pytest.mark.docker
+@pytest.mark.slow
+def test_a_cancel_that_no_worker_passes_on_still_stops_the_job(site, box, data, tiny_model, assert_idle):
+    values = {"data": data, "model": tiny_model, "target": box, "gpus": 0, "max_steps": 10**6, "seed": 33}
+    run_id = site.start(**values)
+    wait_for_steps(site, run_id)
+
+    with site.worker_held(LOCAL_POOL):
+        site.api.set_flow_run_state(run_id, Cancelling())
+        assert site.finished(run_id).state.is_cancelled()
+
+    assert checkpoint_step(site, "glue", values) > 0
+    assert site.errors(run_id) == []
+    assert_idle()
 
 
 @pytest.mark.docker

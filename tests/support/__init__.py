@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# So that an assertion which fails in one of these shows its values.
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("bench", "contract", "site")))
+
 
 def missing(reason):
     """Skip for want of a program or a download. In CI, which provides them, fail instead."""

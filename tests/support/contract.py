@@ -1,13 +1,12 @@
 """What every target must do. Each backend's tests inherit this, and supply `site`, `target` and `assert_idle`."""
 
 import itertools
-import logging
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
-from prefect.client.schemas.filters import FlowRunFilter, LogFilter
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import Cancelling
 
 from tests.support.bench import Bench, assert_same_steps, history
@@ -89,7 +88,7 @@ class TargetContract:
         assert_idle()
         saved = checkpoint_step(site, "instruct", work | target | {"max_steps": 10**6})
         assert saved > 0
-        assert site.api.read_logs(LogFilter(flow_run_id={"any_": [endless]}, level={"ge_": logging.ERROR})) == []
+        assert site.errors(endless) == []
         assert f"Step {saved:,} is saved" in site.logs(endless)
         assert all(child.state.is_final() for child in site.children(endless))
 

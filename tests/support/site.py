@@ -1,10 +1,12 @@
 """A team's installation: `prefect-finetune up`, with its own server."""
 
 import json
+import logging
 import tomllib
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, LogFilter
 
@@ -12,7 +14,7 @@ from prefect_finetune.formatting import parse_value
 from prefect_finetune.store import open_store
 from prefect_finetune.store.access import AwsAccess
 from tests.support.environment import STORE
-from tests.support.processes import cli, free_ports, params, running, wait_for
+from tests.support.processes import cli, free_ports, params, process_tree, running, wait_for
 from tests.support.servers import prepare_home
 
 _PAGE = 200
@@ -42,6 +44,7 @@ class Site:
             assert process.poll() is None, log.read_text()
             with SyncPrefectClient(self.url, auth_string=self.password) as self.api:
                 self.log = log
+                self._pid = process.pid
                 yield process
 
     @property
@@ -57,6 +60,22 @@ class Site:
 
     def wait_for_worker(self, pool):
         wait_for(lambda: self.api.read_workers_for_work_pool(pool), f"a worker on {pool}")
+
+    @contextmanager
+    def worker_held(self, pool):
+        """As on a busy machine. The runs that it has started go on."""
+        workers = []
+        for process in process_tree(self._pid):
+            with suppress(psutil.Error):
+                workers += [process] if {"worker", pool} <= set(process.cmdline()) else []
+        assert workers
+        for worker in workers:
+            worker.suspend()
+        try:
+            yield
+        finally:
+            for worker in workers:
+                worker.resume()
 
     def start(self, deployment="finetune/glue", **values):
         """As `prefect deployment run`, which test_install.py runs, less its seconds of imports. Returns the id."""
@@ -89,6 +108,10 @@ class Site:
             if not page:
                 break
         return "\n".join(messages)
+
+    def errors(self, run_id):
+        found = self.api.read_logs(LogFilter(flow_run_id={"any_": [run_id]}, level={"ge_": logging.ERROR}))
+        return [log.message for log in found]
 
     def artifacts(self, run_id):
         found = self.api.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [run_id]}))

@@ -36,6 +36,8 @@ from prefect_finetune.targets.base import RemoteTarget
 
 _POLL_SECONDS = 2
 _CANCEL_POLL_SECONDS = 3
+_SIGNAL_SECONDS = 20
+"""For a worker to pass on a cancel. One that takes longer is taken for dead."""
 _EXIT_SECONDS = 20
 """For nodes that have left to be seen as stopped. Only then does a scheduler say why."""
 
@@ -171,7 +173,7 @@ class RemoteNodes(Nodes):
     def release(self) -> None:
         if not self._is_rented:
             return
-        with ignoring_sigterm(), self._heartbeat:  # a cancel comes as a state and, a little later, as a signal
+        with ignoring_sigterm(), self._heartbeat:  # or a cancel could leave the machines rented
             if self._allocation and not self._loss:
                 self._dismiss()
             allocation = self._allocation or self._target.find(self._request, self.store)
@@ -200,11 +202,16 @@ def release(allocation: Allocation | None) -> str | None:
 
 
 def require_not_cancelled() -> None:
-    """A worker signals the runs that it started. One in a terminal has to ask."""
+    """A worker signals the runs that it started. One in a terminal, or whose worker has died, has to ask."""
     if reason := trial_context.get().reason_to_stop:
         raise reason
-    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
-        state = client.read_flow_run(uuid.UUID(flow_run.id)).state_type
-        if state not in (StateType.CANCELLING, StateType.CANCELLED):
-            return
-    raise Cancelled.by_a_person()
+    try:
+        with get_client(sync_client=True) as client:
+            run = client.read_flow_run(uuid.UUID(flow_run.id))
+    except ObjectNotFound:
+        raise Cancelled.by_a_person() from None
+    if run.state_type == StateType.CANCELLING and run.deployment_id:
+        # The signal ends this wait. If it found the run stopping already, Prefect could take it for a crash.
+        time.sleep(_SIGNAL_SECONDS)
+    if run.state_type in (StateType.CANCELLING, StateType.CANCELLED):
+        raise Cancelled.by_a_person()
