@@ -251,7 +251,6 @@ class Rental:
         clock = Mock(monotonic=lambda: self.now, time=lambda: 1 + self.now)
         monkeypatch.setattr(remote, "time", clock)
         monkeypatch.setattr(remote, "log", Mock())
-        monkeypatch.setattr(remote, "require_not_cancelled", Mock())
         store = FinetuneStore(folder=str(folder))
         target = DockerTarget(image="i")
         self.nodes = remote.RemoteNodes(store, Terms(patience=patience), target, target.request("t", store), "key")

@@ -13,12 +13,13 @@ import pytest
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Cancelling
 
 from prefect_finetune.blocks import FinetuneStore
 from prefect_finetune.cli import main
 from prefect_finetune.store import open_store
 from tests.support.environment import STORE
-from tests.support.processes import CONTROL_CODES, cli, environment, params, wait_for
+from tests.support.processes import CONTROL_CODES, cli, environment, params, running, wait_for
 from tests.support.reference import commands_of
 from tests.support.servers import prefect_server
 from tests.support.shelf import Shelf
@@ -75,6 +76,21 @@ class Terminal:
         with suppress(OSError):
             while text := os.read(self.keyboard, 4096):
                 self.screen += text.decode(errors="replace")
+
+
+def test_a_cancel_in_the_ui_stops_a_run_that_no_worker_started(api, store, data, tiny_model, tmp_path):
+    words = ["run", "glue", *params({"data": data, "model": tiny_model, "gpus": 0, "max_steps": 10**6})]
+    with running(["prefect-finetune", *words], log := tmp_path / "log") as process:
+        wait_for(lambda: "of 1,000,000" in log.read_text() or process.poll() is not None, "a step")
+        runs = api.read_flow_runs(flow_run_filter=FlowRunFilter(state={"type": {"any_": ["RUNNING"]}}))
+        (run,) = (each for each in runs if each.parameters.get("data") == str(data))
+
+        api.set_flow_run_state(run.id, Cancelling())
+
+        assert process.wait(120) == 1
+    assert api.read_flow_run(run.id).state.is_cancelled()
+    assert "Saved a checkpoint at step" in log.read_text()
+    assert log.read_text().endswith("The run was cancelled. Run it again to resume from its last checkpoint.\n")
 
 
 def test_ctrl_c_saves_and_ends_all_and_a_pipe_then_gets_plain_text(api, store, data, tiny_model):

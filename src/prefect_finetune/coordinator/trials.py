@@ -10,7 +10,7 @@ from typing import Any
 from prefect_finetune.errors import Cancelled, LimitReached
 from prefect_finetune.formatting import show_values
 from prefect_finetune.launch.engine import ignoring_sigterm
-from prefect_finetune.nodes.remote import require_not_cancelled
+from prefect_finetune.nodes.cancels import CancelWatch
 from prefect_finetune.report.progress import TrialContext, log, trial_context
 from prefect_finetune.report.result import RunResult
 from prefect_finetune.run import Run
@@ -70,6 +70,7 @@ class _Pool:
         self._cap = cap
         self._run_trial = run_trial
         self._stop = threading.Event()
+        self._cancels = CancelWatch()
         self._running: dict[Future[None], _Running] = {}
 
     def _dollars_left(self, cap: float) -> float:
@@ -105,7 +106,7 @@ class _Pool:
                     for future in wait(self._running, timeout=2, return_when=FIRST_COMPLETED).done:
                         future.result()
                         free.append(self._running.pop(future).environment)
-                    require_not_cancelled()
+                    self._cancels.require_not_cancelled()
                     self._start(threads, queue, free, paid)
             except BaseException:
                 self._stop.set()

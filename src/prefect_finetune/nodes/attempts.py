@@ -13,9 +13,10 @@ from prefect.runtime import flow_run
 from prefect_finetune.errors import FinetuneError, Interrupted, StoreError
 from prefect_finetune.launch.engine import Listen, ReasonToStop, keeping_models
 from prefect_finetune.launch.forks import fork_server
+from prefect_finetune.nodes.cancels import CancelWatch
 from prefect_finetune.nodes.local import Nodes, Terms
 from prefect_finetune.nodes.orphans import end_orphan, open_attempts
-from prefect_finetune.nodes.remote import RemoteNodes, require_not_cancelled
+from prefect_finetune.nodes.remote import RemoteNodes
 from prefect_finetune.nodes.retries import RetryPolicy
 from prefect_finetune.report.plan import attempt_rows
 from prefect_finetune.report.progress import log
@@ -155,10 +156,11 @@ class _Series:
         retry = self._policy.after(error, self._offer)
         log(f"Attempt {len(self._run.attempts)} ended: {error} {retry.reason}", logging.WARNING)
         self._offer = retry.offer
+        cancels = CancelWatch()
         deadline = time.monotonic() + retry.delay
         while time.monotonic() < deadline:
             time.sleep(min(retry.delay, 2))
-            require_not_cancelled()
+            cancels.require_not_cancelled()
 
     def _report(self) -> None:
         made = self._run.attempts

@@ -14,6 +14,7 @@ from prefect_finetune.errors import FinetuneError, Interrupted, LimitReached
 from prefect_finetune.launch.engine import Listen, ReasonToStop, run_engine
 from prefect_finetune.launch.fallback import run_within_memory
 from prefect_finetune.launch.hardware import on_this_node
+from prefect_finetune.nodes.cancels import CancelWatch
 from prefect_finetune.report.progress import Monitor, trial_context
 from prefect_finetune.spec.jobs import Hardware, Job, RawResult
 from prefect_finetune.spec.references import Record
@@ -47,6 +48,7 @@ class Nodes:
         self.hardware: Hardware | None = None
         """Of the latest job, if any has run."""
         self._terms = terms or Terms()
+        self._cancels = CancelWatch()
         # Wall-clock times, because a laptop's monotonic clock stops while it sleeps and the bill does not.
         self._asked_at: float | None = None
         self._placed_at: float | None = None
@@ -82,6 +84,7 @@ class Nodes:
 
     def run(self, job: Job, listen: Listen, reason_to_stop: ReasonToStop) -> RawResult:
         """Start the engine once, and relay what it reports."""
+        self._cancels.require_not_cancelled()  # before a machine is rented
         self._asked_at = self._asked_at or time.time()
         self.hardware = job.hardware.model_copy(update={"save_seconds": self._terms.save_seconds})
         job = job.model_copy(update={"hardware": self.hardware})
@@ -98,10 +101,11 @@ class Nodes:
     def _reason_to_stop(self) -> FinetuneError | None:
         if context := FlowRunContext.get():  # by itself, Prefect suspends a run only between tasks
             context.flow_run_suspension_request.raise_if_requested()
+        self._cancels.require_not_cancelled()
         allowed = self._terms.seconds_allowed
         if allowed is not None and self.seconds >= allowed:
             return LimitReached("The run has used up its max_cost or max_duration.")
-        return trial_context.get().reason_to_stop
+        return None
 
     def release(self) -> None:
         """Give the machines back."""

@@ -3,19 +3,12 @@
 import logging
 import math
 import time
-import uuid
 from contextlib import ExitStack, suppress
 
-import httpx
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import StateType
-from prefect.exceptions import ObjectNotFound
 from prefect.logging import get_run_logger
-from prefect.runtime import flow_run
 
 from prefect_finetune.blocks.store import FinetuneStore
 from prefect_finetune.errors import (
-    Cancelled,
     FinetuneError,
     MachineLost,
     NoCapacity,
@@ -29,15 +22,12 @@ from prefect_finetune.launch.engine import Listen, ReasonToStop, ignoring_sigter
 from prefect_finetune.launch.heartbeat import Orders, attempt_folder
 from prefect_finetune.nodes.group import NodeGroup
 from prefect_finetune.nodes.local import Nodes, Terms
-from prefect_finetune.report.progress import log, trial_context
+from prefect_finetune.report.progress import log
 from prefect_finetune.spec.jobs import STOP_SECONDS, Job, RawResult
 from prefect_finetune.targets.allocation import Allocation, Request, Status
 from prefect_finetune.targets.base import RemoteTarget
 
 _POLL_SECONDS = 2
-_CANCEL_POLL_SECONDS = 3
-_SIGNAL_SECONDS = 20
-"""For a worker to pass on a cancel. One that takes longer is taken for dead."""
 _EXIT_SECONDS = 20
 """For nodes that have left to be seen as stopped. Only then does a scheduler say why."""
 
@@ -58,7 +48,7 @@ class RemoteNodes(Nodes):
         self._is_rented = False
         self._allocation: Allocation | None = None
         self._status = Status("queued")
-        self._status_since = self._status_due = self._cancel_due = time.monotonic()
+        self._status_since = self._status_due = time.monotonic()
         self._loss: FinetuneError | None = None
         self._warning = ""
 
@@ -113,12 +103,6 @@ class RemoteNodes(Nodes):
 
     def _problem(self) -> FinetuneError | None:
         """Return why the attempt should end, though its nodes have not."""
-        if time.monotonic() >= self._cancel_due:
-            self._cancel_due = time.monotonic() + _CANCEL_POLL_SECONDS
-            try:
-                require_not_cancelled()
-            except httpx.HTTPError:
-                self._warn_once("The Prefect API is out of reach. The job goes on.")
         if self._status.error:
             return self._status.error
         if self._group.started < self._request.compute.nodes:
@@ -199,19 +183,3 @@ def release(allocation: Allocation | None) -> str | None:
                 raise TargetError(f"The job could not be stopped: {refusal} It stops by itself if it runs.") from None
         time.sleep(1)
     return None
-
-
-def require_not_cancelled() -> None:
-    """A worker signals the runs that it started. One in a terminal, or whose worker has died, has to ask."""
-    if reason := trial_context.get().reason_to_stop:
-        raise reason
-    try:
-        with get_client(sync_client=True) as client:
-            run = client.read_flow_run(uuid.UUID(flow_run.id))
-    except ObjectNotFound:
-        raise Cancelled.by_a_person() from None
-    if run.state_type == StateType.CANCELLING and run.deployment_id:
-        # The signal ends this wait. If it found the run stopping already, Prefect could take it for a crash.
-        time.sleep(_SIGNAL_SECONDS)
-    if run.state_type in (StateType.CANCELLING, StateType.CANCELLED):
-        raise Cancelled.by_a_person()
