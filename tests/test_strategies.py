@@ -95,12 +95,12 @@ def on_two_nodes(job, listen, ranks=4, changes=({}, {})):
     return first
 
 
-def with_half_of_each_matrix(model, half, folder):
-    """The other half is NaN."""
+def with_half_of_each_matrix(model, half, folder, by_rows=True):
+    """The other half of its rows, or of its values, is NaN."""
     shutil.copytree(model, folder)
     tensors = load_file(model / "model.safetensors")
     for matrix in (each for each in tensors.values() if each.ndim > 1):
-        matrix.chunk(2)[1 - half].fill_(torch.nan)
+        (matrix if by_rows else matrix.view(-1)).chunk(2)[1 - half].fill_(torch.nan)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return str(folder)
 
@@ -134,6 +134,17 @@ def test_a_rank_reads_only_its_part_of_a_model_and_a_node_only_its_part_of_a_che
     plain = history(bench.train(dataset, base, **recipe))["steps"]
     assert_same_steps(open_store(stores[0]).load(with_own_parts["path"]), plain)
     assert_same_steps(bench.store.load(after_damage["path"]), plain)
+
+
+def test_a_zero_3_rank_reads_only_its_part_of_a_model(bench, tmp_path, tiny_lm):
+    dataset = bench.conversations(ROWS)
+    recipe = RECIPE | {"max_steps": 2}
+    job = bench.train_job(dataset, tiny_lm, strategy="zero3", **recipe)
+    halves = [with_half_of_each_matrix(tiny_lm, node, tmp_path / f"half {node}", by_rows=False) for node in range(2)]
+
+    done = on_two_nodes(job, print, 2, [{"model": job.model.model_copy(update={"folder": each})} for each in halves])
+
+    assert_same_steps(bench.store.load(done["path"]), history(bench.train(dataset, tiny_lm, **recipe))["steps"])
 
 
 def test_fsdp_within_nodes_trains_the_same_model_and_writes_each_value_once(bench, tmp_path, tiny_lm, textbook):

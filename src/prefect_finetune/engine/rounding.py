@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,12 @@ _TOKENS = 256
 """Of each. In fp32, attention may need memory for every pair of tokens, and no plan allows for that."""
 _TOLERANCE = 0.1
 """Of the loss, or of 1 if the loss is lower."""
+
+
+class Harm(NamedTuple):
+    reason: str
+    is_fatal: bool = False
+    """Whether the network fails in 16 bits, rather than being less exact."""
 
 
 class _CastWeights(TorchFunctionMode):
@@ -75,23 +81,24 @@ def losses_of_first_rows(model: Objective[Any], rows: Tokens, device: torch.devi
     return torch.stack([exact, rounded]) / model.targets(rows, batch) / model.scale**2
 
 
-def _harm(model: Objective[Any], rows: Tokens, strategy: Strategy) -> str | None:
+def _harm(model: Objective[Any], rows: Tokens, strategy: Strategy) -> Harm | None:
     precision = strategy.layout.precision
     try:
         exact, rounded = losses_of_first_rows(model, rows, strategy.device, strategy.dtype).tolist()
     except RuntimeError as error:
         if "without overflow" not in str(error):
             raise
-        return f"{precision} cannot hold a number in this model's code"  # the first DeBERTa masks with fp32's lowest
+        # The first DeBERTa masks with fp32's lowest number.
+        return Harm(f"{precision} cannot hold a number in this model's code", is_fatal=True)
     if abs(rounded - exact) <= _TOLERANCE * max(exact, 1):  # not if either is NaN
         return None
-    return f"{precision} changes this model's loss on the first rows from {exact:.2f} to {rounded:.2f}"
+    return Harm(f"{precision} changes this model's loss on the first rows from {exact:.2f} to {rounded:.2f}")
 
 
-def harm_of_rounding(model: Objective[Any], rows: Tokens, strategy: Strategy) -> str | None:
+def harm_of_rounding(model: Objective[Any], rows: Tokens, strategy: Strategy) -> Harm | None:
     """Say how 16 bits change the loss, if they do. Every rank must call this, before a strategy splits the network."""
-    harm = None
+    harm: Harm | None = None
     if strategy.accelerator.is_main_process:
         harm = _harm(model, rows, strategy)
     (harm,) = broadcast_object_list([harm])
-    return str(harm) if harm else None
+    return harm

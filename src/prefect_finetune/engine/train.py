@@ -97,10 +97,12 @@ def set_up(job: TrainJob, store: Store, session: Session) -> tuple[Loop, Inputs,
     if harm and recipe.precision == "auto":
         del model
         gc.collect()  # there may be room for only one of the two
-        strategy = _strategy_in_fp32(job, inputs, machine, harm)
+        strategy = _strategy_in_fp32(job, inputs, machine, harm.reason)
         model = _load(job, inputs, train, strategy)
+    elif harm and harm.is_fatal:
+        raise InputError(f"precision: {harm.reason}. Set precision=fp32.")
     elif harm:
-        session.caveat("precision", f"precision: {harm}, so it may train badly. Set precision=fp32.")
+        session.caveat("precision", f"precision: {harm.reason}, so it may train badly. Set precision=fp32.")
     fold = rows_of_fold(job, inputs)
     aside = np.setdiff1d(_set_aside(train, Groups.read(inputs.dataset), recipe), fold)
     schedule = Schedule.of(recipe, len(train), np.union1d(aside, fold))
