@@ -23,7 +23,7 @@ from prefect_finetune.engine.texts import keep_text_as_text
 from prefect_finetune.errors import InputError
 from prefect_finetune.report.card import model_card
 from prefect_finetune.sources import kind_of_model
-from tests.support.bench import history, weights
+from tests.support.bench import assert_same_steps, history, weights
 from tests.support.intents import intents
 from tests.support.kinds import tagged_tokens
 from tests.support.language import CHATML, FACT_ROWS, make_language_model
@@ -93,6 +93,8 @@ def test_the_first_deberta_is_trained_in_fp32_where_there_is_bf16(bench, tmp_pat
     assert model.details["training"]["precision"] == "fp32"
     assert history(model) == history(bench.train(dataset, base, max_steps=1, precision="fp32"))
     assert bench.evaluate(dataset, model).details["metrics"]["validation"]["loss"] > 0
+    with pytest.raises(InputError, match=r"^precision: bf16 cannot hold a number in .* Set precision=fp32\.$"):
+        bench.train(dataset, base, max_steps=1, precision="bf16")
 
 
 def test_dropout_reaches_the_head_of_a_decoder_that_tags(bench, tiny_lm):
@@ -101,8 +103,10 @@ def test_dropout_reaches_the_head_of_a_decoder_that_tags(bench, tiny_lm):
     assert {each.p for each in loop.model.network.modules() if isinstance(each, torch.nn.Dropout)} == {0.3}
 
 
-def save_funnel(folder, tokenizer):
-    config = AutoConfig.for_model("funnel", block_sizes=[1, 1], d_model=32, n_head=4, d_head=8, d_inner=64)
+def save_funnel_or_xlnet(family, folder, tokenizer):
+    """They have names of their own for their sizes."""
+    own = {"block_sizes": [1, 2]} if family == "funnel" else {"n_layer": 2, "initializer_range": 0.1}
+    config = AutoConfig.for_model(family, **own, d_model=32, n_head=4, d_head=8, d_inner=64)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return folder
@@ -110,13 +114,42 @@ def save_funnel(folder, tokenizer):
 
 @pytest.mark.parametrize("family", ["t5", "funnel"])
 def test_a_classifier_with_a_decoder_or_with_pooling_has_a_probe(bench, tmp_path, tiny_t5, tiny_model, family):
-    base = tiny_t5 if family == "t5" else save_funnel(tmp_path / "base", tiny_model)
+    base = tiny_t5 if family == "t5" else save_funnel_or_xlnet(family, tmp_path / "base", tiny_model)
     dataset = bench.of_rows(intents(60), intents(12, 1))
 
     bench.train(dataset, base, max_steps=1)
 
     (note,) = bench.folder.rglob("probe-*.json")
     assert len(json.loads(note.read_text())["value"]["guesses"]["validation"]) == 12
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("convbert", {"embedding_size": 32}),
+        ("fnet", {}),
+        ("mobilebert", {"embedding_size": 16, "intra_bottleneck_size": 16, "pad_token_id": 263}),
+        ("nystromformer", {}),
+        ("funnel", None),
+        ("xlnet", None),
+    ],
+)
+def test_a_rows_output_does_not_depend_on_its_neighbours_lengths(bench, tmp_path, tiny_model, family, settings):
+    if settings is None:
+        base = save_funnel_or_xlnet(family, tmp_path / "base", tiny_model)
+    else:
+        base = Family(family, settings, chat=False).save(tmp_path / "base")
+    rows = ["a red cat", "the green dog sat on the red cat", "a red dog", "a cat"]
+    dataset = texts(bench, *rows)
+
+    model = bench.train(dataset, base, max_steps=2, dropout=0)
+
+    assert_same_steps(model, history(bench.train(dataset, base, max_steps=2, dropout=0, tokens=1))["steps"])
+    network = AutoModelForSequenceClassification.from_pretrained(model.uri)
+    tokenizer = AutoTokenizer.from_pretrained(model.uri)
+    alone = [network(torch.tensor([tokenizer.encode(row)])).logits.softmax(1).max().item() for row in rows]
+    together = bench.predict([{"text": row} for row in rows], model)
+    assert [row["confidence"] for row in together] == pytest.approx(alone, abs=1e-5)
 
 
 def test_a_base_that_is_already_in_4_bits_takes_an_adapter_and_merges(bench, tmp_path, tiny_lm):

@@ -90,12 +90,19 @@ def _longest_first(rows: Indices, lengths: Indices, groups: Indices | None) -> I
 
 
 def split_batch(
-    rows: Indices, lengths: Indices, ranks: int, token_budget: int, padded: bool = True, groups: Indices | None = None
+    rows: Indices,
+    lengths: Indices,
+    ranks: int,
+    token_budget: int,
+    padded: bool = True,
+    groups: Indices | None = None,
+    one_length: bool = False,
 ) -> list[list[Indices]]:
     """Split rows into each rank's micro-batches, balanced by tokens. A rank may get none.
 
     A micro-batch stays within the budget, with its padding if it has any, unless one row alone exceeds it.
     Rows with the same number in `groups` follow each other on one rank. If they are padded, they must be equally long.
+    With `one_length`, all rows of a micro-batch are equally long.
     """
     shares: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
@@ -106,7 +113,8 @@ def split_batch(
         loads[rank] += max(1, int(lengths[row]))
         share = shares[rank]
         filled[rank] += int(lengths[share[-1][0] if padded and share else row])
-        if share and filled[rank] <= token_budget:
+        fits = share and filled[rank] <= token_budget
+        if fits and (not one_length or lengths[row] == lengths[share[-1][0]]):
             share[-1].append(row)
         else:
             filled[rank] = int(lengths[row])

@@ -7,6 +7,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+_READ_PADDING = ("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "t5gemma", "yoso")
+
 
 @dataclass(frozen=True)
 class Loading:
@@ -39,6 +41,11 @@ def untie(empty: Any, names: list[str]) -> None:
         shared = empty.get_parameter(name)
         setattr(empty.get_submodule(place), part, torch.nn.Parameter(torch.empty_like(shared), shared.requires_grad))
         del empty.all_tied_weights_keys[name]
+
+
+def reads_padding(network: Any) -> bool:
+    """Whether padding changes its outputs despite the mask. Of T5Gemma's networks, those that write are sound."""
+    return network.config.model_type in _READ_PADDING and not network.can_generate()
 
 
 def layers_of(module: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from prefect_finetune.engine import lora
 from prefect_finetune.engine.batches import Indices, Schedule
 from prefect_finetune.engine.fast.kernels import runs_triton, use_fused_kernels
 from prefect_finetune.engine.fast.states import start_packing
+from prefect_finetune.engine.networks import reads_padding
 from prefect_finetune.engine.session import Advance, Session
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
@@ -71,7 +72,9 @@ class Objective(ABC, Generic[R]):
             return
         obstacle = self._start_packing(strategy, max((int(each.lengths.max(initial=1)) for each in rows), default=1))
         self.padded = obstacle is not None
-        if obstacle:
+        if reads_padding(self.network):
+            session.warn("This model runs only rows of one length together, which is slower, because it reads padding.")
+        elif obstacle:
             session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
         if runs_triton(strategy.device) and not is_fake(next(self.network.parameters())):
             self._fuse_kernels(strategy, session)

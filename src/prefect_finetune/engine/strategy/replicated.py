@@ -12,7 +12,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch.nn.parallel import DistributedDataParallel
 
 from prefect_finetune.engine.batches import Indices, split_batch
-from prefect_finetune.engine.networks import Loading, untie, weight_names
+from prefect_finetune.engine.networks import Loading, reads_padding, untie, weight_names
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy.ranks import send, sum_over_ranks
 from prefect_finetune.errors import EngineCrash, InputError
@@ -193,7 +193,8 @@ class Strategy:
         Where ranks exchange gradients or weights, they must make the same number of calls, so fillers are added.
         """
         budget = budget or self.layout.micro_batch_tokens
-        shares = split_batch(rows, lengths, self.accelerator.num_processes, budget, padded, groups)
+        ranks = self.accelerator.num_processes
+        shares = split_batch(rows, lengths, ranks, budget, padded, groups, one_length=reads_padding(self.network))
         own = [(micro_batch, True) for micro_batch in shares[self.accelerator.process_index]]
         missing = max(map(len, shares)) - len(own) if training or self.layout.splits_weights else 0
         return own + [(rows[[lengths[rows].argmin()]], False) for _ in range(missing)]

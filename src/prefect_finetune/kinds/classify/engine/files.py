@@ -35,8 +35,7 @@ class ClassifyFiles(HeadedFiles[Rows]):
         self.config.pad_token_id = self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         # Padding on the left shifts positions, so a row's output would depend on its neighbours' lengths.
         # Only models that read the last position (XLNet) need it.
-        if getattr(self.config, "summary_type", None) != "last":
-            self.tokenizer.padding_side = "right"
+        self.tokenizer.padding_side = "left" if getattr(self.config, "summary_type", None) == "last" else "right"
         keep_text_as_text(self.tokenizer)
 
     def length(self, asked: int | None, info: DatasetInfo) -> int:

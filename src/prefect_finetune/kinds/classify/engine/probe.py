@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from prefect_finetune.engine.batches import Indices, split_batch
 from prefect_finetune.engine.heads import output_layer
-from prefect_finetune.engine.networks import head_of
+from prefect_finetune.engine.networks import head_of, reads_padding
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.kinds.classify.engine.rows import Rows, has_label
 from prefect_finetune.kinds.classify.probe import Probe
@@ -41,7 +41,8 @@ def is_affordable(info: DatasetInfo) -> bool:
 def _vectors(read: Read, network: Any, rows: Rows, some: Indices, strategy: Strategy) -> torch.Tensor:
     """[rows, width]. It runs on this rank alone."""
     network.eval()
-    (batches,) = split_batch(some, rows.lengths, 1, strategy.layout.micro_batch_tokens // 4)
+    budget = strategy.layout.micro_batch_tokens // 4
+    (batches,) = split_batch(some, rows.lengths, 1, budget, one_length=reads_padding(network))
     with strategy.autocast():
         vectors = torch.cat([read(rows.inputs(batch, network.device)).float() for batch in batches])
     return vectors[np.concatenate(batches).argsort()]
