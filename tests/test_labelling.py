@@ -9,12 +9,14 @@ from pathlib import Path
 import httpx
 import pandas as pd
 import pytest
+from prefect.runtime import flow_run
+from prefect.states import Cancelling
 from transformers import pipeline
 
 from prefect_finetune import api as steps
 from prefect_finetune.blocks import LlmEndpoint, documents
 from prefect_finetune.data.choices import Choices
-from prefect_finetune.errors import InputError, LimitReached
+from prefect_finetune.errors import Cancelled, InputError, LimitReached
 from prefect_finetune.flows import finetune, label
 from prefect_finetune.scores import endpoint as client
 from prefect_finetune.scores.judge import Judge
@@ -154,6 +156,26 @@ def test_rate_and_cost_are_limited_and_nothing_paid_for_is_lost(run, teacher):
     assert len(teacher.asked) == 10
     assert teacher.asked[-1][0] - began >= 0.9
     assert run(rows, block, labels=LABELS)["labelling"]["asked"] == 10
+
+
+def test_a_cancel_in_the_ui_ends_the_asking_and_keeps_the_replies(run, teacher, api, monkeypatch):
+    rows = unlabelled(20)
+    tell = client.tell_progress
+
+    def cancel_at_the_sixth(fraction, doing):
+        if fraction == 0.25:
+            api.set_flow_run_state(flow_run.id, Cancelling())
+        tell(fraction, doing)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("prefect_finetune.nodes.cancels._ASKING_SECONDS", 0)
+        patch.setattr(client, "tell_progress", cancel_at_the_sixth)
+        with pytest.raises(Cancelled):
+            run(rows, {"requests_at_once": 1}, labels=LABELS)
+
+    asked = len(teacher.asked)
+    assert asked in (5, 6), "the sixth may be on its way"
+    assert run(rows, labels=LABELS)["labelling"]["asked"] == 20 - asked
 
 
 def test_mistakes_are_named(run, teacher):

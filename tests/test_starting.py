@@ -23,7 +23,7 @@ from prefect_finetune.kinds import parts_of
 from prefect_finetune.kinds.classify import baseline
 from prefect_finetune.launch.engine import keeping_models, run_engine
 from prefect_finetune.launch.forks import fork_server, forking_engines
-from prefect_finetune.scores.progress import HeadStart, progress_listener, tell_progress
+from prefect_finetune.scores.progress import HeadStart, hearing_progress, tell_progress
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.spec.references import ModelSource
 from prefect_finetune.store.checkpoints import Checkpoints
@@ -120,10 +120,8 @@ def test_a_head_start_shows_its_progress_and_ends_once_it_is_not_wanted():
         heard.append(progress)
         begun.__exit__()
 
-    token = progress_listener.set(hear)
-    with HeadStart(endless) as begun:
+    with hearing_progress(hear), HeadStart(endless) as begun:
         begun.wait()
-    progress_listener.reset(token)
 
     assert heard[0] == (0.5, "fitting")
 

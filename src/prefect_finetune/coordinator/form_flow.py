@@ -17,6 +17,7 @@ from prefect_finetune.coordinator.signature import signature_of
 from prefect_finetune.errors import InputError
 from prefect_finetune.formatting import redacted_json
 from prefect_finetune.launch.forks import forking_engines
+from prefect_finetune.nodes.cancels import heeding_cancels
 from prefect_finetune.report.plan import publish_plan
 from prefect_finetune.report.result import Result, RunResult
 from prefect_finetune.run import ModelRun
@@ -69,7 +70,7 @@ def final_state(body: Callable[[FinetuneStore], dict[str, Any]], store: Finetune
     hide_tracebacks()
     try:
         store = store or FinetuneStore.current()
-        with sending_heartbeats(), naming_full_tmpdir(), mark_live(store.opened), forking_engines():
+        with sending_heartbeats(), heeding_cancels(), naming_full_tmpdir(), mark_live(store.opened), forking_engines():
             result = redacted_json(body(store))
             name = "Completed" if result.get("complete", True) else "Incomplete"
             return completed(result, store, name, result.get("headline"))

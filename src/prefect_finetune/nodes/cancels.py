@@ -3,6 +3,7 @@
 import logging
 import time
 import uuid
+from contextlib import AbstractContextManager
 
 import httpx
 from prefect.client.orchestration import get_client
@@ -12,6 +13,7 @@ from prefect.runtime import flow_run
 
 from prefect_finetune.errors import Cancelled
 from prefect_finetune.report.progress import log, trial_context
+from prefect_finetune.scores.progress import hearing_progress
 
 _ASKING_SECONDS = 3
 _SIGNAL_SECONDS = 20
@@ -50,3 +52,9 @@ class CancelWatch:
                 log("The Prefect API is out of reach. The job goes on.", logging.WARNING)
             self._is_cut_off = True
         self._due = time.monotonic() + _ASKING_SECONDS
+
+
+def heeding_cancels() -> AbstractContextManager[None]:
+    """Have a cancel end the work that is done in this process, such as asking a paid endpoint."""
+    watch = CancelWatch()
+    return hearing_progress(lambda *_: watch.require_not_cancelled())

@@ -18,7 +18,7 @@ from rich import progress as rich_progress
 from rich.console import Console
 
 from prefect_finetune.errors import Cancelled, printable
-from prefect_finetune.scores.progress import progress_listener
+from prefect_finetune.scores.progress import hearing_progress
 from prefect_finetune.spec.jobs import CheckStarted, Event, Note, Progress
 
 console = Console(stderr=True, highlight=False)
@@ -109,12 +109,8 @@ class Monitor:
 @contextmanager
 def showing_progress(title: str) -> Iterator[None]:
     """Show the progress of work that is done in this process, if it reports any."""
-    with Monitor(title) as monitor:
-        token = progress_listener.set(monitor.show)
-        try:
-            yield
-        finally:
-            progress_listener.reset(token)
+    with Monitor(title) as monitor, hearing_progress(monitor.show):
+        yield
         if monitor.has_shown:
             monitor.show(1, "done")
 

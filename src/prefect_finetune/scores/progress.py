@@ -1,16 +1,28 @@
 """How work on the coordinator's own CPU, such as fitting a baseline, says how far it has got."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Self
 
-progress_listener: ContextVar[Callable[[float, str], None] | None] = ContextVar("progress_listener", default=None)
+Listener = Callable[[float, str], None]
+"""It ends the work by raising."""
+
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("progress_listeners", default=())
+
+
+@contextmanager
+def hearing_progress(listener: Listener) -> Iterator[None]:
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
 
 
 def tell_progress(fraction: float, doing: str) -> None:
-    if listener := progress_listener.get():
+    for listener in _listeners.get():
         listener(fraction, doing)
 
 
@@ -36,8 +48,7 @@ class HeadStart:
         self._latest = fraction, doing
 
     def _run(self) -> None:
-        progress_listener.set(self._listen)
-        with suppress(Exception):
+        with hearing_progress(self._listen), suppress(Exception):
             self._work()
 
     def wait(self) -> None:
