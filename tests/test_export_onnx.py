@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+from transformers import AutoTokenizer, MBartConfig, MBartForSequenceClassification
 
 from prefect_finetune import api as finetune
+from prefect_finetune.engine.selftest.families import Family
 from prefect_finetune.errors import ExportRefused, InputError
 from prefect_finetune.flows.export import model as export
 from prefect_finetune.report.card import model_card
@@ -99,6 +101,24 @@ def test_entities_come_back(here, tiny_model, tmp_path):
     assert export(model=model.id, output=str(tmp_path / "onnx"))["metrics"]["validation"]["f1"] > 0.9
     ((words,),) = served(here.store, model, tmp_path, [text])
     assert [(text[start:end], tag) for (start, end), tag in words if tag != "O"] == [("green", "B-green")]
+
+
+def test_a_model_that_reads_padding_is_scored_alike_in_both_runtimes(here, tmp_path):
+    base = Family("fnet", {"num_hidden_layers": 1}, chat=False).save(tmp_path / "base")
+    assert export(model=trained(here, base, max_steps=2).id)["export"]["scores"]["rows_changed"] == 0
+
+
+def test_a_graph_that_fails_on_a_single_row_is_refused(here, tmp_path, tiny_model):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    tokens = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.sep_token_id}
+    network = MBartForSequenceClassification(MBartConfig(vocab_size=len(tokenizer), **sizes, **tokens))
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    model = trained(here, tmp_path / "base", max_steps=2)
+
+    with pytest.raises(ExportRefused, match=r"this mbart model fails on 1 row of .* Serve what"):
+        export(model=model.id)
 
 
 def test_a_lost_adapter_is_refused_by_its_score_and_not_stored(here, tiny_model, monkeypatch):

@@ -45,7 +45,7 @@ def untie(empty: Any, names: list[str]) -> None:
 
 def reads_padding(network: Any) -> bool:
     """Whether padding changes its outputs despite the mask. Of T5Gemma's networks, those that write are sound."""
-    return network.config.model_type in _READ_PADDING and not network.can_generate()
+    return network.config.model_type in _READ_PADDING and not hasattr(network, "generate")
 
 
 def layers_of(module: Any) -> list[Any]:

@@ -11,6 +11,7 @@ import onnx_ir
 import onnxruntime
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from onnxruntime.quantization import quantize_dynamic
 from transformers.exporters.configs import OnnxConfig
 from transformers.exporters.exporter_onnx import OnnxExporter
@@ -24,7 +25,8 @@ from prefect_finetune.engine.merge import write_merged
 from prefect_finetune.engine.networks import Loading
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import ranks
-from prefect_finetune.errors import InputError, is_out_of_memory
+from prefect_finetune.errors import ExportRefused, InputError, is_out_of_memory
+from prefect_finetune.formatting import counted
 from prefect_finetune.keys import evaluate_key
 from prefect_finetune.spec.exports import ONNX_FILE, Exported, Measured
 from prefect_finetune.spec.jobs import EvaluateJob, ExportJob
@@ -33,6 +35,7 @@ from prefect_finetune.store import open_store
 
 _LARGEST_FILE = 2**31 - 2**26
 """Protobuf ends at 2 GiB, so larger weights go into a second file."""
+_REMEDY = "Serve what `prefect-finetune pull --merge` writes instead."
 _EXAMPLES = ["a b c d e f g", "a", "a b"]
 """Their number and their length differ, and neither is 1, or the trace would fix them."""
 
@@ -56,7 +59,15 @@ class OnnxNetwork(torch.nn.Module):
     def forward(self, **inputs: Any) -> Any:
         inputs.setdefault("token_type_ids", torch.zeros_like(inputs["input_ids"]))
         given = {each.name: inputs[each.name].numpy() for each in self._session.get_inputs()}
-        return SequenceClassifierOutput(logits=torch.from_numpy(self._session.run(None, given)[0]))
+        try:
+            outputs = self._session.run(None, given)
+        except (Fail, InvalidArgument, RuntimeException) as error:
+            rows, tokens = inputs["input_ids"].shape
+            raise ExportRefused(
+                f"In onnxruntime, this {self.config.model_type} model fails on {counted(rows, 'row')} of "
+                f"{counted(tokens, 'token')} ({str(error).strip()}). {_REMEDY}"
+            ) from error
+        return SequenceClassifierOutput(logits=torch.from_numpy(outputs[0]))
 
 
 def _replace_outputs(network: Any, files: _HasOwnOutputs) -> None:
@@ -82,7 +93,7 @@ def _graph(network: Any, tokenizer: Any) -> Any:
             raise
         raise InputError(
             f"format: transformers' ONNX exporter cannot convert this {network.config.model_type} model "
-            f"({str(error).strip().splitlines()[0]}). Serve what `prefect-finetune pull --merge` writes instead."
+            f"({str(error).strip().splitlines()[0]}). {_REMEDY}"
         ) from error
     return ClearMetadataAndDocStringPass()(graph).model  # each node would name this machine's source files
 
@@ -135,6 +146,8 @@ def _score(job: ExportJob, model: ModelSource, session: Session, output: Path) -
     strategy.packs = False  # both forms get the same padded batches
     file = files.folder / ONNX_FILE
     files.loaded = (OnnxNetwork(file, files.config), None) if file.exists() else files.placed_network(strategy)
+    if file.exists():  # a server gets single rows, which the trace has not seen and the scoring may not
+        files.loaded[0](**files.tokenizer(_EXAMPLES[:1], return_tensors="pt", return_attention_mask=True))
     seconds = []
     files.loaded[0].register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
     files.loaded[0].register_forward_hook(lambda *_: seconds.append(time.perf_counter()))
