@@ -11,9 +11,12 @@ from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     AutoTokenizer,
     BitsAndBytesConfig,
+    ByT5Tokenizer,
     GenerationConfig,
 )
 
@@ -21,11 +24,15 @@ from prefect_finetune.engine.selftest.families import FAMILIES, Family
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.texts import keep_text_as_text
 from prefect_finetune.errors import InputError
+from prefect_finetune.planning.layout import choose_layout
+from prefect_finetune.planning.memory import Demand, Machine
 from prefect_finetune.report.card import model_card
 from prefect_finetune.sources import kind_of_model
+from prefect_finetune.spec.compute import Sharding
+from prefect_finetune.spec.parameters import Recipe
 from tests.support.bench import assert_same_steps, history, weights
 from tests.support.intents import intents
-from tests.support.kinds import tagged_tokens
+from tests.support.kinds import labelled_texts, make_seq2seq_model, rewrites, tagged_tokens
 from tests.support.language import CHATML, FACT_ROWS, make_language_model
 from tests.support.samples import write_rows
 
@@ -105,9 +112,9 @@ def test_dropout_reaches_the_head_of_a_decoder_that_tags(bench, tiny_lm):
 
 def save_funnel_or_xlnet(family, folder, tokenizer):
     """They have names of their own for their sizes."""
-    own = {"block_sizes": [1, 2]} if family == "funnel" else {"n_layer": 2, "initializer_range": 0.1}
+    own = {"block_sizes": [1, 2, 1]} if family == "funnel" else {"n_layer": 2, "initializer_range": 0.1}
     config = AutoConfig.for_model(family, **own, d_model=32, n_head=4, d_head=8, d_inner=64)
-    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    AutoModelForTokenClassification.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return folder
 
@@ -139,7 +146,7 @@ def test_a_rows_output_does_not_depend_on_its_neighbours_lengths(bench, tmp_path
         base = save_funnel_or_xlnet(family, tmp_path / "base", tiny_model)
     else:
         base = Family(family, settings, chat=False).save(tmp_path / "base")
-    rows = ["a red cat", "the green dog sat on the red cat", "a red dog", "a cat"]
+    rows = ["a red cat", "the green dog sat on the red cat", "a red dog", "the cat sat on it"]
     dataset = texts(bench, *rows)
 
     model = bench.train(dataset, base, max_steps=2, dropout=0)
@@ -150,6 +157,49 @@ def test_a_rows_output_does_not_depend_on_its_neighbours_lengths(bench, tmp_path
     alone = [network(torch.tensor([tokenizer.encode(row)])).logits.softmax(1).max().item() for row in rows]
     together = bench.predict([{"text": row} for row in rows], model)
     assert [row["confidence"] for row in together] == pytest.approx(alone, abs=1e-5)
+
+
+@pytest.mark.parametrize("sample", [labelled_texts, tagged_tokens])
+def test_funnel_reads_a_row_of_one_word(bench, tmp_path, tiny_model, sample):
+    base = save_funnel_or_xlnet("funnel", tmp_path / "base", tiny_model)
+    model = bench.train(bench.of_rows(sample(8, 0)), base, max_steps=1)
+    (row,) = bench.predict([{"text": "a"}], model)
+    assert row["prediction"] is not None
+
+
+@pytest.mark.sharded
+def test_layerdrop_does_not_part_the_ranks(bench, tmp_path):
+    base = make_seq2seq_model(tmp_path / "base", "bart")
+    edit_json(base / "config.json", encoder_layerdrop=0.5, decoder_layerdrop=0.5)
+    dataset = bench.of_rows(rewrites(16))
+    recipe = {"max_steps": 4, "dropout": 0}
+    model = bench.train(dataset, base, ranks=2, strategy="zero2", **recipe)
+    assert_same_steps(model, history(bench.train(dataset, base, **recipe))["steps"])
+
+
+@pytest.mark.sharded
+def test_experts_that_one_rank_never_reaches_train_under_fsdp_and_are_refused_under_zero(bench, tmp_path):
+    sizes = {"d_model": 32, "d_ff": 16, "d_kv": 8, "num_heads": 2, "num_layers": 2, "num_decoder_layers": 2}
+    experts = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 32}
+    settings = {"vocab_size": 384, "decoder_start_token_id": 0, "router_jitter_noise": 0.0}
+    config = AutoConfig.for_model("switch_transformers", **sizes | experts | settings)
+    for part in (AutoModelForSeq2SeqLM.from_config(config), ByT5Tokenizer()):
+        part.save_pretrained(base := tmp_path / "base")
+    dataset = bench.of_rows(rewrites(4))
+    recipe = {"max_steps": 2, "batch_size": 2, "dropout": 0, "tokens": 1}
+
+    model = bench.train(dataset, base, ranks=2, strategy="fsdp", **recipe)
+
+    assert_same_steps(model, history(bench.train(dataset, base, **recipe))["steps"])
+    demand = Demand(bench.check(dataset, base), Recipe(), "fp32", False)
+    with pytest.raises(InputError, match=r"experts are chosen token by token\. Set strategy=fsdp"):
+        choose_layout(demand, Machine(ranks=2, on_gpus=True, bf16=True), Sharding(strategy="zero3"), 8192)
+
+
+def test_mpt_names_its_longest_row_in_its_own_way(bench, tmp_path):
+    base = Family("mpt", {"max_seq_len": 64, "max_position_embeddings": None}).save(tmp_path / "base")
+    with pytest.raises(InputError, match="reads at most 64 tokens"):
+        bench.check(bench.conversations(FACT_ROWS), base, max_length=65)
 
 
 def test_a_base_that_is_already_in_4_bits_takes_an_adapter_and_merges(bench, tmp_path, tiny_lm):

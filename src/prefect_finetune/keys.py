@@ -21,7 +21,7 @@ VERSIONS = {
     "download": 3,
     "stage": 1,
     "merge": 2,
-    "check": 7,
+    "check": 8,
     "tokenise": 3,
     "reference": 1,
     "pause": 2,

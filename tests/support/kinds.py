@@ -81,7 +81,7 @@ def make_seq2seq_model(folder, family="t5", tokenizer=None):
     tokenizer = tokenizer or ByT5Tokenizer(extra_ids=0)
     sizes = {"d_ff": 64, "d_kv": 16, "num_layers": 1, "num_heads": 2} if family == "t5" else {}
     for side in () if family == "t5" else ("encoder", "decoder"):
-        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64, f"{side}_layerdrop": 0}
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 64}
     ends = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     start = ends["pad_token_id" if family == "t5" else "eos_token_id"]
     config = AutoConfig.for_model(

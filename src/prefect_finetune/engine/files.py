@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 # transformers marks "no limit" with a huge number.
 _NO_LIMIT = 1_000_000
+_LIMIT_NAMES = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
 _PLACEHOLDER_TOKENS = 2
 """Where a tokenizer's files are missing, transformers may build one with so many tokens besides the special ones."""
 _SAVE_TOKENIZER = "Save its tokenizer beside it, with save_pretrained."
@@ -155,7 +156,8 @@ class ModelFiles(ABC, Generic[R]):
     @property
     def limit(self) -> int:
         """The most tokens that the network can read."""
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or -1
+        text = self.config.get_text_config()
+        limit = next(filter(None, (getattr(text, name, None) for name in _LIMIT_NAMES)), -1)
         positions = getattr(getattr(self.skeleton.base_model, "embeddings", None), "position_embeddings", None)
         reserved = getattr(positions, "padding_idx", None)  # RoBERTa's positions start after its padding index
         return int(limit if limit > 0 else _NO_LIMIT) - (0 if reserved is None else int(reserved) + 1)
@@ -226,11 +228,12 @@ class ModelFiles(ABC, Generic[R]):
         """Take the options that change how rows are tokenised."""
 
     def set_dropout(self, rate: float | None) -> None:
-        if rate is None:
-            return
+        """LayerDrop is always off: ranks that skipped different layers would wait for each other's weights."""
         for config in (self.config, self.config.get_text_config()):
             for name, value in config.to_dict().items():
-                if ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float):
+                if name.endswith("layerdrop") and value:
+                    setattr(config, name, 0.0)
+                elif rate is not None and ("dropout" in name or name.endswith("pdrop")) and type(value) in (int, float):
                     setattr(config, name, rate)
 
     def _network(self, loading: Loading) -> tuple[Any, list[str]]:

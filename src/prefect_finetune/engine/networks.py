@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-_READ_PADDING = ("canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "t5gemma", "yoso")
+_READ_PADDING = ("convbert", "fnet", "funnel", "mobilebert", "nystromformer", "t5gemma", "yoso")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,17 @@ def untie(empty: Any, names: list[str]) -> None:
 def reads_padding(network: Any) -> bool:
     """Whether padding changes its outputs despite the mask. Of T5Gemma's networks, those that write are sound."""
     return network.config.model_type in _READ_PADDING and not hasattr(network, "generate")
+
+
+def fewest_tokens(config: Any) -> int:
+    """Funnel halves its tokens between blocks, and fails on a narrower batch."""
+    return int(2 ** (len(config.block_sizes) - 1) + 1) if config.model_type == "funnel" else 1
+
+
+def has_separate_experts(network: Any) -> bool:
+    """Whether each expert is a module, which a rank's tokens may never reach. Most mixtures stack theirs."""
+    groups = (module for name, module in network.named_modules() if name.endswith("experts"))
+    return any(isinstance(each, torch.nn.ModuleList | torch.nn.ModuleDict) for each in groups)
 
 
 def layers_of(module: Any) -> list[Any]:

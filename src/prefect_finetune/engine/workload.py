@@ -9,7 +9,7 @@ import numpy as np
 
 from prefect_finetune.engine import lora
 from prefect_finetune.engine.files import ModelFiles
-from prefect_finetune.engine.networks import cached_values, layers_of, linear_layers, towers_of
+from prefect_finetune.engine.networks import cached_values, has_separate_experts, layers_of, linear_layers, towers_of
 from prefect_finetune.engine.tokens import Tokens
 from prefect_finetune.errors import InputError
 from prefect_finetune.spec.parameters import Recipe
@@ -53,6 +53,7 @@ def shape_of(files: ModelFiles[Any], recipe: Recipe | None) -> Shape:
         adapted_inputs=sum(inputs for inputs, _ in adapted),
         adapted_outputs=sum(outputs for _, outputs in adapted),
         can_checkpoint=network.supports_gradient_checkpointing,
+        has_separate_experts=has_separate_experts(network),
     )
 
 

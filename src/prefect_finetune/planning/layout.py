@@ -56,7 +56,13 @@ def _strategies(demand: Demand, machine: Machine, asked: Sharding) -> Iterator[t
     """Yield each possible strategy with its offload, simplest first."""
     can_shard = not (demand.recipe and demand.recipe.has_lean_optimizer)
     ways = [("ddp", "none"), ("fsdp", "none")] if machine.ranks > 1 and can_shard else [("ddp", "none")]
-    if demand.recipe and machine.deepspeed and can_shard and not demand.quantized:
+    ranks_differ = machine.ranks > 1 and demand.shape.has_separate_experts
+    if ranks_differ and (asked.strategy.startswith("zero") or asked.offload == "optimizer"):
+        raise InputError(
+            "strategy: ZeRO needs every process to use the same weights, and this model's experts are chosen token "
+            "by token. Set strategy=fsdp, with no offload."
+        )
+    if demand.recipe and machine.deepspeed and can_shard and not (demand.quantized or ranks_differ):
         ways += [(name, "none") for name in ("zero2", "zero3") if name == asked.strategy]
         if machine.on_gpus or asked.offload == "optimizer":  # RAM is all that a CPU has anyway
             ways += [("zero2", "optimizer"), ("zero3", "optimizer")]

@@ -32,6 +32,7 @@ class Shape(Record):
     adapted_inputs: int
     adapted_outputs: int
     can_checkpoint: bool = True
+    has_separate_experts: bool = False
 
 
 class Trace(Record):

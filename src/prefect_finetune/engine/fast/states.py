@@ -8,6 +8,7 @@ import torch
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import trial
 from prefect_finetune.engine.fast.attention import PACKED, Pack
+from prefect_finetune.engine.networks import fewest_tokens
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import send
 
@@ -26,9 +27,11 @@ def positions_in(pack: Pack, ids: Indices, body: Any) -> Indices:
     return np.asarray((before - before[pack.starts][pack.owners] + 1) * counted + pad)
 
 
-def padded(ids: Indices, lengths: Indices, pad: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+def padded(
+    ids: Indices, lengths: Indices, pad: int, device: torch.device, least_width: int = 1
+) -> tuple[torch.Tensor, ...]:
     """From rows end to end: [rows, longest] of tokens, its attention mask, and each token's cell in them."""
-    real = np.arange(lengths.max()) < lengths[:, None]
+    real = np.arange(max(least_width, lengths.max())) < lengths[:, None]
     grid = np.full(real.shape, pad, dtype=np.int64)
     grid[real] = ids
     return tuple(send(each, device) for each in (grid, real.astype(np.int64), np.flatnonzero(real)))
@@ -54,7 +57,7 @@ def token_states(module: Any, ids: Indices, lengths: Indices, device: torch.devi
         inputs, positions = pack.inputs(ids, positions_in(pack, ids, network.base_model))
         states: torch.Tensor = module(input_ids=inputs, position_ids=positions, pack=pack, **options)[0]
         return states.squeeze(0)
-    inputs, mask, cells = padded(ids, lengths, network.config.pad_token_id or 0, device)
+    inputs, mask, cells = padded(ids, lengths, network.config.pad_token_id or 0, device, fewest_tokens(network.config))
     rows: torch.Tensor = module(input_ids=inputs, attention_mask=mask, **options)[0]
     return rows.flatten(0, 1).index_select(0, cells)
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from prefect_finetune.engine.mapped import own_part, shard_dtype
-from prefect_finetune.engine.networks import Loading, layers_of
+from prefect_finetune.engine.networks import Loading, has_separate_experts, layers_of
 from prefect_finetune.engine.strategy.replicated import Shard, Strategy
 
 
@@ -52,6 +52,7 @@ class Fsdp(Strategy):
                 else:
                     self._share(parameter)
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        network.set_reduce_scatter_unused_params(has_separate_experts(network))  # or ranks would send unlike sizes
         self._require_active(all(isinstance(parameter, DTensor) for parameter in network.parameters()))
         self.network = self.module = network
         # torch cannot put off the exchange of a layer that has never run, as those for images have not.

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoModelForSequenceClassification
 
 from prefect_finetune.engine.heads import HeadedFiles
-from prefect_finetune.engine.networks import Loading
+from prefect_finetune.engine.networks import Loading, fewest_tokens
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.session import Session
 from prefect_finetune.engine.strategy import Strategy
@@ -49,7 +49,7 @@ class ClassifyFiles(HeadedFiles[Rows]):
         return tokenise(file, info.text_columns, self.tokenizer, max_length, folder)
 
     def rows(self, dataset: Path, tokens: Path, split: str, info: DatasetInfo) -> Rows:
-        return Rows(dataset, tokens, split, info, self.tokenizer)
+        return Rows(dataset, tokens, split, info, self.tokenizer, fewest_tokens(self.config))
 
     def _widened(self, info: DatasetInfo, model_labels: list[str] | None) -> DatasetInfo:
         """A user's file need not hold every class that the model knows."""

@@ -43,12 +43,15 @@ def named_column(schema: DatasetSchema, labels: NDArray[np.int64]) -> Any:
 
 
 class Rows(Tokens):
-    def __init__(self, dataset: Path, tokens: Path, split: str, schema: DatasetSchema, tokenizer: Any) -> None:
+    def __init__(
+        self, dataset: Path, tokens: Path, split: str, schema: DatasetSchema, tokenizer: Any, least_width: int
+    ) -> None:
         super().__init__(tokens, split)
         self.labels = read_labels(dataset, split, schema)
         self._has_classes = schema.labels is not None
         self._padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
         self._pad_left = tokenizer.padding_side == "left"
+        self._least_width = least_width
 
     def strata(self) -> Indices:
         if self.labels.ndim > 1:  # a row counts under the rarest of its labels
@@ -62,7 +65,7 @@ class Rows(Tokens):
     def inputs(self, rows: Indices, device: torch.device) -> dict[str, torch.Tensor]:
         """The model's keyword arguments, each [rows, longest row]."""
         lengths = self.lengths[rows, None]
-        width = max(1, int(lengths.max()))
+        width = max(self._least_width, int(lengths.max()))
         positions = np.arange(width) - (width - lengths if self._pad_left else 0)
         real = (positions >= 0) & (positions < lengths)
         sources = (self._starts[rows, None] + positions)[real]
