@@ -159,12 +159,25 @@ def test_a_rows_output_does_not_depend_on_its_neighbours_lengths(bench, tmp_path
     assert [row["confidence"] for row in together] == pytest.approx(alone, abs=1e-5)
 
 
+def test_rwkv_answers_a_prompt_as_it_does_alone(bench, tmp_path):
+    base = Family("rwkv").save(tmp_path / "base")
+    model = bench.train(bench.conversations(FACT_ROWS), base, max_steps=1)
+    rows = [{"prompt": text} for text in ("a", "the cat sat on the mat")]
+    alone = [bench.predict([row], model, max_new_tokens=8)[0]["prediction"] for row in rows]
+    assert [row["prediction"] for row in bench.predict(rows, model, max_new_tokens=8)] == alone
+
+
 @pytest.mark.parametrize("sample", [labelled_texts, tagged_tokens])
 def test_funnel_reads_a_row_of_one_word(bench, tmp_path, tiny_model, sample):
     base = save_funnel_or_xlnet("funnel", tmp_path / "base", tiny_model)
     model = bench.train(bench.of_rows(sample(8, 0)), base, max_steps=1)
     (row,) = bench.predict([{"text": "a"}], model)
     assert row["prediction"] is not None
+
+
+def test_funnels_layers_are_found_within_its_blocks(bench, tmp_path, tiny_model):
+    base = save_funnel_or_xlnet("funnel", tmp_path / "base", tiny_model)
+    assert bench.check(texts(bench, "the cat"), base).shape.layers == 1 + 2 + 1
 
 
 @pytest.mark.sharded

@@ -7,7 +7,8 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-_READ_PADDING = ("convbert", "fnet", "funnel", "mobilebert", "nystromformer", "t5gemma", "yoso")
+_READ_PADDING = {"convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
+_READ_PADDING |= {"cpmant", "recurrent_gemma", "rwkv", "xlstm"}  # that before a prompt
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def untie(empty: Any, names: list[str]) -> None:
 
 def reads_padding(network: Any) -> bool:
     """Whether padding changes its outputs despite the mask. Of T5Gemma's networks, those that write are sound."""
-    return network.config.model_type in _READ_PADDING and not hasattr(network, "generate")
+    family = network.config.model_type
+    return family in _READ_PADDING or (family == "t5gemma" and not hasattr(network, "generate"))
 
 
 def fewest_tokens(config: Any) -> int:
@@ -60,8 +62,8 @@ def has_separate_experts(network: Any) -> bool:
 
 
 def layers_of(module: Any) -> list[Any]:
-    """The repeated blocks."""
-    if isinstance(module, torch.nn.ModuleList):
+    """The repeated blocks. Funnel has them in lists within a list."""
+    if isinstance(module, torch.nn.ModuleList) and not any(isinstance(each, torch.nn.ModuleList) for each in module):
         return list(module)
     return [layer for child in module.children() for layer in layers_of(child)]
 
