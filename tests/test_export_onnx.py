@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from transformers import AutoTokenizer, MBartConfig, MBartForSequenceClassification
 
 from prefect_finetune import api as finetune
@@ -112,6 +113,7 @@ def test_a_graph_that_fails_on_a_single_row_is_refused(here, tmp_path, tiny_mode
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
     tokens = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.sep_token_id}
+    torch.manual_seed(0)
     network = MBartForSequenceClassification(MBartConfig(vocab_size=len(tokenizer), **sizes, **tokens))
     for part in (network, tokenizer):
         part.save_pretrained(tmp_path / "base")

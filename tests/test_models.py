@@ -114,6 +114,7 @@ def save_funnel_or_xlnet(family, folder, tokenizer):
     """They have names of their own for their sizes."""
     own = {"block_sizes": [1, 2, 1]} if family == "funnel" else {"n_layer": 2, "initializer_range": 0.1}
     config = AutoConfig.for_model(family, **own, d_model=32, n_head=4, d_head=8, d_inner=64)
+    torch.manual_seed(0)
     AutoModelForTokenClassification.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return folder
@@ -196,6 +197,7 @@ def test_experts_that_one_rank_never_reaches_train_under_fsdp_and_are_refused_un
     experts = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 32}
     settings = {"vocab_size": 384, "decoder_start_token_id": 0, "router_jitter_noise": 0.0}
     config = AutoConfig.for_model("switch_transformers", **sizes | experts | settings)
+    torch.manual_seed(0)
     for part in (AutoModelForSeq2SeqLM.from_config(config), ByT5Tokenizer()):
         part.save_pretrained(base := tmp_path / "base")
     dataset = bench.of_rows(rewrites(4))

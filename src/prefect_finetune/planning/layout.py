@@ -40,15 +40,14 @@ def _precision(demand: Demand, machine: Machine) -> str:
 
 def require_possible(asked: Sharding, ranks: int, quantized: bool, deepspeed: bool) -> None:
     """Refuse what no amount of memory would allow."""
-    zero = asked.strategy.startswith("zero") or asked.offload == "optimizer"
     name = "strategy" if asked.strategy != "auto" else "offload"
-    if quantized and zero:
+    if quantized and asked.needs_zero:
         raise InputError(f"{name}: 4-bit weights do not work with ZeRO. Set strategy=fsdp, or quantize=none.")
     if asked.strategy == "fsdp" and ranks == 1:
         raise InputError(
             "strategy: fsdp splits the model between processes, and there is one. Raise gpus or processes."
         )
-    if zero and not deepspeed:
+    if asked.needs_zero and not deepspeed:
         raise InputError(f"{name}: this needs DeepSpeed, which is not installed. Run: {INSTALL_DEEPSPEED}")
 
 
@@ -57,7 +56,7 @@ def _strategies(demand: Demand, machine: Machine, asked: Sharding) -> Iterator[t
     can_shard = not (demand.recipe and demand.recipe.has_lean_optimizer)
     ways = [("ddp", "none"), ("fsdp", "none")] if machine.ranks > 1 and can_shard else [("ddp", "none")]
     ranks_differ = machine.ranks > 1 and demand.shape.has_separate_experts
-    if ranks_differ and (asked.strategy.startswith("zero") or asked.offload == "optimizer"):
+    if ranks_differ and asked.needs_zero:
         raise InputError(
             "strategy: ZeRO needs every process to use the same weights, and this model's experts are chosen token "
             "by token. Set strategy=fsdp, with no offload."

@@ -62,6 +62,10 @@ class Sharding(Group):
         "otherwise.",
     )
 
+    @property
+    def needs_zero(self) -> bool:
+        return self.strategy.startswith("zero") or self.offload == "optimizer"
+
     @model_validator(mode="after")
     def _only_zero_offloads(self) -> Self:
         if self.offload == "optimizer" and self.strategy in ("ddp", "fsdp"):

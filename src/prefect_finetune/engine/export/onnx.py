@@ -145,9 +145,13 @@ def _score(job: ExportJob, model: ModelSource, session: Session, output: Path) -
     strategy = inputs.strategy(ranks.join(job.hardware), ranks.claim_machine(job.hardware))
     strategy.packs = False  # both forms get the same padded batches
     file = files.folder / ONNX_FILE
-    files.loaded = (OnnxNetwork(file, files.config), None) if file.exists() else files.placed_network(strategy)
-    if file.exists():  # a server gets single rows, which the trace has not seen and the scoring may not
-        files.loaded[0](**files.tokenizer(_EXAMPLES[:1], return_tensors="pt", return_attention_mask=True))
+    if file.exists():
+        network = OnnxNetwork(file, files.config)
+        # A server gets single rows, which the trace has not seen and the scoring may not.
+        network(**files.tokenizer(_EXAMPLES[:1], return_tensors="pt", return_attention_mask=True))
+        files.loaded = network, None
+    else:
+        files.loaded = files.placed_network(strategy)
     seconds = []
     files.loaded[0].register_forward_pre_hook(lambda *_: seconds.append(-time.perf_counter()))
     files.loaded[0].register_forward_hook(lambda *_: seconds.append(time.perf_counter()))
