@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from prefect_finetune.engine.fast.products import product, suits_onednn
 from prefect_finetune.engine.mapped import shard_dtype
 from prefect_finetune.engine.objective import Objective
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.tokens import Tokens
 
 _SEQUENCES = 4
-_TOKENS = 256
-"""Of each. In fp32, attention may need memory for every pair of tokens, and no plan allows for that."""
-_TOLERANCE = 0.1
-"""Of the loss, or of 1 if the loss is lower."""
+_TOKENS = 64
+"""Of each. Every run waits for this check, and longer rows show no more."""
+_TOLERANCE = 0.08
+"""Of the loss, or of 1 if the loss is lower. bf16 moves SmolLM2's by 0.1%, and Pythia 160M's by about 15%."""
 
 
 class Harm(NamedTuple):
@@ -37,13 +37,18 @@ class _CastWeights(TorchFunctionMode):
         self._dtype = dtype
         self._weights = {id(each) for each in (*network.parameters(), *network.buffers()) if each.dtype != torch.uint8}
 
-    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in self._weights:
-            return tensor
-        return tensor.to(self._device, (self._dtype or shard_dtype(tensor)) if tensor.is_floating_point() else None)
+    def _cast(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._cast, value))
+        if id(value) not in self._weights:
+            return value
+        return value.to(self._device, (self._dtype or shard_dtype(value)) if value.is_floating_point() else None)
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        arguments, options = tree_map_only(torch.Tensor, self._cast, (arguments, options or {}))
+        arguments = self._cast(arguments)
+        options = {name: self._cast(value) for name, value in (options or {}).items()}
+        if function is torch.nn.functional.linear and not options and suits_onednn(*arguments[:2]):
+            return product(*arguments)
         return function(*arguments, **options)
 
 
