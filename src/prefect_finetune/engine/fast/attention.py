@@ -79,12 +79,7 @@ class Rule:
         by_products = not query.is_cuda and (bool(self.dropout) or _products_are_faster(query))
         allowed = None if real is None or self.causal else real[:, None, None]
         if self.reach is not None or (self.causal and by_products):
-            places = torch.arange(query.shape[2], device=query.device)
-            distance = places[:, None] - places
-            near = (distance.abs() <= (len(places) if self.reach is None else self.reach)) & (
-                (distance >= 0) | (not self.causal)
-            )
-            allowed = near if allowed is None else (allowed & near) | (distance == 0)  # padding must see something
+            allowed = self._within_reach(allowed, query)
         mask = self._with_bias(allowed, query)
         if by_products:
             return self._by_products(query, key, value, mask)
@@ -96,6 +91,15 @@ class Rule:
         return functional.scaled_dot_product_attention(
             query, key, value, mask, self.dropout, causal, scale=self.scale, enable_gqa=shared
         )
+
+    def _within_reach(self, allowed: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor:
+        places = query.shape[2]
+        reach = places if self.reach is None else self.reach
+        near = query.new_ones(places, places, dtype=torch.bool).tril_(0 if self.causal else reach).triu_(-reach)
+        if allowed is None:
+            return near
+        itself = torch.eye(places, dtype=torch.bool, device=query.device)  # padding must see something
+        return (allowed & near) | itself
 
     def _with_bias(self, allowed: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
         if self.bias is None:

@@ -117,9 +117,11 @@ class Strategy:
         return True
 
     def _wrap(self) -> None:
-        for parameter in self.parameters.values():  # a shard is a view of the flattened tensor
-            if not parameter.is_contiguous():
-                parameter.data = parameter.data.contiguous()
+        for parameter in self.parameters.values():
+            # A shard is a view of the flattened tensor. And on a CPU a weight is still mapped from its file,
+            # which the first update would copy a small page at a time.
+            if parameter.is_cpu or not parameter.is_contiguous():
+                parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         self._plain_optimizer = self._new_optimizer()
         # Nothing else is prepared: accelerate would turn all logits into fp32, repeat rows and step once per rank.
         self._optimizer = self.accelerator.prepare_optimizer(self._plain_optimizer, device_placement=False)
