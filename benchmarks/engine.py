@@ -74,6 +74,7 @@ def _elsewhere(function: str, *arguments: Any) -> Any:
 def compare(work: str, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
         device, precision, machine = _elsewhere("machine", work, Path(name), bool(options.data))
+        precision = options.precision or precision
         setting = Setting(work, Path(name), device, precision, 8 if material.is_chat(work) else 16)
         rows = material.rows(work, options.rows or _ROWS[device][work], options.data)
         (setting.folder / "rows.json").write_text(json.dumps(rows))
@@ -108,6 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("works", nargs="*", default=list(_ROWS["cpu"]))
     parser.add_argument("--data", type=Path, help="as FINETUNE_TEST_DATA")
     parser.add_argument("--rows", type=int, help="how many rows to use; a longer run favours compiling")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], help="by default bf16, where the device has it")
     parser.add_argument("--peer", default="", help="run only the peers whose names match this pattern")
     parser.add_argument("--rounds", type=int, default=3, help="the sides take turns, and the median counts")
     given = parser.parse_args()
