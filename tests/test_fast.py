@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from prefect_finetune.engine.fast.adapters import fuse_adapters
 from prefect_finetune.engine.fast.dropout import drop
 from prefect_finetune.engine.fast.loss import losses_for_logits, token_losses
 from prefect_finetune.engine.lifetimes import Lifetimes
+from prefect_finetune.engine.rounding import losses_of_first_rows
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.errors import Interrupted
 from prefect_finetune.kinds.chat.engine import decoding
@@ -28,7 +30,7 @@ from prefect_finetune.planning.memory import HEAD_ROWS
 from prefect_finetune.spec.jobs import Progress
 from prefect_finetune.spec.plans import Layout
 from tests.support.bench import history, needs_gpus, run_here, weights
-from tests.support.language import FACT_ROWS
+from tests.support.language import FACT_ROWS, make_language_model
 
 PAD = 1
 PRECISIONS = ["fp32", "bf16"]
@@ -458,3 +460,25 @@ def test_products_through_onednn_and_their_gradients_are_torchs(adapted, monkeyp
 
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == (4 if adapted else 6)
     torch.testing.assert_close(found, results(stock), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="only builds with MKL take this way")
+def test_a_padded_model_and_the_rounding_check_get_those_products_too(bench, tmp_path, monkeypatch):
+    base = make_language_model(tmp_path / "base", hidden_size=256, sliding_window=8)
+    dataset = bench.conversations(FACT_ROWS)
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: False)
+    stock, expected = bench.first_step(dataset, base, packed=False)
+    expected_check = losses_of_first_rows(stock.model, stock.train, torch.device("cpu"), torch.bfloat16)
+
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
+    with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise) as onednn:
+        found_check = losses_of_first_rows(stock.model, stock.train, torch.device("cpu"), torch.bfloat16)
+        calls_of_check = onednn.call_count
+        fast, found = bench.first_step(dataset, base)
+
+    assert fast.model.padded
+    assert 0 < calls_of_check < onednn.call_count
+    torch.testing.assert_close(found_check, expected_check)
+    assert found == pytest.approx(expected)
+    gradients = [[each.grad for each in side.model.network.parameters()] for side in (fast, stock)]
+    torch.testing.assert_close(*gradients)

@@ -11,7 +11,9 @@ from torch._subclasses.fake_tensor import is_fake
 
 from prefect_finetune.engine import lora
 from prefect_finetune.engine.batches import Indices, Schedule
+from prefect_finetune.engine.fast.dropout import use_fast_dropout
 from prefect_finetune.engine.fast.kernels import runs_triton, use_fused_kernels
+from prefect_finetune.engine.fast.products import use_fast_products
 from prefect_finetune.engine.fast.states import start_packing
 from prefect_finetune.engine.networks import reads_padding
 from prefect_finetune.engine.session import Advance, Session
@@ -39,6 +41,13 @@ class Step(NamedTuple):
     terms: list[Term]
     figures: Figures
     """Of the samples that the model has written for it, if any."""
+
+
+def speed_up_on_cpu(network: Any, strategy: Strategy) -> None:
+    """This suits packed and padded rows alike."""
+    if strategy.device.type == "cpu" and not is_fake(next(network.parameters())):
+        use_fast_dropout(network)
+        use_fast_products(network)
 
 
 @dataclass(kw_only=True)
@@ -76,6 +85,7 @@ class Objective(ABC, Generic[R]):
             session.warn("This model runs only rows of one length together, which is slower, because it reads padding.")
         elif obstacle:
             session.warn(f"This model gets padded batches, which are slower, because {obstacle}.")
+        speed_up_on_cpu(self.network, strategy)
         if runs_triton(strategy.device) and not is_fake(next(self.network.parameters())):
             self._fuse_kernels(strategy, session)
 

@@ -9,8 +9,6 @@ from torch._subclasses.fake_tensor import is_fake
 
 from prefect_finetune.engine.batches import Indices
 from prefect_finetune.engine.fast import attention, mpnet
-from prefect_finetune.engine.fast.dropout import use_fast_dropout
-from prefect_finetune.engine.fast.products import use_fast_products
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.engine.strategy.ranks import sum_over_ranks
 from prefect_finetune.errors import is_out_of_memory
@@ -38,9 +36,6 @@ def start_packing(network: Any, strategy: Strategy, length: int, stock: Forward,
     elif obstacle := _try_packing(network, strategy, length, stock, packed):
         switch.use_stock_attention(network)
         return obstacle
-    elif strategy.device.type == "cpu":
-        use_fast_dropout(network)
-        use_fast_products(network)
     return None
 
 

@@ -12,7 +12,7 @@ from prefect_finetune.engine.fast.attention import PACKED
 from prefect_finetune.engine.fast.loss import token_divergences
 from prefect_finetune.engine.inputs import Inputs
 from prefect_finetune.engine.networks import Loading
-from prefect_finetune.engine.objective import Step, Term
+from prefect_finetune.engine.objective import Step, Term, speed_up_on_cpu
 from prefect_finetune.engine.session import Advance, uncounted
 from prefect_finetune.engine.strategy import Strategy
 from prefect_finetune.kinds.chat.engine import packing
@@ -47,6 +47,7 @@ class DistillObjective(SampledObjective):
     def _start_packing(self, strategy: Strategy, longest: int) -> str | None:
         if self.teacher and not self._teacher_is_packed:  # a trace has none
             packing.start_packing(self.teacher, strategy, min(self.limit, longest + self.sampling.max_new_tokens))
+            speed_up_on_cpu(self.teacher, strategy)
         return super()._start_packing(strategy, longest)
 
     @property

@@ -9,16 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 from transformers import LogitsProcessorList
 
 from prefect_finetune.engine.batches import Indices
-from prefect_finetune.engine.fast.dropout import use_fast_dropout
 from prefect_finetune.engine.fast.loss import token_losses
-from prefect_finetune.engine.fast.products import use_fast_products
 from prefect_finetune.engine.fast.states import logits_at, padded
-from prefect_finetune.engine.objective import Objective
+from prefect_finetune.engine.objective import Objective, speed_up_on_cpu
 from prefect_finetune.engine.sampling import Prompt, Sampler
 from prefect_finetune.engine.session import Advance, Session, uncounted
 from prefect_finetune.engine.strategy import Strategy
@@ -35,9 +32,7 @@ class Seq2SeqObjective(Objective[Pairs]):
 
     def enable_packing(self, strategy: Strategy, rows: Iterable[Pairs], session: Session) -> None:
         """No such model can be packed, so there is nothing to warn of."""
-        if strategy.device.type == "cpu" and not is_fake(next(self.network.parameters())):
-            use_fast_dropout(self.network)
-            use_fast_products(self.network)
+        speed_up_on_cpu(self.network, strategy)
 
     def _padded(self, rows: list[Any], device: torch.device) -> tuple[torch.Tensor, ...]:
         return padded(np.concatenate(rows), np.array(list(map(len, rows))), self.tokenizer.pad_token_id, device)
