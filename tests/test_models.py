@@ -17,6 +17,9 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
     ByT5Tokenizer,
+    CanineConfig,
+    CanineModel,
+    CanineTokenizer,
     GenerationConfig,
 )
 
@@ -158,6 +161,22 @@ def test_a_rows_output_does_not_depend_on_its_neighbours_lengths(bench, tmp_path
     alone = [network(torch.tensor([tokenizer.encode(row)])).logits.softmax(1).max().item() for row in rows]
     together = bench.predict([{"text": row} for row in rows], model)
     assert [row["confidence"] for row in together] == pytest.approx(alone, abs=1e-5)
+
+
+def test_canine_is_checked_and_predicts_each_row_as_alone_however_short(bench, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    base = tmp_path / "base"
+    CanineModel(CanineConfig(initializer_range=0.2, **sizes)).save_pretrained(base)
+    CanineTokenizer().save_pretrained(base)
+    dataset = texts(bench, "a red cat")
+    rows = [{"text": text} for text in ("a", "a red dog", "the green dog sat on the red cat")]
+
+    bench.check(dataset, base)
+    model = bench.train(dataset, base, max_steps=1)
+
+    alone = [row["confidence"] for row in bench.predict(rows, model, tokens=1)]
+    assert [row["confidence"] for row in bench.predict(rows, model)] == pytest.approx(alone, abs=1e-5)
 
 
 def test_rwkv_answers_a_prompt_as_it_does_alone(bench, tmp_path):

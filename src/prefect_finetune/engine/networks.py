@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-_READ_PADDING = {"convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
+_READ_PADDING = {"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
 _READ_PADDING |= {"cpmant", "recurrent_gemma", "rwkv", "xlstm"}  # that before a prompt
 
 
@@ -51,7 +51,9 @@ def reads_padding(network: Any) -> bool:
 
 
 def fewest_tokens(config: Any) -> int:
-    """Funnel halves its tokens between blocks, and fails on a narrower batch."""
+    """CANINE and Funnel pool their tokens, and fail on a narrower batch."""
+    if config.model_type == "canine":
+        return int(config.downsampling_rate)
     return int(2 ** (len(config.block_sizes) - 1) + 1) if config.model_type == "funnel" else 1
 
 

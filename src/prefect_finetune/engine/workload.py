@@ -24,13 +24,20 @@ def _count(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def _embedding_sizes(network: Any) -> tuple[int, int]:
+    if network.config.model_type == "canine":  # it hashes characters, and has no table of tokens
+        return 0, network.config.hidden_size
+    vocabulary, hidden = network.get_input_embeddings().weight.shape
+    return vocabulary, hidden
+
+
 def shape_of(files: ModelFiles[Any], recipe: Recipe | None) -> Shape:
     network = files.skeleton
     config = files.config.get_text_config()
     layers = layers_of(network) or [network]
     linear = linear_layers(network).values()
     adapted = lora.adapted_sizes(network, recipe.lora_targets if recipe else None)
-    vocabulary, hidden = network.get_input_embeddings().weight.shape
+    vocabulary, hidden = _embedding_sizes(network)
     heads = getattr(config, "num_attention_heads", 0)
     # A mixture's experts are one tensor of [experts, inputs, outputs], and a token visits a few of them.
     experts = sum(sum(value.shape[1:]) for value in network.parameters() if value.ndim == 3)
