@@ -82,7 +82,8 @@ def test_pairs_in_int8_are_smaller_and_keep_their_score(here, tiny_model, tmp_pa
 
     pairs = [(row["sentence1"], row["sentence2"]) for row in rows[1]]
     wanted = [row["prediction"] for row in here.predict([{"text": a, "text_pair": b} for a, b in pairs], model)]
-    found = served(here.store, model, tmp_path, pairs)[0]
+    found, alone = served(here.store, model, tmp_path, pairs, pairs[:1])
+    assert alone == found[:1]
     assert 1e-4 < np.abs(np.subtract(found, wanted)).max() < 0.1 * np.ptp(wanted)
     assert scores["rows"] == 30
     assert scores["export"]["bytes"] < scores["original"]["bytes"]

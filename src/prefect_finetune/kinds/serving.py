@@ -14,11 +14,15 @@ from tokenizers import Tokenizer
 
 config, tokenizer = json.load(open("onnx/config.json")), Tokenizer.from_file("onnx/tokenizer.json")
 tokenizer.encode_special_tokens = True  # so that a text cannot pose as a special token
+tokenizer.no_padding()
 session = onnxruntime.InferenceSession("onnx/{ONNX_FILE}")
 
 PREPARING
 fields = {{"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}}
-inputs = {{each.name: np.array([getattr(row, fields[each.name]) for row in rows]) for each in session.get_inputs()}}
+outputs = []
+for row in rows:  # one at a time, since int8 and models that read padding let a row's neighbours change its output
+    inputs = {{each.name: np.array([getattr(row, fields[each.name])]) for each in session.get_inputs()}}
+    outputs.append(session.run(NAMES, inputs)[0][0])
 """
 
 
@@ -39,7 +43,7 @@ def export_command(model: Artifact, format: str) -> str:
 
 
 def onnx_lines(model: Artifact, reading_outputs: str, output: str | None = None, strips: bool = False) -> list[str]:
-    """`reading_outputs` is Python that turns the `outputs` for the tokenizer's `rows` into `predictions`.
+    """`reading_outputs` is Python that turns `outputs`, one for each of the tokenizer's `rows`, into `predictions`.
 
     `output` names the graph's output to take, if that is not its first. With `strips`, `texts` have no outer spaces.
     """
@@ -50,9 +54,9 @@ def onnx_lines(model: Artifact, reading_outputs: str, output: str | None = None,
     if strips:
         stripped = "(first.strip(), second.strip()) for first, second" if is_pair else "text.strip() for text"
         preparing = f"texts = [{stripped} in TEXTS]\nrows = tokenizer.encode_batch(texts)"
-    start = _ONNX.replace("PREPARING", preparing)
+    start = _ONNX.replace("PREPARING", preparing).replace("NAMES", names)
     return [
         f"onnxruntime runs its export without torch. `TEXTS` is a list of {texts}.",
         f"```sh\n{export_command(model, 'onnx')}\n```",
-        f"```python\n{start}outputs = session.run({names}, inputs)[0]\n{reading_outputs}\n```",
+        f"```python\n{start}{reading_outputs}\n```",
     ]

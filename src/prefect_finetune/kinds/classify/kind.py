@@ -308,7 +308,8 @@ class ClassifyKind(Kind):
         return f"from peft import {loader}\n\nmodel = {loader}.from_pretrained(PATH, num_labels={len(labels or [0])})"
 
     def serving_lines(self, store: Store, model: Artifact, is_adapter: bool) -> list[str]:
-        return onnx_lines(model, _READING_OUTPUTS[_problem_type(store, model)], strips=True)
+        reading = _READING_OUTPUTS[_problem_type(store, model)]
+        return onnx_lines(model, f"outputs = np.stack(outputs)\n{reading}", strips=True)
 
     def mlflow_model(self, store: Store, model: Artifact) -> MlflowModel:
         script = Path(__file__).with_name("mlflow_model.py")

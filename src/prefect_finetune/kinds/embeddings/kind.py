@@ -142,7 +142,7 @@ class EmbeddingsKind(Kind):
         return onnx_lines(
             model,
             "# Put the model's query or document prompt, if it has one, before each text.\n"
-            "predictions = outputs.tolist()",
+            "predictions = [vector.tolist() for vector in outputs]",
             output="sentence_embedding",
         )
 

@@ -171,9 +171,9 @@ class TokensKind(Kind):
             model,
             "# Each word's offset in its text, and the tag of its first token. Split a text that would be cut.\n"
             "predictions = [\n"
-            '    [(row.word_to_chars(word), config["id2label"][str(tags[row.word_to_tokens(word)[0]])])\n'
+            '    [(row.word_to_chars(word), config["id2label"][str(logits[row.word_to_tokens(word)[0]].argmax())])\n'
             "     for word in dict.fromkeys(row.word_ids) if word is not None]\n"
-            "    for row, tags in zip(rows, outputs.argmax(axis=2))\n"
+            "    for row, logits in zip(rows, outputs)\n"
             "]",
         )
 
