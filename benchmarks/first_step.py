@@ -51,7 +51,7 @@ def main(folder: Path) -> None:
     (folder / "narrow/model.safetensors").replace(model / "model.safetensors")
     bench = Bench(folder)
     bench.store = open_store("s3://tests/store")
-    job = bench.train_job(bench.conversations(FACT_ROWS), model, lora_rank=16, max_steps=1)
+    job = bench.train_job(bench.conversations(FACT_ROWS), model, lora_rank=16, max_steps=1, precision="auto")
     staged = bench.store.publish("base", files_in(model), {})
     job = job.model_copy(update={"model": job.model.model_copy(update={"artifact": staged.path, "folder": None})})
     ours = []

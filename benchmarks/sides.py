@@ -2,6 +2,7 @@
 
 import resource
 import signal
+import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from benchmarks.peak import needed_flops, peak_flops
 from prefect_finetune.engine import predict, train  # noqa: F401
 from prefect_finetune.engine.strategy.ranks import has_bf16, keep_freed_memory
 
+_SETTLING_SECONDS = 8
+"""A virtual machine's host takes freed memory back after some seconds. Until then, the next side gets it cheaply."""
+
 
 def machine(work: str, folder: Path, real: bool) -> tuple[str, str, str]:
     material.write_model(work, folder / "model", real)
@@ -27,6 +31,7 @@ def machine(work: str, folder: Path, real: bool) -> tuple[str, str, str]:
 
 def one_side(setting: Setting, function: str, options: dict[str, Any], limit: int) -> tuple[float, int]:
     """Return the seconds and the peak bytes. After `limit` seconds, unless that is 0, the process ends."""
+    time.sleep(_SETTLING_SECONDS)
     keep_freed_memory()
     signal.alarm(limit)
     module, name = function.split(".")
