@@ -18,7 +18,7 @@ from prefect_finetune.engine.tokens import Tokens
 
 _SEQUENCES = 4
 _TOKENS = 64
-"""Of each. Every run waits for this check, and longer rows show no more."""
+"""Of each. Every run waits for this check, and longer rows show little more."""
 _TOLERANCE = 0.08
 """Of the loss, or of 1 if the loss is lower. bf16 moves SmolLM2's by 0.1%, and Pythia 160M's by about 15%."""
 
@@ -38,6 +38,7 @@ class _CastWeights(TorchFunctionMode):
         self._weights = {id(each) for each in (*network.parameters(), *network.buffers()) if each.dtype != torch.uint8}
 
     def _cast(self, value: Any) -> Any:
+        """Every operation comes through here, and torch's `tree_map` took longer than most of them."""
         if type(value) in (list, tuple):
             return type(value)(map(self._cast, value))
         if id(value) not in self._weights:
